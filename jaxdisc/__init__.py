@@ -1,0 +1,67 @@
+"""Linear discriminants in JAX: geometry, margins, losses and solvers."""
+
+from jaxdisc import losses
+from jaxdisc._fit import Fit, fit
+from jaxdisc._geometry import (
+    augment,
+    basis,
+    closest_to_origin,
+    decision,
+    distance,
+    from_augmented,
+    normalize,
+    predict,
+    project,
+    random_plane,
+    reflect,
+    side,
+    signed_distance,
+    to_augmented,
+)
+from jaxdisc._margins import (
+    accuracy,
+    clearance,
+    functional_margins,
+    geometric_margins,
+    margin,
+    separates,
+    smooth_margin,
+)
+from jaxdisc._objective import margin_loss, objective
+from jaxdisc._plane import Hyperplane
+from jaxdisc._search import search
+from jaxdisc._status import ConvergenceWarning, Status, raise_for_status
+
+__all__ = [
+    "ConvergenceWarning",
+    "Fit",
+    "Hyperplane",
+    "Status",
+    "accuracy",
+    "augment",
+    "basis",
+    "clearance",
+    "closest_to_origin",
+    "decision",
+    "distance",
+    "fit",
+    "from_augmented",
+    "functional_margins",
+    "geometric_margins",
+    "losses",
+    "margin",
+    "margin_loss",
+    "normalize",
+    "objective",
+    "predict",
+    "project",
+    "raise_for_status",
+    "random_plane",
+    "reflect",
+    "search",
+    "separates",
+    "side",
+    "signed_distance",
+    "smooth_margin",
+    "to_augmented",
+]

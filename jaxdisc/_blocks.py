@@ -1,0 +1,119 @@
+"""Go through the rows of x in blocks, so that no `[planes, n]` array is ever held."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdisc._batch import is_mapped
+
+# A CPU wants a block to stay in cache. An accelerator wants few, large kernels.
+_CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**25
+# The size of an outer `vmap` is unknown while tracing, so blocks leave room for this many planes.
+_MAPPED_PLANES = 4096
+# Below this many rows a matrix product no longer runs at full speed.
+_FEWEST_ROWS = 64
+
+Step = Callable[[Any, Array, Any], Any]
+
+
+def stripes(n: int) -> int:
+    """Return how many equal runs of rows a block draws from: one for each possible shard."""
+    return math.gcd(n, jax.device_count())
+
+
+def fold_rows(
+    step: Step,
+    start: Any,
+    x: Array,
+    per_row: Any,
+    *,
+    operands: Any = (),
+    planes: int = 1,
+    copies: bool = True,
+    fewest: int = _FEWEST_ROWS,
+) -> Any:
+    """Return `total` after `total = step(total, x[block], per_row[..., block])` for all blocks.
+
+    Args:
+        step: Folds in one block. Blocks come in no particular order.
+        start: The first total. The first step may broadcast it.
+        x: `[n, d]`.
+        per_row: A pytree of `[..., n]` arrays.
+        operands: The arrays that `step` closes over, in case a `vmap` runs over them.
+        planes: How many values `step` computes for each row.
+        copies: Whether `step` builds an array like `x`. If not, one plane takes all rows at once,
+            because cutting a block out of `x` would cost as much as the product.
+        fewest: The least number of rows worth a step.
+    """
+    n, d = x.shape
+    values = _CPU_VALUES if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
+    alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
+    mapped = min(alone, max(values // (planes * _MAPPED_PLANES), fewest))
+    fold = functools.partial(_fold, step, start, x, per_row)
+    if mapped == alone:
+        return fold(alone)
+
+    # Without the checkpoint, a gradient would keep room for the residuals of both branches.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def either() -> Any:
+        is_batch = is_mapped((operands, x, per_row))
+        return lax.cond(is_batch, lambda: fold(mapped), lambda: fold(alone))
+
+    return either()
+
+
+def _fold(step: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
+    n = len(x)
+    if size >= n:
+        return step(start, x, per_row)
+    # A block takes `depth` rows from each stripe, so a sharded x is read where it lies.
+    count = stripes(n)
+    depth = max(size // count, 1)
+    blocks, head = divmod(n // count - 1, depth)
+    head += 1
+    leaves, structure = jax.tree.flatten(per_row)
+    arrays = [x, *leaves]
+    axes = [0, *(a.ndim - 1 for a in leaves)]
+
+    def split(a: Array, axis: int, *sizes: int) -> Array:
+        return a.reshape(a.shape[:axis] + sizes + a.shape[axis + 1 :])
+
+    def apply(total: Any, parts: list[Array]) -> Any:
+        merged = [lax.collapse(a, k, k + 2) for a, k in zip(parts, axes, strict=True)]
+        return step(total, merged[0], structure.unflatten(merged[1:]))
+
+    striped = [(split(a, k, count, n // count), k + 1) for a, k in zip(arrays, axes, strict=True)]
+    stacked = [
+        jnp.moveaxis(split(lax.slice_in_dim(a, head, None, axis=k), k, blocks, depth), k, 0)
+        for a, k in striped
+    ]
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def body(total: Any, block: tuple[Array, list[Array]]) -> tuple[Any, None]:
+        first, sources = block
+        cut = [lax.dynamic_slice_in_dim(lax.stop_gradient(a), first, depth, k) for a, k in striped]
+        return apply(total, list(map(_read, cut, sources))), None
+
+    total = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in striped])
+    return lax.scan(body, total, (head + depth * jnp.arange(blocks), stacked))[0]
+
+
+@jax.custom_jvp
+def _read(cut: Array, source: Array) -> Array:
+    """Return a block, given twice: cut from the whole array, and as an input of the scan.
+
+    Reading values from the scan's input would copy all of x first. Taking derivatives through
+    the cut would add up one x-sized array a block. So values come from one and derivatives from
+    the other, and the compiler drops what is unused.
+    """
+    return cut
+
+
+@_read.defjvp
+def _read_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _read(*primals), tangents[1]

@@ -1,0 +1,68 @@
+"""Turn whatever container holds the user's numbers into an array."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdisc._plane import ArrayLike
+
+
+def is_traced(value: Any) -> bool:
+    """Return whether `value` belongs to a transformation, and so can't be looked at."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def as_numbers(name: str, value: ArrayLike) -> Any:
+    """Return `value` as a JAX or NumPy array of real numbers, with no digits lost."""
+    if value is None:
+        raise TypeError(f"{name} must be an array of numbers, not None")
+    if not isinstance(value, jax.Array):
+        value = _from_container(name, value)
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(f"{name} must hold real numbers, but its dtype is {value.dtype}")
+    return value
+
+
+def as_array(name: str, value: ArrayLike) -> Any:
+    """Return `value` as an array that a compiled function can take as it is.
+
+    It stays on the host if it came from there, so that a call is one transfer and one program.
+    """
+    array = as_numbers(name, value)
+    if isinstance(array, jax.Array) or array.dtype.itemsize < 8:
+        return array
+    # JAX would wrap 64-bit integers into 32 bits. Floats too large become inf, which is caught.
+    with np.errstate(over="ignore"):
+        return array.astype(jnp.result_type(float), copy=False)
+
+
+def _from_container(name: str, value: Any) -> Any:
+    is_torch = hasattr(type(value), "detach")
+    if hasattr(type(value), "todense") or (is_torch and "sparse" in str(value.layout)):
+        raise TypeError(f"{name} is sparse; densify it first, with .toarray() or .to_dense()")
+    if is_torch:  # NumPy reads neither a tensor with a gradient nor torch's bfloat16.
+        value = value.detach()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        value = value.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:  # A list of traced numbers.
+        return jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "OUST":
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+    if hasattr(value, "to_numpy"):  # pandas gives objects for mixed or nullable columns.
+        array = value.to_numpy(dtype=object, na_value=np.nan)
+    try:
+        return array.astype(float)
+    except (TypeError, ValueError):
+        found = list(dict.fromkeys(map(repr, array.ravel()[:1000].tolist())))
+        words = [text for text in found if not text.lstrip("-")[:1].isdigit()] or found
+        hint = "; for one class against the rest pass y == k" if name == "y" else ""
+        raise ValueError(
+            f"{name} must hold numbers, but holds {', '.join(words[:5])}{hint}"
+        ) from None

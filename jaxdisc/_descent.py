@@ -1,0 +1,248 @@
+"""The loop of `fit` for one problem: step, keep the best plane, and know when to stop."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxdisc._batch import when
+from jaxdisc._frame import Frame
+from jaxdisc._geometry import scores
+from jaxdisc._inputs import Rows
+from jaxdisc._numerics import epsilon, least, norm, poison, positive_or_one, select
+from jaxdisc._objective import LossLike
+from jaxdisc._plane import Hyperplane
+from jaxdisc._progress import show_progress
+from jaxdisc._reduce import sure_margin
+from jaxdisc._search import SearchState, advance, begin, held
+from jaxdisc._status import RUNNING, Status
+from jaxdisc._whiten import Plain, Whitened, decorrelate
+
+# A constant, because each new optimizer object would compile again.
+LBFGS = optax.lbfgs()
+# A run has stalled after this many steps without progress, or half of its steps if that is more.
+_PATIENCE = 100
+# L-BFGS takes this many steps before its coordinates follow the slopes, then twice as many, ...
+_FIRST_ROUND = 16
+# Losses within this many eps of each other can't be told apart.
+_TIE = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The options of `fit` that shape its program. `optimizer` is None for the default."""
+
+    loss: LossLike
+    optimizer: optax.GradientTransformation | None
+    geometric: bool
+    fit_intercept: bool
+    whiten: bool
+    max_steps: int
+    history: bool
+    progress: bool
+
+
+class Task(NamedTuple):
+    """One problem. `share` holds the weights, which sum to 1, and `target` may be None."""
+
+    x: Array
+    sign: Array
+    share: Array
+    l2: Array | None
+    target: Array | None
+    needs_target: bool
+    rtol: Array
+
+
+class History(NamedTuple):
+    """The loss and the margin at the start and after each step, then NaN: `[max_steps + 1]`."""
+
+    loss: Array
+    margin: Array
+
+
+class Point(NamedTuple):
+    """An iterate. `slope` is each row's |dφ/df|, and `residual` the gradient over its mean."""
+
+    plane: Hyperplane
+    scores: Array
+    loss: Array
+    margin: Array
+    slope: Array
+    residual: Array
+
+
+class Run(NamedTuple):
+    """A run so far. `marks` holds the loss, residual and -margin when each last improved."""
+
+    point: Point
+    best: Hyperplane
+    best_loss: Array
+    marks: Array
+    improved_at: Array
+    steps: Array
+    status: Array
+    history: History | None
+
+
+def descend(
+    settings: Settings, task: Task, space: Frame | Plain, start: Hyperplane, status: Array
+) -> Run:
+    """Run the optimizer from `start`, unless `status` is already that of bad input."""
+    f = jnp.where(task.share > 0, scores(start, task.x), 0)
+    point = _point(settings, task, start, f)
+    inf, zero = jnp.full_like(point.loss, jnp.inf), jnp.int32(0)
+    blank = jnp.full(settings.max_steps + 1, jnp.nan, f.dtype)
+    history = History(blank, blank) if settings.history else None
+    status = jnp.where(status == 0, RUNNING, status)
+    run = Run(point, start, inf, jnp.stack([inf] * 3), zero, zero, status, history)
+    next_round = functools.partial(_round, settings, task, space)
+    run = lax.while_loop(lambda run: run.status == RUNNING, next_round, run)
+    if settings.progress:
+        show_progress(run.steps, settings.max_steps, last=True)
+
+    point = run.point
+    as_good = point.loss <= run.best_loss + _TIE * epsilon(f) * jnp.abs(run.best_loss)
+    last = (run.status == int(Status.CONVERGED)) & as_good & jnp.any(point.plane.w != 0)
+    last |= (run.status == int(Status.SEPARATED)) | (task.rtol == 0)
+    best, best_loss = select(last, (point.plane, point.loss), (run.best, run.best_loss))
+    return run._replace(best=best, best_loss=best_loss)
+
+
+def _round(settings: Settings, task: Task, space: Frame | Plain, run: Run) -> Run:
+    """Step in one set of coordinates. Only coordinates fitted to a point can call it converged."""
+    optimizer = LBFGS if settings.optimizer is None else settings.optimizer
+    chart: Plain | Whitened
+    if isinstance(space, Plain):
+        chart, params = space, run.point.plane
+    else:
+        chart = _whitened(settings, task, space, run.point)
+        params = Hyperplane(jnp.zeros_like(chart.mean), jnp.zeros_like(run.point.loss))
+    # A user's optimizer is never restarted on a schedule, since it may have one of its own.
+    scheduled = settings.whiten and settings.optimizer is None
+    end = 2 * run.steps + _FIRST_ROUND if scheduled else settings.max_steps
+
+    def located_loss(params: Hyperplane) -> tuple[Array, tuple[Hyperplane, Array]]:
+        located = chart.locate(held(params, settings.fit_intercept))
+        return _loss(settings, task, *located), located
+
+    def visit(run: Run, params: Hyperplane, fresh: bool) -> tuple[Run, Hyperplane]:
+        grad, located = jax.grad(located_loss, has_aux=True)(params)
+        point = _point(settings, task, *located)
+        pull = jnp.sum(task.share * point.slope)
+        size = chart.gradient_size(grad, 0 if task.l2 is None else task.l2 / positive_or_one(pull))
+        point = point._replace(residual=jnp.where(size == 0, 0, size / pull))
+        return _judge(settings, task, _record(run, point, task), fresh), grad
+
+    def going(loop: tuple[Run, SearchState, Hyperplane]) -> Array:
+        run = loop[0]
+        return (run.status == RUNNING) & ~(run.point.residual < task.rtol) & (run.steps < end)
+
+    def step(loop: tuple[Run, SearchState, Hyperplane]) -> tuple[Run, SearchState, Hyperplane]:
+        run, state, grad = loop
+        # Under `vmap` a finished problem is still stepped. With no gradient its line search
+        # ends at once, and holds up no other.
+        grad = select(going(loop), grad, jax.tree.map(jnp.zeros_like, grad))
+        state = advance(
+            optimizer,
+            state,
+            lambda params: located_loss(params)[0],
+            run.point.loss,
+            grad,
+            settings.fit_intercept,
+        )
+        run = run._replace(steps=run.steps + going(loop).astype(jnp.int32))
+        run, grad = visit(run, state.plane, fresh=not settings.whiten)
+        if settings.progress:
+            show_progress(run.steps, settings.max_steps)
+        return run, state, grad
+
+    run, grad = visit(run, params, fresh=True)
+    return lax.while_loop(going, step, (run, begin(optimizer, params), grad))[0]
+
+
+def _whitened(settings: Settings, task: Task, frame: Frame, point: Point) -> Whitened:
+    pull = positive_or_one(jnp.sum(task.share * point.slope))
+    l2 = task.l2
+    if settings.geometric:  # Dividing by ‖w‖ bends the loss as a penalty of this size would.
+        l2 = jnp.sum(task.share * point.slope * jnp.abs(point.scores)) / norm(point.plane.w) ** 2
+    mean, root = decorrelate(
+        frame,
+        task.share,
+        point.slope / pull,
+        None if l2 is None else l2 / pull,
+        settings.fit_intercept,
+    )
+    # L-BFGS starts best with curvature near 1. A user's step size assumes unit variance.
+    gain = jnp.sqrt(2 / pull) if settings.optimizer is None else jnp.ones_like(pull)
+    return Whitened(frame, point.plane, point.scores, mean, root, gain)
+
+
+def _terms(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Array:
+    m = jnp.where(task.share > 0, task.sign * f, 1)
+    m = m / norm(plane.w) if settings.geometric else m
+    return jnp.where(task.share > 0, settings.loss(m).astype(f.dtype), 0)
+
+
+def _loss(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Array:
+    loss = jnp.sum(task.share * _terms(settings, task, plane, f))
+    return loss if task.l2 is None else loss + jnp.sum(task.l2 * plane.w * plane.w) / 2
+
+
+def _point(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Point:
+    slope = jax.grad(lambda f: jnp.sum(_terms(settings, task, plane, f)))(f)
+    loss, length = _loss(settings, task, plane, f), norm(plane.w)
+    margin = poison(least(task.sign * f, task.share > 0) / length, (length == 0) | jnp.isnan(loss))
+    return Point(plane, f, loss, margin, jnp.abs(slope), jnp.full_like(loss, jnp.inf))
+
+
+def _record(run: Run, point: Point, task: Task) -> Run:
+    """Note a new iterate: in the history, as the best so far, and as progress."""
+    history = run.history
+    if history is not None:
+        history = History(
+            history.loss.at[run.steps].set(point.loss),
+            history.margin.at[run.steps].set(point.margin),
+        )
+    better = (point.loss < run.best_loss) & jnp.any(point.plane.w != 0)
+    best, best_loss = select(better, (point.plane, point.loss), (run.best, run.best_loss))
+    shortfall = jnp.full_like(point.margin, jnp.inf) if task.target is None else -point.margin
+    now = jnp.stack([point.loss, point.residual, shortfall])
+    gains = jnp.array([_TIE * epsilon(now), 0.1, 0.01], now.dtype)
+    improved = now + gains * jnp.abs(now) < run.marks
+    marks = jnp.where(improved, now, run.marks)
+    improved_at = jnp.where(jnp.any(improved), run.steps, run.improved_at)
+    return Run(point, best, best_loss, marks, improved_at, run.steps, run.status, history)
+
+
+def _judge(settings: Settings, task: Task, run: Run, fresh: bool) -> Run:
+    """Set the status that the current iterate ends the run with, if any."""
+    point, running = run.point, run.status == RUNNING
+    separated = beyond = jnp.array(False)
+    if (target := task.target) is not None:
+        beyond = point.margin > target
+
+        def is_sure() -> Array:
+            sure = sure_margin(point.plane, task.x, Rows(task.sign, None, task.share > 0))
+            return sure - _TIE * epsilon(sure) * jnp.abs(sure) > target
+
+        separated = when(beyond & running, is_sure, separated)
+    settled = (point.residual < task.rtol) & fresh
+    idle = run.steps - run.improved_at >= jnp.maximum(_PATIENCE, run.improved_at)
+    broken = ~jnp.all(jnp.isfinite(point.plane.w)) | jnp.isnan(point.loss)
+    # One more look in fresh coordinates may yet show that the last step converged.
+    pending = (point.residual < task.rtol) & (not fresh)
+    endings = {
+        Status.SEPARATED: separated,
+        Status.CONVERGED: settled & ~beyond & (not task.needs_target),
+        Status.STALLED: settled | ((idle | broken) & (task.rtol > 0) & ~pending),
+        Status.MAX_STEPS: (run.steps >= settings.max_steps) & ~pending,
+    }
+    status = run.status
+    for ending, reached in endings.items():
+        status = jnp.where((status == RUNNING) & reached, int(ending), status)
+    return run._replace(status=status)

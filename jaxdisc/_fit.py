@@ -1,0 +1,268 @@
+"""`fit`: check the input, run an optimizer on each problem, and build the result."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxdisc import losses
+from jaxdisc._batch import group_size, map_axes, varying_axes
+from jaxdisc._convert import is_traced
+from jaxdisc._descent import History, Settings, Task, descend
+from jaxdisc._frame import Frame, affine_frame, describe_columns, metric_frame
+from jaxdisc._inputs import (
+    Rows,
+    as_count,
+    as_loss,
+    as_parameter,
+    as_plane,
+    as_points,
+    as_scalar,
+    batch_shape,
+    float_plane,
+)
+from jaxdisc._numerics import float_dtype, matmul, norm, poison, positive_or_one
+from jaxdisc._objective import LossLike, mean_loss
+from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._problem import as_data, finite_rows, input_status, kept_weights, report, shares
+from jaxdisc._progress import require_tqdm
+from jaxdisc._reduce import least_distance
+from jaxdisc._search import as_optimizer, held
+from jaxdisc._status import Status, show_result
+from jaxdisc._whiten import Plain
+
+
+class Fit(NamedTuple):
+    """The result of `fit`. In a batch every field leads with the batch's axes.
+
+    Attributes:
+        plane: The plane found, or NaN for bad input.
+        margin: Its margin on the kept rows.
+        loss: Its `margin_loss`, or with `C` its `objective` divided by `C Σs`.
+        steps: The number of optimizer steps taken.
+        status: A `Status`, as an integer.
+        history: `history.loss` and `history.margin` at each step, or None unless asked for.
+    """
+
+    plane: Hyperplane
+    margin: Array
+    loss: Array
+    steps: Array
+    status: Array
+    history: History | None
+
+    def __repr__(self) -> str:
+        return show_result(self, status=Status)
+
+
+class _Operands(NamedTuple):
+    """What may differ between the problems of a batch."""
+
+    rows: Rows
+    C: Any
+    init: Any
+
+
+def fit(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    loss: LossLike = losses.logistic,
+    optimizer: optax.GradientTransformation | None = None,
+    C: ArrayLike = None,
+    geometric: bool = False,
+    sample_weight: ArrayLike = None,
+    where: ArrayLike = None,
+    fit_intercept: bool = True,
+    init: PlaneLike | None = None,
+    whiten: bool | None = None,
+    target_margin: ArrayLike = None,
+    rtol: ArrayLike = 1e-4,
+    max_steps: int = 10_000,
+    history: bool = False,
+    progress: bool = False,
+) -> Fit:
+    """Search for a plane with positive margin by minimising a margin loss with optax.
+
+    It finds a plane. It doesn't maximise the margin, and `CONVERGED` doesn't prove that no plane
+    separates. Leading axes of `y`, `sample_weight`, `where`, `C` and `init` make a batch of
+    problems that share `x`.
+
+    Args:
+        x: `[n, d]` features, scaled or not.
+        y: `[*B, n]` labels: bool, {0, 1} or {-1, +1}.
+        loss: A loss of `jaxdisc.losses`, or any elementwise function of the margin.
+        optimizer: Any optax optimizer. The default is L-BFGS.
+        C: If given, minimise `objective / (C Σs)` in place of `margin_loss`.
+        geometric: Apply the loss to geometric margins. Not with `C`.
+        sample_weight: `[*B, n]` weights. A weight of 0 removes the row.
+        where: `[*B, n]` mask of the rows to use.
+        fit_intercept: If false, the plane goes through the origin.
+        init: The first plane. The default is 0, or with `geometric` the plane between the
+            class means.
+        whiten: Let the optimizer move in decorrelated coordinates. Left at None, only the
+            default optimizer does.
+        target_margin: End `SEPARATED` once the margin exceeds this by more than rounding.
+            Left at None, it is 0 without `C`, and there is no target with `C`.
+        rtol: End `CONVERGED` once the gradient is under `rtol` times the mean |φ′|. With 0, only
+            the target and `max_steps` end the run, the last plane is returned, and nothing warns.
+        max_steps: The most optimizer steps to take.
+        history: Record the loss and the margin at each step.
+        progress: Show a progress bar. Needs the extra `progress`.
+
+    >>> result = jd.fit([[10_000.0], [10_001.0]], [0, 1])
+    >>> jd.Status(result.status).name, bool(result.margin > 0)
+    ('SEPARATED', True)
+    """
+    if geometric and C is not None:
+        raise ValueError(
+            "geometric=True with C has no minimiser, since shrinking w lowers the penalty and "
+            "changes no geometric margin; pass only one of them"
+        )
+    if progress:
+        require_tqdm()
+    settings = Settings(
+        as_loss(loss, to_minimise=True),
+        None if optimizer is None else as_optimizer(optimizer),
+        bool(geometric),
+        bool(fit_intercept),
+        optimizer is None if whiten is None else bool(whiten),
+        as_count("max_steps", max_steps),
+        bool(history),
+        bool(progress),
+    )
+    x, rows = as_data(x, y, sample_weight, where)
+    C = None if C is None else as_parameter("C", C)
+    if init is not None:
+        init = as_plane(init, "init")
+        as_points(x, init)
+        if geometric and not is_traced(init.w) and not np.asarray(init.w).any(axis=-1).all():
+            raise ValueError("init has w = 0, where geometric margins are undefined")
+    batch_shape(rows, None if init is None else init.w, C)
+    rtol = as_scalar("rtol", rtol, "at least 0", lambda v: v >= 0)
+    if target_margin is not None:
+        target_margin = as_scalar("target_margin", target_margin, "a number", lambda v: v == v)
+
+    result = _fit(settings, x, _Operands(rows, C, init), target_margin, rtol)
+    silent = not is_traced(rtol) and rtol == 0
+    report(result, x, rows, None if silent else _advice(settings, target_margin is not None))
+    return result
+
+
+def _advice(settings: Settings, has_target: bool) -> str:
+    hints = ["fit returned its best plane, which doesn't show that none is better."]
+    if not settings.whiten:
+        hints.append("On unscaled or correlated features, try whiten=True.")
+    if not getattr(settings.loss, "smooth", True):
+        hints.append("A loss with a kink can stall an optimizer; solve minimises hinge exactly.")
+    if has_target:
+        hints.append("target_margin was not reached; max_margin finds the largest margin.")
+    return " ".join([*hints, "separability proves whether a plane separates."])
+
+
+@jax.custom_jvp
+def _opaque(tree: Any) -> Any:
+    return tree
+
+
+@_opaque.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "fit can't be differentiated; use solve for derivatives of the optimum, or search in a "
+        "scan for derivatives of the steps, or pass fit's arguments through stop_gradient"
+    )
+
+
+@functools.partial(jax.jit, static_argnames="settings")
+def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: Array) -> Fit:
+    x, (rows, C, init), target, rtol = _opaque((x, operands, target, rtol))
+    dtype, (n, d) = float_dtype(x), x.shape
+    init = None if init is None else jax.tree.map(lambda a: a.astype(dtype), float_plane(init))
+    shape = batch_shape(rows, None if init is None else init.w, C)
+    rank = len(shape)
+    rows = jax.tree.map(lambda a: lax.broadcast_to_rank(a, rank + 1), rows)
+    C = None if C is None else lax.broadcast_to_rank(C.astype(dtype), rank)
+    init = None if init is None else Hyperplane(*map(lax.broadcast_to_rank, init, (rank + 1, rank)))
+
+    finite = finite_rows(x)
+    clean = None if settings.whiten else jnp.where(finite[:, None], x.astype(dtype), 0)
+    metric = settings.geometric or C is not None
+    # The penalty must be able to shrink the part of init that no row sees.
+    spans_init = settings.whiten and metric and d > n and init is not None
+
+    # Problems share coordinates only if they keep the same rows, so no held-out row can leak.
+    outer = varying_axes((rows.weight, rows.where, init if spans_init else None), rank)
+    inner = tuple(size for axis, size in enumerate(shape) if axis not in outer)
+    k = min(n, d) * settings.whiten
+    per_problem = 16 * n + 32 * d + 4 * k * (k + 128) + 4 * settings.max_steps * settings.history
+    per_space = 3 * n * d * settings.whiten + math.prod(inner) * per_problem
+
+    def with_same_rows(operands: _Operands) -> Fit:
+        first = jax.tree.map(lambda a: a[(0,) * len(inner)], operands)
+        kept = kept_weights(first.rows, finite, dtype) > 0
+        arguments = x, kept, settings.fit_intercept, dtype
+        space: Frame | Plain
+        if clean is not None:
+            space = Plain(clean, describe_columns(*arguments))
+        elif metric:
+            space = metric_frame(*arguments, first.init.w if spans_init else None)
+        else:
+            space = affine_frame(*arguments)
+        one = functools.partial(_fit_one, settings, x, finite, space, target, rtol)
+        return map_axes(one, operands, inner, range(len(inner)), group_size(per_problem))
+
+    operands = _Operands(rows, C, init)
+    return _opaque(map_axes(with_same_rows, operands, shape, outer, group_size(per_space)))
+
+
+def _fit_one(
+    settings: Settings,
+    x: Array,
+    finite: Array,
+    space: Frame | Plain,
+    target: Array | None,
+    rtol: Array,
+    operands: _Operands,
+) -> Fit:
+    rows, C, init = operands
+    dtype = float_dtype(x)
+    if init is not None:
+        finite = finite & jnp.all(jnp.isfinite(init.w)) & jnp.isfinite(init.b)
+    status = input_status(rows, finite, C, settings.fit_intercept)
+    share, total = shares(kept_weights(rows._replace(y=None), finite, dtype))
+    l2 = None if C is None else 1 / (C * total)
+    needs_target = target is not None
+    if target is None and C is None:
+        target = jnp.zeros(())
+    target = None if target is None else target.astype(dtype)
+    task = Task(x, rows.signs(dtype), share, l2, target, needs_target, rtol.astype(dtype))
+    if init is None:
+        zero = Hyperplane(jnp.zeros(x.shape[1], dtype), jnp.zeros((), dtype))
+        init = _between_means(task, settings.fit_intercept) if settings.geometric else zero
+    run = descend(settings, task, space, held(init, settings.fit_intercept), status)
+
+    plane = jax.tree.map(lambda a: poison(a, status != 0), run.best)
+    weighted = Rows(task.sign, share)
+    loss = mean_loss(plane, x, weighted, settings.loss, settings.geometric)
+    loss = loss if l2 is None else loss + jnp.sum(l2 * plane.w * plane.w) / 2
+    # Far from the origin, the rounding of b can undo what was reached in centred coordinates.
+    spoiled = loss - run.best_loss > jnp.maximum(10 * task.rtol, 1e-3) * jnp.abs(loss)
+    spoiled &= run.status == int(Status.CONVERGED)
+    status = jnp.where(spoiled, int(Status.STALLED), run.status)
+    return Fit(plane, least_distance(plane, x, weighted), loss, run.steps, status, run.history)
+
+
+def _between_means(task: Task, fit_intercept: bool) -> Hyperplane:
+    """Return the unit plane midway between the class means, or any such plane if they meet."""
+    classes = jnp.where(jnp.stack([task.sign > 0, task.sign < 0]), task.share[None], 0)
+    classes = classes / positive_or_one(jnp.sum(classes, axis=1, keepdims=True))
+    x = task.x.astype(classes.dtype)
+    positive, negative = matmul(classes, jnp.where(jnp.isfinite(x), x, 0))
+    w = jnp.where(jnp.any(positive != negative), positive - negative, 1)
+    w = w / norm(w)
+    return held(Hyperplane(w, -matmul(w, positive + negative) / 2), fit_intercept)

@@ -1,0 +1,144 @@
+"""Coordinates in which unscaled, offset or wide data can be fitted. They ignore the labels."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdisc._blocks import fold_rows
+from jaxdisc._linalg import row_span, triangle
+from jaxdisc._numerics import dot_rounding, epsilon, matmul, positive_or_one, power_of_two
+from jaxdisc._plane import Hyperplane
+from jaxdisc._sampling import rough_median, spread_rows
+
+# A row this many times farther out than the median row is an outlier.
+_OUTLIER = 10
+# No entry of z exceeds this, so that squares stay finite.
+_LARGEST = 2.0**40
+# A direction with less spread than this many eps of its columns' is rounding. A step such as
+# `project` leaves errors on the scale of its input, which can be well above that of its output.
+_ROUNDING_SPREAD = 64
+
+
+class Columns(NamedTuple):
+    """For each feature, a central value, and the usual and the greatest distance from it."""
+
+    centre: Array
+    usual: Array
+    peak: Array
+
+
+class Frame(NamedTuple):
+    """Rows `z = ((x − centre) / unit) span`, which are 0 where removed.
+
+    Attributes:
+        z: `[n, k]`, with k = d for tall data and about n for wide data.
+        centre: `[d]`, and 0 without an intercept.
+        unit: `[d]`.
+        span: `[d, k]`, or None for the identity.
+        trust: `[n]`: 1 for ordinary rows, 0 for removed ones, and for an outlier the weight that
+            leaves it no more pull on a covariance than a row at the edge of the others.
+        solid: `[k, k]`: projects coefficients off the directions that are only rounding. Or None.
+    """
+
+    z: Array
+    centre: Array
+    unit: Array
+    span: Array | None
+    trust: Array
+    solid: Array | None = None
+
+    def plane(self, u: Array, c: Array) -> Hyperplane:
+        """Return the plane of x whose scores are `z·u + c`."""
+        w = (u if self.span is None else matmul(self.span, u)) / self.unit
+        return Hyperplane(w, c - matmul(self.centre, w))
+
+    @property
+    def stretch(self) -> Array:
+        """`[k]`, such that `‖w‖ = ‖stretch · u‖` in a `metric_frame`."""
+        if self.span is None:
+            return 1 / self.unit
+        return jnp.full(self.z.shape[1], 1 / self.unit[0])
+
+
+def describe_columns(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Columns:
+    """Describe the kept rows. A mean would follow an outlier, and round the other rows away."""
+    sample = jnp.where(jnp.any(kept), x[spread_rows(kept)].astype(dtype), 0)
+    centre = rough_median(sample) if centred else jnp.zeros(x.shape[1], dtype)
+
+    def step(peak: Array, x: Array, kept: Array) -> Array:
+        return jnp.maximum(peak, jnp.max(jnp.abs(_centred(x, kept, centre)), axis=0))
+
+    peak = fold_rows(step, 0, x, kept, operands=centre)
+    usual = rough_median(jnp.abs(sample - centre[None]))
+    return Columns(centre, jnp.where(usual > 0, jnp.maximum(usual, peak / _LARGEST), peak), peak)
+
+
+def _centred(x: Array, kept: Array, centre: Array) -> Array:
+    return jnp.where(kept[:, None], x.astype(centre.dtype) - centre[None], 0)
+
+
+def _trust(z: Array, kept: Array, usual: Array) -> Array:
+    reach = jnp.max(jnp.abs(z) / positive_or_one(usual)[None], axis=1)
+    limit = _OUTLIER * positive_or_one(rough_median(reach[spread_rows(kept)]))
+    return jnp.where(kept, jnp.square(limit / jnp.maximum(reach, limit)), 0)
+
+
+def metric_frame(
+    x: Array, kept: Array, centred: bool, dtype: jnp.dtype, extra: Array | None = None
+) -> Frame:
+    """Return a frame for a problem that depends on ‖w‖. It drops no direction that the rows span.
+
+    The frame of wide data also spans the direction `extra`.
+    """
+    n, d = x.shape
+    centre, usual, _ = describe_columns(x, kept, centred, dtype)
+    # Scaling small features up would only make their penalty overflow.
+    unit = power_of_two(jnp.maximum(usual, 1))
+    if d > n:
+        unit = jnp.full_like(unit, jnp.max(unit))
+    z = _centred(x, kept, centre) / unit[None]
+    trust = _trust(z, kept, usual / unit)
+    if d <= n:
+        return Frame(z, centre, unit, None, trust)
+    if extra is not None:
+        z = jnp.concatenate([z, extra[None] / power_of_two(jnp.max(jnp.abs(extra)))])
+    z, span = row_span(z)
+    return Frame(jnp.where(kept[:, None], z[:n], 0), centre, unit, span, trust)
+
+
+def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Frame:
+    """Return a frame for a problem that no change of units affects.
+
+    It drops the directions whose spread is only rounding, which nothing else would hold back.
+    """
+    n, d = x.shape
+    centre, usual, _ = describe_columns(x, kept, centred, dtype)
+    unit = power_of_two(usual)
+    z = _centred(x, kept, centre) / unit[None]
+    trust = _trust(z, kept, usual / unit)
+    share = trust / positive_or_one(jnp.sum(trust))
+    mean = matmul(share, z) if centred else jnp.zeros_like(centre)
+
+    def step(total: Array, z: Array, share: Array) -> Array:
+        return total + matmul(share, jnp.square(z - mean[None]))
+
+    spread = jnp.sqrt(fold_rows(step, 0, z, share, operands=mean))
+    noise = _ROUNDING_SPREAD * epsilon(z) * spread + dot_rounding(z, d) * jnp.abs(centre / unit)
+    live = (spread > noise).astype(dtype)
+    noise = jnp.where(spread > noise, noise, 1)
+
+    # In units of each column's noise, a direction is real if its spread exceeds 1.
+    if d <= n:
+        r = triangle(z, share, mean) * (live / noise)[None]
+        _, size, directions = jnp.linalg.svd(r)
+        null = jnp.where(size[:, None] > 1, 0, directions)
+        solid = jnp.eye(d, dtype=dtype) - matmul(null.T, null)
+        solid = solid * (live / noise)[:, None] * (live * noise)[None]
+        return Frame(z * live[None], centre, unit, None, trust, solid)
+    z, span = row_span(_centred(z, kept, mean) * (live / noise)[None])
+    _, size, directions = jnp.linalg.svd(jnp.sqrt(share)[:, None] * z)
+    real = jnp.where(size[:, None] > math.sqrt(d / n), directions, 0).T
+    z = jnp.where(kept[:, None], matmul(z, real), 0)
+    return Frame(z, centre + mean * unit, unit * noise, live[:, None] * matmul(span, real), trust)

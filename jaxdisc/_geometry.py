@@ -1,0 +1,284 @@
+"""Planes against points: scores, sides, distances and projections.
+
+`w: [*P, d]` and `x: [*N, d]` give `[*P, *N]`: every plane against every point.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import PrecisionLike
+
+from jaxdisc._convert import as_array
+from jaxdisc._inputs import as_count, as_parameter, as_plane, as_points, as_scalar, float_plane
+from jaxdisc._numerics import (
+    HIGHEST,
+    float_dtype,
+    poison,
+    power_of_two,
+    products,
+    same_rank,
+    trailing,
+)
+from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+
+compiled = functools.partial(jax.jit, static_argnames="precision")
+
+
+def scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
+    """Return f(x) for a plane of floats."""
+    f = products(plane.w, x, precision)
+    return f + trailing(plane.b, f.ndim)
+
+
+def rescaled(plane: Hyperplane) -> tuple[Hyperplane, Array]:
+    """Return the same plane with `w` of moderate size, and that `w`'s length (NaN for 0).
+
+    The factor is a power of two, so every f(x) keeps its digits and its sign.
+    """
+    unit = power_of_two(jnp.max(jnp.abs(plane.w), axis=-1))
+    w = plane.w / unit[..., None]
+    length = jnp.sqrt(jnp.sum(w * w, axis=-1))
+    return Hyperplane(w, plane.b / unit), poison(length, (length == 0) | jnp.isinf(length))
+
+
+def _arguments(plane: PlaneLike, x: ArrayLike) -> tuple[Hyperplane, Array]:
+    plane = as_plane(plane)
+    return plane, as_points(x, plane)
+
+
+def decision(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
+    """Return `f(x) = w·x + b`. It is a score, and a distance only if `‖w‖ = 1`.
+
+    >>> jd.decision(([3.0, 4.0], -5.0), [3.0, 4.0])
+    Array(20., dtype=float32)
+    """
+    return _decision(*_arguments(plane, x), precision)
+
+
+@compiled
+def _decision(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
+    return scores(float_plane(plane, x), x, precision)
+
+
+def side(
+    plane: PlaneLike, x: ArrayLike, *, atol: ArrayLike = 0.0, precision: PrecisionLike = HIGHEST
+) -> Array:
+    """Return +1 on the side that `w` points to, -1 on the other, and 0 within distance `atol`.
+
+    >>> jd.side(([1.0], 0.0), [[-2.0], [0.05], [2.0]], atol=0.1)
+    Array([-1.,  0.,  1.], dtype=float32)
+    """
+    atol = as_scalar("atol", atol, "at least 0", lambda a: a >= 0)
+    return _side(*_arguments(plane, x), atol, precision)
+
+
+@compiled
+def _side(plane: Hyperplane, x: Array, atol: Array, precision: PrecisionLike) -> Array:
+    plane, length = rescaled(float_plane(plane, x))
+    f = scores(plane, x, precision)
+    band = trailing(jnp.where(atol == 0, 0, atol.astype(f.dtype) * length), f.ndim)
+    return poison(jnp.where(jnp.abs(f) <= band, 0, jnp.sign(f)), ~(band >= 0))
+
+
+def predict(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
+    """Return whether `f(x) > 0`. A point on the plane is not positive.
+
+    >>> jd.predict(([1.0], -1.0), [[0.0], [1.0], [2.0]])
+    Array([False, False,  True], dtype=bool)
+    """
+    return _predict(*_arguments(plane, x), precision)
+
+
+@compiled
+def _predict(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
+    return scores(rescaled(float_plane(plane, x))[0], x, precision) > 0
+
+
+def signed_distance(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
+    """Return `f(x) / ‖w‖`: the distance, positive on the side that `w` points to.
+
+    >>> jd.signed_distance(([1.0, 0.0], -2.0), [0.0, 0.0])
+    Array(-2., dtype=float32)
+    """
+    return signed_distances(*_arguments(plane, x), precision)
+
+
+@compiled
+def signed_distances(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
+    """Return `signed_distance` of checked arguments."""
+    plane, length = rescaled(float_plane(plane, x))
+    f = scores(plane, x, precision)
+    return f / trailing(length, f.ndim)
+
+
+def distance(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
+    """Return the distance from each point to the plane.
+
+    >>> jd.distance(([3.0, 4.0], -5.0), [3.0, 4.0])
+    Array(4., dtype=float32)
+    """
+    return _distance(*_arguments(plane, x), precision)
+
+
+@compiled
+def _distance(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
+    return jnp.abs(signed_distances(plane, x, precision))
+
+
+def project(
+    plane: PlaneLike, x: ArrayLike, *, offset: ArrayLike = 0.0, precision: PrecisionLike = HIGHEST
+) -> Array:
+    """Return the nearest point at signed distance `offset` from the plane, as `[*P, *N, d]`.
+
+    `offset` is a scalar or broadcasts to `[*P, *N]`.
+
+    >>> jd.project(([1.0, 0.0], -2.0), [0.0, 7.0])
+    Array([2., 7.], dtype=float32)
+    """
+    plane, x = _arguments(plane, x)
+    offset = as_parameter("offset", offset)
+    given, shape = np.shape(offset), plane.w.shape[:-1] + x.shape[:-1]
+    pairs = zip(given[::-1], shape[::-1], strict=False)
+    if len(given) > len(shape) or any(a not in (1, b) for a, b in pairs):
+        raise ValueError(f"offset has shape {given}, which doesn't broadcast to {shape}")
+    return _move(plane, x, offset, 1.0, precision)
+
+
+def reflect(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
+    """Return the mirror image of each point in the plane, as `[*P, *N, d]`.
+
+    >>> jd.reflect(([1.0, 0.0], -2.0), [0.0, 7.0])
+    Array([4., 7.], dtype=float32)
+    """
+    return _move(*_arguments(plane, x), 0.0, 2.0, precision)
+
+
+@compiled
+def _move(
+    plane: Hyperplane, x: Array, offset: Array, times: Array, precision: PrecisionLike
+) -> Array:
+    """Move each point along the normal, `times` the way to the signed distance `offset`."""
+    normal = _normalize(float_plane(plane, x)).w
+    normal = normal.reshape(normal.shape[:-1] + (1,) * (x.ndim - 1) + x.shape[-1:])
+    height, offset = same_rank((signed_distances(plane, x, precision), offset))
+    way = times * (height - offset.astype(height.dtype))
+    x, shift = same_rank((x.astype(way.dtype), way[..., None] * normal))
+    return x - shift
+
+
+def normalize(plane: PlaneLike) -> Hyperplane:
+    """Return the same plane, with the same orientation and `‖w‖ = 1`.
+
+    >>> jd.normalize(([0.0, 4.0], -2.0))
+    Hyperplane(w=Array([0., 1.], dtype=float32), b=Array(-0.5, dtype=float32))
+    """
+    return _normalize(as_plane(plane))
+
+
+@jax.jit
+def _normalize(plane: Hyperplane) -> Hyperplane:
+    (w, b), length = rescaled(float_plane(plane))
+    return Hyperplane(w / length[..., None], b / length)
+
+
+def closest_to_origin(plane: PlaneLike) -> Array:
+    """Return the point of the plane nearest to the origin, `-b w / ‖w‖²`.
+
+    >>> jd.closest_to_origin(([0.0, 4.0], -2.0))
+    Array([0. , 0.5], dtype=float32)
+    """
+    return _closest_to_origin(as_plane(plane))
+
+
+@jax.jit
+def _closest_to_origin(plane: Hyperplane) -> Array:
+    w, b = _normalize(plane)
+    return -b[..., None] * w
+
+
+def basis(plane: PlaneLike) -> Array:
+    """Return `[*P, d-1, d]` orthonormal rows that span the directions within the plane.
+
+    >>> jd.basis(([2.0, 0.0], 1.0))
+    Array([[0., 1.]], dtype=float32)
+    """
+    return _basis(as_plane(plane))
+
+
+@jax.jit
+def _basis(plane: Hyperplane) -> Array:
+    # The reflection that swaps the normal with ∓e₀ takes the other axes into the plane.
+    # The sign keeps the divisor at 1 or more.
+    normal = _normalize(plane).w
+    first, rest = normal[..., :1], normal[..., 1:]
+    sign = jnp.where(first < 0, -1, jnp.ones_like(first))
+    mirror = jnp.concatenate([sign, rest / (1 + sign * first)], axis=-1)
+    d = normal.shape[-1]
+    axes = jnp.eye(d - 1, d, k=1, dtype=normal.dtype)
+    return jnp.subtract(*same_rank((axes, rest[..., :, None] * mirror[..., None, :])))
+
+
+def augment(x: ArrayLike) -> Array:
+    """Return `x̂ = (x, 1)`, so that `f(x) = ŵ·x̂`.
+
+    >>> jd.augment([3, 4])
+    Array([3., 4., 1.], dtype=float32)
+    """
+    return _augment(as_points(x))
+
+
+@jax.jit
+def _augment(x: Array) -> Array:
+    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float_dtype())
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)], constant_values=1)
+
+
+def to_augmented(plane: PlaneLike) -> Array:
+    """Return `ŵ = (w, b)` as one `[*P, d+1]` array.
+
+    >>> jd.to_augmented(([3.0, 4.0], -5.0))
+    Array([ 3.,  4., -5.], dtype=float32)
+    """
+    return _to_augmented(as_plane(plane))
+
+
+@jax.jit
+def _to_augmented(plane: Hyperplane) -> Array:
+    w, b = float_plane(plane)
+    return jnp.concatenate([w, b[..., None]], axis=-1)
+
+
+def from_augmented(w_hat: ArrayLike) -> Hyperplane:
+    """Return the plane of `ŵ = (w, b)`.
+
+    >>> jd.from_augmented([3.0, 4.0, -5.0])
+    Hyperplane(w=Array([3., 4.], dtype=float32), b=Array(-5., dtype=float32))
+    """
+    w_hat = as_array("w_hat", w_hat)
+    if w_hat.ndim == 0 or w_hat.shape[-1] < 2:
+        raise ValueError(f"w_hat must have shape [..., d+1], d ≥ 1, but has shape {w_hat.shape}")
+    return _from_augmented(w_hat)
+
+
+@jax.jit
+def _from_augmented(w_hat: Array) -> Hyperplane:
+    return float_plane(Hyperplane(w_hat[..., :-1], w_hat[..., -1]))
+
+
+def random_plane(key: Array, d: int, *, shape: int | tuple[int, ...] = ()) -> Hyperplane:
+    """Return planes through the origin, with `w` uniform on the unit sphere.
+
+    >>> jd.random_plane(jax.random.key(0), 3, shape=(5,)).w.shape
+    (5, 3)
+    """
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    return _random_plane(key, (*(as_count("shape", s) for s in sizes), as_count("d", d, 1)))
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _random_plane(key: Array, shape: tuple[int, ...]) -> Hyperplane:
+    w = jax.random.normal(key, shape)
+    return _normalize(Hyperplane(w, jnp.zeros(shape[:-1], w.dtype)))

@@ -1,0 +1,69 @@
+"""Factorisations of tall or wide data that never build a square of the long side."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxdisc._blocks import fold_rows, stripes
+from jaxdisc._numerics import epsilon, matmul, positive_or_one
+
+# A block of rows is factored with the triangle so far, so short blocks would mostly redo that.
+_ROWS_PER_COLUMN = 8
+
+
+def gram(z: Array, weight: Array, mean: Array) -> Array:
+    """Return `Σ weightᵢ (zᵢ − mean)(zᵢ − mean)ᵀ`."""
+
+    def step(total: Array, z: Array, weight: Array) -> Array:
+        a = jnp.sqrt(weight)[:, None] * (z - mean[None])
+        return total + matmul(a.T, a)
+
+    return fold_rows(step, 0, z, weight, operands=mean)
+
+
+def triangle(z: Array, weight: Array, mean: Array) -> Array:
+    """Return a square `R` with `RᵀR = gram(z, weight, mean)`, without squaring the condition."""
+    count, k = stripes(len(z)), z.shape[1]
+
+    def step(r: Array, z: Array, weight: Array) -> Array:
+        a = jnp.sqrt(weight)[:, None] * (z - mean[None])
+        return jnp.linalg.qr(jnp.concatenate([r, a.reshape(count, -1, k)], axis=1), mode="r")
+
+    start = jnp.zeros((count, k, k), z.dtype)
+    r = fold_rows(step, start, z, weight, operands=mean, fewest=_ROWS_PER_COLUMN * k)
+    return r[0] if count == 1 else jnp.linalg.qr(r.reshape(-1, k), mode="r")
+
+
+def inverse_root(matrix: Array) -> Array:
+    """Return `W` with `Wᵀ matrix W ≈ I`, for a matrix that is semidefinite up to rounding.
+
+    Directions too weak to stand out from rounding get the least ridge that can be factored.
+    """
+    scale = lax.rsqrt(positive_or_one(jnp.diagonal(matrix)))
+    matrix = matrix * scale[:, None] * scale[None]
+    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
+
+    def failed(state: tuple[Array, Array]) -> Array:
+        ridge, lower = state
+        return ~jnp.isfinite(lower[-1, -1]) & (ridge < 1)
+
+    def factor(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return 16 * state[0], jnp.linalg.cholesky(matrix + state[0] * eye, symmetrize_input=False)
+
+    start = jnp.asarray(4 * epsilon(matrix), matrix.dtype), jnp.full_like(matrix, jnp.nan)
+    lower = lax.while_loop(failed, factor, start)[1]
+    return scale[:, None] * solve_triangular(lower, eye, lower=True).T
+
+
+def row_span(a: Array) -> tuple[Array, Array]:
+    """Return `z: [n, n]` and orthonormal `span: [d, n]` with `a = z spanᵀ`, for `d ≥ n`.
+
+    Householder's QR keeps each feature's own precision if large features come first and pivots
+    are large. Sorting gives the first. Turning the rows, so that the n largest features form a
+    triangle, gives the second without a pivoted QR, which accelerators lack.
+    """
+    order = jnp.argsort(-jnp.max(jnp.abs(a), axis=0))
+    a = a[:, order]
+    turn = jnp.linalg.qr(a[:, : len(a)])[0]
+    span, r = jnp.linalg.qr(matmul(turn.T, a).T)
+    return matmul(turn, r.T), span[jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))]

@@ -1,0 +1,223 @@
+"""Planes against labelled points: margins, and their reductions over rows.
+
+`x` is `[n, d]`. `y` and `where` end in `n`, and their leading axes broadcast with the planes'.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.lax import PrecisionLike
+
+from jaxdisc._geometry import compiled, rescaled, scores, signed_distances
+from jaxdisc._inputs import (
+    Rows,
+    as_labelled,
+    as_mask,
+    as_plane,
+    as_points,
+    as_scalar,
+    as_table,
+    batch_shape,
+    float_plane,
+    refuse_bad_input,
+)
+from jaxdisc._numerics import HIGHEST, poison
+from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._reduce import aligned, fold_planes, least_distance, rows_status, weighted_sum
+
+
+def evaluate(
+    measure: Callable[..., Array],
+    arguments: tuple[Hyperplane, Array, Rows],
+    *operands: Any,
+    **options: Any,
+) -> Array:
+    """Run `measure(plane, x, rows, *operands, **options)` as one program that checks the rows.
+
+    Bad labels or weights raise in a direct call, and give NaN (or False) in a traced one.
+    """
+    value, status = _evaluate(measure, tuple(options.items()), *arguments, operands)
+    refuse_bad_input(status, arguments[2])
+    return value
+
+
+@functools.partial(jax.jit, static_argnames=("measure", "options"))
+def _evaluate(
+    measure: Callable[..., Array],
+    options: tuple[tuple[str, Any], ...],
+    plane: Hyperplane,
+    x: Array,
+    rows: Rows,
+    operands: tuple[Array, ...],
+) -> tuple[Array, Array]:
+    status = rows_status(rows)
+    plane, rows = aligned(float_plane(plane, x), rows)
+    value = measure(plane, x, rows, *operands, **dict(options))
+    bad = (status != 0)[..., None] if measure in _PER_ROW else status != 0
+    if value.dtype == bool:
+        return value & lax.broadcast_to_rank(~bad, value.ndim), status
+    return poison(value, bad), status
+
+
+def functional_margins(
+    plane: PlaneLike, x: ArrayLike, y: ArrayLike, *, precision: PrecisionLike = HIGHEST
+) -> Array:
+    """Return `mᵢ = yᵢ f(xᵢ)` with `yᵢ = ±1`, as `[*P, n]`.
+
+    >>> jd.functional_margins(([2.0], 0.0), [[-2.0], [3.0]], [0, 1])
+    Array([4., 6.], dtype=float32)
+    """
+    return evaluate(_functional, as_labelled(plane, x, y), precision=precision)
+
+
+def _functional(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
+    return scores(plane, x, precision) * rows.signs(plane.w.dtype)
+
+
+def geometric_margins(
+    plane: PlaneLike, x: ArrayLike, y: ArrayLike, *, precision: PrecisionLike = HIGHEST
+) -> Array:
+    """Return `γᵢ = mᵢ / ‖w‖`: each distance, negative on the wrong side, as `[*P, n]`.
+
+    >>> jd.geometric_margins(([2.0], 0.0), [[-2.0], [3.0]], [0, 0])
+    Array([ 2., -3.], dtype=float32)
+    """
+    return evaluate(_geometric, as_labelled(plane, x, y), precision=precision)
+
+
+def _geometric(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
+    return signed_distances(plane, x, precision) * rows.signs(plane.w.dtype)
+
+
+_PER_ROW = (_functional, _geometric)
+
+
+def margin(
+    plane: PlaneLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    where: ArrayLike = None,
+    precision: PrecisionLike = HIGHEST,
+) -> Array:
+    """Return the least geometric margin. It is positive iff the plane separates the classes.
+
+    Its derivative is that of the nearest row, or of one of them if several tie.
+
+    >>> jd.margin(([1.0], 0.0), [[-1.0], [2.0]], [1, 1])
+    Array(-1., dtype=float32)
+    """
+    return evaluate(least_distance, as_labelled(plane, x, y, where=where), precision=precision)
+
+
+def clearance(
+    plane: PlaneLike, x: ArrayLike, *, where: ArrayLike = None, precision: PrecisionLike = HIGHEST
+) -> Array:
+    """Return the distance to the nearest point, whichever side it is on.
+
+    It is positive for planes that misclassify too. To test for separation use `margin`.
+
+    >>> jd.clearance(([1.0], 0.0), [[-1.0], [2.0]])
+    Array(1., dtype=float32)
+    """
+    plane = as_plane(plane)
+    x = as_points(x, plane)
+    x = as_table(x[None] if x.ndim == 1 else x)
+    rows = Rows(where=as_mask(x, where))
+    batch_shape(rows, plane.w)
+    return _clearance(plane, x, rows, precision)
+
+
+@compiled
+def _clearance(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
+    return least_distance(float_plane(plane, x), x, rows, precision)
+
+
+def separates(
+    plane: PlaneLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    where: ArrayLike = None,
+    precision: PrecisionLike = HIGHEST,
+) -> Array:
+    """Return whether every point is strictly on its own side.
+
+    >>> jd.separates(([1.0], 0.0), [[-1.0], [2.0]], [0, 1])
+    Array(True, dtype=bool)
+    """
+    return evaluate(_separates, as_labelled(plane, x, y, where=where), precision=precision)
+
+
+def _separates(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
+    return least_distance(plane, x, rows, precision) > 0
+
+
+def accuracy(
+    plane: PlaneLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    where: ArrayLike = None,
+    precision: PrecisionLike = HIGHEST,
+) -> Array:
+    """Return the share of rows where `predict` equals the label, or NaN if any f is NaN.
+
+    >>> jd.accuracy(([1.0], 0.0), [[-1.0], [2.0]], [1, 1])
+    Array(0.5, dtype=float32)
+    """
+    return evaluate(_accuracy, as_labelled(plane, x, y, where=where), precision=precision)
+
+
+def _accuracy(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
+    plane, dtype = rescaled(plane)[0], plane.w.dtype
+
+    # Counts are integers, because float32 stops counting at 2²⁴.
+    def step(counts: tuple[Array, ...], x: Array, rows: Rows) -> tuple[Array, ...]:
+        f = scores(plane, x, precision)
+        kept = jnp.ones(rows.y.shape, bool) if rows.where is None else rows.where
+        flags = (kept & ((f > 0) == (rows.signs(dtype) > 0)), kept & jnp.isnan(f), kept)
+        return tuple(c + jnp.sum(a, axis=-1) for c, a in zip(counts, flags, strict=True))
+
+    right, undefined, total = fold_planes(step, (0, 0, 0), plane, x, rows)
+    share = jnp.where(right == total, 1, right.astype(dtype) / total.astype(dtype))
+    return poison(share, (undefined > 0) | (total == 0))
+
+
+def smooth_margin(
+    plane: PlaneLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    temperature: ArrayLike,
+    where: ArrayLike = None,
+    precision: PrecisionLike = HIGHEST,
+) -> Array:
+    """Return `-t log Σ exp(-γᵢ / t)`: a smooth lower bound, within `t log n` of the margin.
+
+    >>> jd.smooth_margin(([1.0], 0.0), [[-1.0], [2.0]], [0, 1], temperature=0.01)
+    Array(1., dtype=float32)
+    """
+    t = as_scalar("temperature", temperature, "positive and finite", lambda t: 0 < t < jnp.inf)
+    return evaluate(_smooth_margin, as_labelled(plane, x, y, where=where), t, precision=precision)
+
+
+def _smooth_margin(
+    plane: Hyperplane, x: Array, rows: Rows, t: Array, precision: PrecisionLike
+) -> Array:
+    t = poison(t.astype(plane.w.dtype), ~(t > 0))
+    lowest = least_distance(*lax.stop_gradient((plane, x)), rows, precision)
+    plane, length = rescaled(plane)
+
+    def term(m: Array) -> Array:
+        # The two passes may round differently, which a tiny t would blow up. So the value is
+        # capped at the nearest row's, and the derivative is left as it is.
+        excess = (m / length[..., None] - lowest[..., None]) / t
+        return jnp.exp(-(excess - lax.stop_gradient(jnp.minimum(excess, 0))))
+
+    total = weighted_sum(term, plane, x, rows, precision)[0]
+    return lowest - t * jnp.log(total + lax.stop_gradient(jnp.maximum(1 - total, 0)))

@@ -1,0 +1,101 @@
+"""Arithmetic that stays right at the edges of floating point."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+HIGHEST = lax.Precision.HIGHEST
+
+# TPUs multiply in bfloat16 and GPUs in TF32 unless each product says otherwise.
+matmul = functools.partial(jnp.matmul, precision=HIGHEST)
+
+
+def float_dtype(*arrays: Any) -> jnp.dtype:
+    """Return the dtype to compute in: the widest float given, and at least float32."""
+    floats = [a for a in arrays if a is not None and jnp.issubdtype(a.dtype, jnp.floating)]
+    sizes = [a.dtype.itemsize for a in floats if not getattr(a, "weak_type", False)]
+    if not sizes:
+        return jnp.result_type(float)
+    return jnp.dtype(jnp.float64 if max(sizes) == 8 else jnp.float32)
+
+
+def epsilon(like: Array) -> float:
+    """Return the spacing of floats at 1, in the dtype of `like`."""
+    return float(jnp.finfo(like.dtype).eps)
+
+
+def dot_rounding(like: Array, terms: int) -> float:
+    """Return the rounding error of a dot product, as a share of the sum of its absolute terms.
+
+    The 2 covers rounding the inputs and the result. Errors of the additions have random signs,
+    so they grow with the root of their number.
+    """
+    return epsilon(like) * (2 + math.sqrt(terms) / 2)
+
+
+def products(w: Array, x: Array, precision: lax.PrecisionLike = HIGHEST) -> Array:
+    """Return `[*P, *N]` dot products of `w: [*P, d]` with `x: [*N, d]`, in the dtype of `w`."""
+    axes = ((w.ndim - 1,), (x.ndim - 1,))
+    return lax.dot_general(w, x.astype(w.dtype), (axes, ((), ())), precision=precision)
+
+
+def trailing(a: Array, ndim: int) -> Array:
+    """Append axes of length 1 until `a` has `ndim` axes."""
+    return a.reshape(a.shape + (1,) * (ndim - a.ndim))
+
+
+def same_rank(tree: Any) -> Any:
+    """Prepend axes of length 1 until all arrays in `tree` have as many axes."""
+    ndim = max(a.ndim for a in jax.tree.leaves(tree))
+    return jax.tree.map(lambda a: lax.broadcast_to_rank(a, ndim), tree)
+
+
+def power_of_two(size: Array) -> Array:
+    """Return a power of two near `size`, or 1 for 0. Dividing by it rounds nothing."""
+    info = jnp.finfo(size.dtype)
+    size = lax.stop_gradient(size)
+    # The cap keeps the reciprocal a normal number, which no backend flushes to zero.
+    size = jnp.where(size >= info.tiny, jnp.minimum(size, 1 / info.tiny), 1)
+    bits = lax.bitcast_convert_type(size, jnp.dtype(f"uint{info.bits}"))
+    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, size.dtype)
+
+
+def norm(v: Array) -> Array:
+    """Return the length of the last axis, without overflow and with gradient 0 at 0."""
+    unit = power_of_two(jnp.max(jnp.abs(v), axis=-1))
+    square = jnp.sum(jnp.square(v / unit[..., None]), axis=-1)
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square))) * unit
+
+
+def positive_or_one(a: Array) -> Array:
+    """Return `a` as a safe divisor."""
+    return jnp.where(a > 0, a, 1)
+
+
+def poison(value: Array, bad: Array) -> Array:
+    """Return `value`, or NaN where `bad`. Multiplying makes the gradient NaN too."""
+    value, bad = same_rank((value, bad))
+    return value * jnp.where(bad, jnp.nan, jnp.ones((), value.dtype))
+
+
+def least(values: Array, kept: Array | None = None) -> Array:
+    """Return the least kept value on the last axis, with NaN read as -inf.
+
+    On a CPU, `jnp.min` of a long axis can drop a NaN and the true minimum with it.
+    """
+    return jnp.min(ranked(values, kept), axis=-1)
+
+
+def ranked(values: Array, kept: Array | None) -> Array:
+    """Return `values` with NaN below, and removed rows above, everything else."""
+    values = jnp.where(jnp.isnan(values), -jnp.inf, values)
+    return values if kept is None else jnp.where(kept, values, jnp.inf)
+
+
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """Choose between two pytrees by a scalar condition."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

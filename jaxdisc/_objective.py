@@ -1,0 +1,78 @@
+"""Losses of a plane on labelled data."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdisc import losses
+from jaxdisc._convert import is_traced
+from jaxdisc._geometry import rescaled
+from jaxdisc._inputs import Rows, as_labelled, as_loss, as_parameter, batch_shape
+from jaxdisc._margins import evaluate
+from jaxdisc._numerics import poison, same_rank
+from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._reduce import weighted_sum
+
+LossLike = Callable[[Array], Array]
+
+
+def margin_loss(
+    plane: PlaneLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    loss: LossLike = losses.logistic,
+    geometric: bool = False,
+    sample_weight: ArrayLike = None,
+    where: ArrayLike = None,
+) -> Array:
+    """Return the weighted mean of `loss` over the functional margins.
+
+    With `geometric=True` it acts on the geometric margins. That is not convex in the plane,
+    and its minimiser can miss a plane that separates.
+
+    >>> jd.margin_loss(([1.0], 0.0), [[-2.0], [0.5]], [0, 1], loss=jd.losses.hinge)
+    Array(0.25, dtype=float32)
+    """
+    arguments = as_labelled(plane, x, y, sample_weight, where)
+    return evaluate(mean_loss, arguments, loss=as_loss(loss), geometric=geometric)
+
+
+def mean_loss(plane: Hyperplane, x: Array, rows: Rows, loss: LossLike, geometric: bool) -> Array:
+    """Return `margin_loss` of an aligned plane of floats."""
+    if not geometric:
+        return jnp.divide(*weighted_sum(loss, plane, x, rows))
+    plane, length = rescaled(plane)
+    total, weight = weighted_sum(lambda m: loss(m / length[..., None]), plane, x, rows)
+    return poison(total / weight, jnp.isnan(length))
+
+
+def objective(
+    plane: PlaneLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    loss: LossLike = losses.logistic,
+    C: ArrayLike = 1.0,
+    sample_weight: ArrayLike = None,
+    where: ArrayLike = None,
+) -> Array:
+    """Return `P = ½‖w‖² + C Σ sᵢ loss(mᵢ)`. `C` broadcasts with the planes, and `b` is free.
+
+    >>> jd.objective(([1.0], 0.0), [[-2.0], [0.5]], [0, 1], loss=jd.losses.hinge, C=10)
+    Array(5.5, dtype=float32)
+    """
+    plane, x, rows = as_labelled(plane, x, y, sample_weight, where)
+    C = as_parameter("C", C)
+    batch_shape(rows, plane.w, C)
+    if not is_traced(C) and not np.all(np.isfinite(C) & (np.asarray(C) >= 0)):
+        raise ValueError(f"C must be finite and not negative, but is {C}")
+    return evaluate(_objective, (plane, x, rows), C, loss=as_loss(loss))
+
+
+def _objective(plane: Hyperplane, x: Array, rows: Rows, C: Array, loss: LossLike) -> Array:
+    total = weighted_sum(loss, plane, x, rows)[0]
+    penalty, C, total = same_rank((jnp.sum(plane.w**2, axis=-1) / 2, C.astype(total.dtype), total))
+    return poison(penalty + C * total, ~(C >= 0) | jnp.isinf(C))

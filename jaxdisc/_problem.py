@@ -1,0 +1,101 @@
+"""The input of `fit` and the solvers: its checks, and the status of each problem."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdisc._convert import as_numbers, is_traced
+from jaxdisc._inputs import Rows, as_rows, as_table, fault_status, refuse_bad_input, row_faults
+from jaxdisc._numerics import float_dtype, positive_or_one, power_of_two
+from jaxdisc._plane import ArrayLike
+from jaxdisc._status import ConvergenceWarning, Status, describe_failure
+
+# A column whose range spans fewer float32 steps than this has lost its spread.
+_FEWEST_LEVELS = 256
+
+
+def as_data(
+    x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
+) -> tuple[Array, Rows]:
+    """Return checked data, and refuse data that the working precision would destroy."""
+    given = as_numbers("x", x)
+    table = as_table(given)
+    rows = as_rows(table, y, sample_weight, where)
+    narrowed = float_dtype(table) == jnp.float32 and given.dtype != jnp.float32
+    if narrowed and given.dtype.itemsize >= 4 and not any(map(is_traced, (given, *rows[1:]))):
+        _refuse_lost_spread(np.asarray(given), jax.device_get(rows._replace(y=None)))
+    return table, rows
+
+
+def _refuse_lost_spread(x: np.ndarray, rows: Rows) -> None:
+    if rows.kept is not None:
+        x = x[rows.kept.reshape(-1, len(x)).any(axis=0)]
+    if not len(x):
+        return
+    low, high = np.fmin.reduce(x).astype(float), np.fmax.reduce(x).astype(float)
+    with np.errstate(invalid="ignore", over="ignore"):
+        size, spread = np.maximum(np.abs(low), np.abs(high)), high - low
+    single = np.finfo(np.float32)
+    real = spread > _FEWEST_LEVELS * np.finfo(float).eps * size
+    lost = real & (spread < _FEWEST_LEVELS * single.eps * size)
+    # A column too small for float32 matters only if no other column is left.
+    if not (real & (size >= single.tiny)).any():
+        lost = real
+    if lost.any():
+        column = int(np.argmax(lost))
+        raise ValueError(
+            f"column {column} of x runs from {float(low[column])!r} to {float(high[column])!r}, "
+            "a spread that is lost in float32; centre the data and scale it, or enable x64 with "
+            "jax.config.update('jax_enable_x64', True)"
+        )
+
+
+def finite_rows(x: Array) -> Array:
+    """Return which rows hold neither NaN nor inf."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.ones(len(x), bool)
+    return jnp.all(jnp.isfinite(x), axis=1)
+
+
+def kept_weights(rows: Rows, finite: Array, dtype: jnp.dtype) -> Array:
+    """Return each row's weight: 0 if it is removed, and 0 if it would spoil the arithmetic."""
+    weight = jnp.ones(finite.shape, dtype) if rows.weight is None else rows.weight.astype(dtype)
+    usable = finite & jnp.isfinite(weight) & (weight > 0)
+    return jnp.where(usable if rows.where is None else usable & rows.where, weight, 0)
+
+
+def shares(weight: Array) -> tuple[Array, Array]:
+    """Return the weights as shares of their sum, and that sum."""
+    unit = power_of_two(jnp.max(weight))
+    total = positive_or_one(jnp.sum(weight / unit))
+    return weight / unit / total, total * unit
+
+
+def input_status(rows: Rows, finite: Array, C: Array | None, needs_both_classes: bool) -> Array:
+    """Return the status of one problem's bad input, or 0 if it has none."""
+    kept = jnp.ones_like(finite) if rows.kept is None else rows.kept
+    positive = rows.signs(float_dtype(rows.y)) > 0
+    one_class = ~(jnp.any(kept & positive) & jnp.any(kept & ~positive))
+    faults = {
+        Status.NO_ROWS: ~jnp.any(kept),
+        Status.NOT_FINITE: jnp.any(kept & ~finite),
+        Status.BAD_C: False if C is None else ~((C > 0) & jnp.isfinite(C)),
+        Status.ONE_CLASS: one_class & needs_both_classes,
+    }
+    status = fault_status(row_faults(rows))
+    for cause, found in faults.items():
+        status = jnp.where((status == 0) & found, int(cause), status)
+    return status
+
+
+def report(result: Any, x: Array, rows: Rows, advice: str | None) -> None:
+    """In a direct call, raise for bad input, and warn of a short ending unless `advice` is None."""
+    refuse_bad_input(result.status, rows, x)
+    if advice is None or is_traced(result.status):
+        return
+    if failure := describe_failure(result.status):
+        warnings.warn(f"{failure}. {advice}", ConvergenceWarning, stacklevel=3)

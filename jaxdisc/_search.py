@@ -1,0 +1,181 @@
+"""One optax step on a margin loss."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxdisc import losses
+from jaxdisc._inputs import (
+    Rows,
+    as_labelled,
+    as_loss,
+    as_plane,
+    as_scalar,
+    batch_shape,
+    float_plane,
+    refuse_bad_input,
+)
+from jaxdisc._numerics import poison, select
+from jaxdisc._objective import LossLike, mean_loss
+from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._reduce import least_distance, rows_status
+
+
+class SearchState(NamedTuple):
+    """The current plane, and the optimizer's state for each plane."""
+
+    plane: Hyperplane
+    optimizer_state: Any
+
+
+class SearchInfo(NamedTuple):
+    """The loss and the margin on a step's rows, before the step."""
+
+    loss: Array
+    margin: Array
+
+
+class Search(NamedTuple):
+    """`init(plane) -> state` and `step(state, x, y, *, sample_weight, where) -> state, info`."""
+
+    init: Callable[[PlaneLike], SearchState]
+    step: Callable[..., tuple[SearchState, SearchInfo]]
+
+
+def as_optimizer(optimizer: Any) -> optax.GradientTransformation:
+    """Return `optimizer` if it is one."""
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(
+            f"optimizer must be an optax optimizer such as optax.adam(1e-2), but is {optimizer!r}"
+        )
+    return optimizer
+
+
+def begin(optimizer: optax.GradientTransformation, plane: Hyperplane) -> SearchState:
+    """Return the state at one plane, with the dtypes that every later state will have."""
+    state = jax.tree.map(jnp.asarray, optimizer.init(plane))
+    return SearchState(plane, jax.tree.map(lambda a: a.astype(a.dtype), state))
+
+
+def advance(
+    optimizer: optax.GradientTransformation,
+    state: SearchState,
+    value_fn: Callable[[Hyperplane], Array],
+    value: Array,
+    grad: Hyperplane,
+    fit_intercept: bool,
+) -> SearchState:
+    """Return the state after one update, given `value_fn`'s value and gradient at the plane."""
+    # optax mixes its own counters and scalars with the plane, whatever the caller's settings.
+    with jax.numpy_dtype_promotion("standard"):
+        updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+            grad, state.optimizer_state, state.plane, value=value, grad=grad, value_fn=value_fn
+        )
+        plane = held(optax.apply_updates(state.plane, updates), fit_intercept)
+    moved = SearchState(plane, optimizer_state)
+    return jax.tree.map(lambda new, old: jnp.asarray(new).astype(old.dtype), moved, state)
+
+
+def held(plane: Hyperplane, fit_intercept: bool) -> Hyperplane:
+    """Return the plane, through the origin if there is no intercept."""
+    return plane if fit_intercept else Hyperplane(plane.w, jnp.zeros_like(plane.b))
+
+
+def search(
+    optimizer: optax.GradientTransformation,
+    *,
+    loss: LossLike = losses.logistic,
+    l2: ArrayLike = 0.0,
+    geometric: bool = False,
+    fit_intercept: bool = True,
+) -> Search:
+    """Return `init` and `step` that minimise `margin_loss + ½ l2 ‖w‖²` in your own loop.
+
+    The optimizer runs exactly as given, on one plane or separately on each of a batch. A step
+    with every row masked reports NaN and leaves the state as it was. Without an intercept, b is 0.
+
+    >>> s = jd.search(optax.sgd(1.0))
+    >>> state, info = s.step(s.init(([0.0], 0.0)), [[-1.0], [1.0]], [0, 1])
+    >>> state.plane.w
+    Array([0.5], dtype=float32)
+    """
+    optimizer, loss = as_optimizer(optimizer), as_loss(loss, to_minimise=True)
+    l2 = as_scalar("l2", l2, "finite and not negative", lambda v: 0 <= v < jnp.inf)
+
+    def init(plane: PlaneLike) -> SearchState:
+        return _init(as_plane(plane), optimizer, fit_intercept)
+
+    def step(
+        state: SearchState,
+        x: ArrayLike,
+        y: ArrayLike,
+        *,
+        sample_weight: ArrayLike = None,
+        where: ArrayLike = None,
+    ) -> tuple[SearchState, SearchInfo]:
+        if not isinstance(state, SearchState):
+            raise TypeError(f"state must come from init(plane), but is {type(state).__name__}")
+        plane, x, rows = as_labelled(state.plane, x, y, sample_weight, where)
+        if (shape := batch_shape(rows, plane.w)) != plane.w.shape[:-1]:
+            raise ValueError(
+                f"y, sample_weight and where make a batch of shape {shape}, but w has shape "
+                f"{plane.w.shape}; pass init one plane for each problem"
+            )
+        state, info, status = _step(state, x, rows, l2, optimizer, loss, geometric, fit_intercept)
+        refuse_bad_input(status, rows)
+        return state, info
+
+    return Search(init, step)
+
+
+@functools.partial(jax.jit, static_argnames=("optimizer", "fit_intercept"))
+def _init(
+    plane: Hyperplane, optimizer: optax.GradientTransformation, fit_intercept: bool
+) -> SearchState:
+    plane = held(float_plane(plane), fit_intercept)
+    start = functools.partial(begin, optimizer)
+    for _ in plane.b.shape:
+        start = jax.vmap(start)
+    return start(plane)
+
+
+@functools.partial(jax.jit, static_argnames=("optimizer", "loss", "geometric", "fit_intercept"))
+def _step(
+    state: SearchState,
+    x: Array,
+    rows: Rows,
+    l2: Array,
+    optimizer: optax.GradientTransformation,
+    loss: LossLike,
+    geometric: bool,
+    fit_intercept: bool,
+) -> tuple[SearchState, SearchInfo, Array]:
+    def one(state: SearchState, rows: Rows) -> tuple[SearchState, SearchInfo, Array]:
+        status = rows_status(rows)
+        bad = (status != 0) | ~(l2 >= 0)
+
+        def value_fn(plane: Hyperplane) -> Array:
+            plane = held(plane, fit_intercept)
+            penalty = l2.astype(plane.w.dtype) * plane.w * plane.w / 2
+            return poison(mean_loss(plane, x, rows, loss, geometric) + jnp.sum(penalty), bad)
+
+        value, grad = jax.value_and_grad(value_fn)(state.plane)
+        moved = advance(optimizer, state, value_fn, value, grad, fit_intercept)
+        if rows.kept is not None:
+            moved = select(jnp.any(rows.kept), moved, state)
+        return moved, SearchInfo(value, poison(least_distance(state.plane, x, rows), bad)), status
+
+    # Each plane has its own optimizer. One over all would couple them by clipping or line search.
+    def each(state: SearchState, rows: Rows) -> tuple[SearchState, SearchInfo, Array]:
+        if state.plane.b.ndim == 0:
+            return one(state, rows)
+        axes = jax.tree.map(lambda a: 0 if len(a) > 1 else None, rows)
+        rows = jax.tree.map(lambda a: a if len(a) > 1 else a[0], rows)
+        return jax.vmap(each, (0, axes))(state, rows)
+
+    return each(state, jax.tree.map(lambda a: lax.broadcast_to_rank(a, state.plane.w.ndim), rows))

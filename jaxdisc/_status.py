@@ -1,0 +1,106 @@
+"""How a run ended, and what to do about it."""
+
+import enum
+from typing import Any
+
+import jax
+import numpy as np
+
+
+class Status(enum.IntEnum):
+    """How one problem ended. Results hold it as an integer array."""
+
+    CONVERGED = 0
+    SEPARATED = 1
+    MAX_STEPS = 2
+    STALLED = 3
+    BAD_LABELS = 4
+    NOT_FINITE = 5
+    BAD_WEIGHTS = 6
+    NO_ROWS = 7
+    BAD_C = 8
+    ONE_CLASS = 9
+
+
+#: The status of a problem inside a loop. No result holds it.
+RUNNING = -1
+
+
+class ConvergenceWarning(UserWarning):
+    """A direct call ended short of its tolerance and returned its best plane."""
+
+
+ADVICE = {
+    Status.MAX_STEPS: "the steps ran out; raise max_steps",
+    Status.STALLED: (
+        "progress stopped short of the goal; if float32 is the limit, centre the data or "
+        "enable x64 with jax.config.update('jax_enable_x64', True)"
+    ),
+    Status.BAD_LABELS: "labels must be bool, {0, 1} or {-1, +1}",
+    Status.NOT_FINITE: "x or init holds NaN or inf; mend the rows or mask them with where=",
+    Status.BAD_WEIGHTS: "sample_weight must be finite and not negative",
+    Status.NO_ROWS: "every row is masked or has weight 0, so there are no rows to fit",
+    Status.BAD_C: "C must be positive and finite; for a hard margin (C=inf) use max_margin",
+    Status.ONE_CLASS: (
+        "y holds only one class among the kept rows, so the intercept has no best value; "
+        "add the other class or pass fit_intercept=False"
+    ),
+}
+
+
+def first_true(flags: np.ndarray) -> tuple[int, ...]:
+    """Return the index of the first true entry."""
+    return tuple(int(i) for i in np.unravel_index(np.argmax(flags), flags.shape))
+
+
+def name_problem(flags: np.ndarray) -> str:
+    """Return a message prefix that names the first flagged problem of a batch."""
+    if flags.ndim == 0:
+        return ""
+    index = first_true(flags)
+    shown = index[0] if len(index) == 1 else index
+    return f"problem {shown} (the first of {flags.sum()} among {flags.size}): "
+
+
+def describe_failure(status: Any) -> str | None:
+    """Return the first failure among concrete statuses with its advice, if there is one."""
+    status = np.asarray(status)
+    failed = status > Status.SEPARATED
+    if not failed.any():
+        return None
+    first = Status(status[first_true(failed)])
+    return f"{name_problem(failed)}{first.name}: {ADVICE[first]}"
+
+
+def raise_for_status(result: Any) -> None:
+    """Raise a `RuntimeError` with advice unless every problem is `CONVERGED` or `SEPARATED`.
+
+    Call it outside `jit`, on a result that compiled code returned.
+
+    >>> jd.raise_for_status(jd.fit([[-1.0], [1.0]], [0, 1]))
+    """
+    if failure := describe_failure(result.status):
+        raise RuntimeError(failure)
+
+
+def show_result(result: Any, **enums: type[enum.IntEnum]) -> str:
+    """Return a result record as text, a field a line, with names in place of codes."""
+    lines = []
+    for field, value in result._asdict().items():
+        if value is not None:
+            text = _show(value, enums.get(field)).replace("\n", "\n" + " " * (len(field) + 3))
+            lines.append(f"  {field}={text},")
+    return "\n".join([f"{type(result).__name__}(", *lines, ")"])
+
+
+def _show(value: Any, codes: type[enum.IntEnum] | None) -> str:
+    if hasattr(value, "_asdict"):
+        return show_result(value)
+    # Tracers, shapes and axis numbers stand in records too, and have no values to show.
+    if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array | np.ndarray):
+        return repr(value)
+    names = {int(code): code.name for code in codes or ()}
+    formatter: Any = {"int": lambda code: names.get(code, str(code))}
+    return np.array2string(
+        np.asarray(value), precision=6, threshold=12, separator=", ", formatter=formatter
+    )

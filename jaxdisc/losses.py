@@ -1,0 +1,142 @@
+"""Elementwise losses of a margin `m`.
+
+>>> jd.losses.hinge([-1.0, 0.5, 2.0])
+Array([2. , 0.5, 0. ], dtype=float32)
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdisc._convert import as_array
+from jaxdisc._numerics import float_dtype
+from jaxdisc._plane import ArrayLike
+
+__all__ = [
+    "Loss",
+    "exponential",
+    "hinge",
+    "logistic",
+    "perceptron",
+    "ramp",
+    "savage",
+    "sigmoid",
+    "smooth_hinge",
+    "squared_hinge",
+    "zero_one",
+]
+
+Elementwise = Callable[[Array], Array]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Loss:
+    """A loss `φ(m)` that says what it can do.
+
+    Attributes:
+        name: The name in `jaxdisc.losses`.
+        value: φ, on a float array.
+        convex: Whether φ is convex.
+        smooth: Whether φ′ is continuous.
+        has_slope: Whether φ′ is anywhere nonzero, so that an optimizer can follow it.
+        conjugate: `ψ(u) = −φ*(−u)`, the loss's term in the dual objective, or None.
+        dual_limit: ψ is defined on `0 ≤ u ≤ dual_limit`.
+    """
+
+    name: str
+    value: Elementwise
+    convex: bool = False
+    smooth: bool = False
+    has_slope: bool = True
+    conjugate: Elementwise | None = None
+    dual_limit: float = 1.0
+
+    def __call__(self, m: ArrayLike) -> Array:
+        m = as_array("m", m)
+        return self.value(jnp.asarray(m, float_dtype(m)))
+
+    def __repr__(self) -> str:
+        return f"losses.{self.name}"
+
+
+@jax.custom_jvp
+def _sigmoid(m: Array) -> Array:
+    return jax.nn.sigmoid(-m)
+
+
+# The usual slope s(1 - s) cancels to 0 where s rounds to 1.
+_sigmoid.defjvps(lambda dm, s, m: -s * _sigmoid(-m) * dm)
+
+
+@jax.custom_jvp
+def _logistic(m: Array) -> Array:
+    return jax.nn.softplus(-m)
+
+
+_logistic.defjvps(lambda dm, _, m: -_sigmoid(m) * dm)
+
+
+# Each `where` below sends NaN to the branch that keeps it, and fixes the slope at a kink.
+def _hinge(m: Array) -> Array:
+    return jnp.where(m >= 1, 0, 1 - m)
+
+
+def _ramp(m: Array) -> Array:
+    return jnp.where(m < 0, 1, _hinge(m))
+
+
+def _smooth_hinge(m: Array) -> Array:
+    return jnp.where(m < 0, 0.5 - m, 0.5 * jnp.square(_ramp(m)))
+
+
+def _zero_one(m: Array) -> Array:
+    return jnp.where(jnp.isnan(m), m, (m <= 0).astype(m.dtype))
+
+
+def _u_log_u(u: Array) -> Array:
+    return u * jnp.log(jnp.where(u == 0, 1, u))
+
+
+def _entropy(u: Array) -> Array:
+    return -_u_log_u(u) - (1 - u) * jnp.log1p(-jnp.where(u == 1, 0, u))
+
+
+#: max(0, 1 − m): the support vector machine.
+hinge = Loss("hinge", _hinge, convex=True, conjugate=lambda u: u)
+#: max(0, 1 − m)².
+squared_hinge = Loss(
+    "squared_hinge",
+    lambda m: jnp.square(_hinge(m)),
+    convex=True,
+    smooth=True,
+    conjugate=lambda u: u - u * u / 4,
+    dual_limit=jnp.inf,
+)
+#: ½ − m up to 0, ½(1 − m)² up to 1, then 0.
+smooth_hinge = Loss(
+    "smooth_hinge", _smooth_hinge, convex=True, smooth=True, conjugate=lambda u: u - u * u / 2
+)
+#: log(1 + e⁻ᵐ): logistic regression.
+logistic = Loss("logistic", _logistic, convex=True, smooth=True, conjugate=_entropy)
+#: e⁻ᵐ.
+exponential = Loss(
+    "exponential",
+    lambda m: jnp.exp(-m),
+    convex=True,
+    smooth=True,
+    conjugate=lambda u: u - _u_log_u(u),
+    dual_limit=jnp.inf,
+)
+#: max(0, −m), with slope −1 at 0, so that a search can leave the zero plane.
+perceptron = Loss("perceptron", lambda m: jnp.where(m > 0, 0, 0 - m), convex=True)
+#: 1 − m, clipped to [0, 1].
+ramp = Loss("ramp", _ramp)
+#: 1 / (1 + eᵐ).
+sigmoid = Loss("sigmoid", _sigmoid, smooth=True)
+#: 1 / (1 + e²ᵐ)².
+savage = Loss("savage", lambda m: jnp.square(_sigmoid(2 * m)), smooth=True)
+#: 1 if m ≤ 0, else 0. It evaluates a plane and can't be minimised.
+zero_one = Loss("zero_one", _zero_one, has_slope=False)
