@@ -1,5 +1,6 @@
 """Control flow that sees across the problems of a `vmap`, and loops over batches of problems."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,14 +37,20 @@ def _is_mapped_rule(size: int, batched: Sequence[bool], *probes: Array) -> tuple
     return jnp.array(any(batched)), False
 
 
-def is_mapped(tree: Any) -> Array:
-    """Return whether a `vmap` runs over any array of `tree`.
+def if_mapped(tree: Any, mapped: Callable[[], Any], alone: Callable[[], Any]) -> Any:
+    """Return `mapped()` if a `vmap` runs over any array of `tree`, and `alone()` otherwise.
 
-    A `vmap` may be applied long after tracing, so the answer is an array. It is a constant to
-    the compiler, which keeps only the chosen branch of a `cond` on it.
+    A `vmap` may be applied long after tracing, so both are traced. The condition is a constant
+    to the compiler, which keeps one branch.
     """
-    # Comparing makes the probes bool, so that no derivative reaches the custom rule.
-    return _is_mapped(*(a == a for a in jax.tree.leaves(tree)))
+
+    # Without the checkpoint, a gradient would keep room for the residuals of both branches.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def either() -> Any:
+        # Comparing makes the probes bool, so that no derivative reaches the custom rule.
+        return lax.cond(_is_mapped(*(a == a for a in jax.tree.leaves(tree))), mapped, alone)
+
+    return either()
 
 
 def when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdisc._batch import is_mapped
+from jaxdisc._batch import if_mapped
 
 # A CPU wants a block to stay in cache. An accelerator wants few, large kernels.
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**25
@@ -18,7 +18,7 @@ _MAPPED_PLANES = 4096
 # Below this many rows a matrix product no longer runs at full speed.
 _FEWEST_ROWS = 64
 
-Step = Callable[[Any, Array, Any], Any]
+Step = Callable[..., Any]
 
 
 def stripes(n: int) -> int:
@@ -36,6 +36,7 @@ def fold_rows(
     planes: int = 1,
     copies: bool = True,
     fewest: int = _FEWEST_ROWS,
+    numbered: bool = False,
 ) -> Any:
     """Return `total` after `total = step(total, x[block], per_row[..., block])` for all blocks.
 
@@ -49,28 +50,23 @@ def fold_rows(
         copies: Whether `step` builds an array like `x`. If not, one plane takes all rows at once,
             because cutting a block out of `x` would cost as much as the product.
         fewest: The least number of rows worth a step.
+        numbered: Whether `step` takes the rows' indices as a last argument.
     """
     n, d = x.shape
     values = _CPU_VALUES if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
     alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
     mapped = min(alone, max(values // (planes * _MAPPED_PLANES), fewest))
-    fold = functools.partial(_fold, step, start, x, per_row)
+    indexed = step if numbered else lambda total, x, per_row, _: step(total, x, per_row)
+    fold = functools.partial(_fold, indexed, start, x, per_row)
     if mapped == alone:
         return fold(alone)
-
-    # Without the checkpoint, a gradient would keep room for the residuals of both branches.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def either() -> Any:
-        is_batch = is_mapped((operands, x, per_row))
-        return lax.cond(is_batch, lambda: fold(mapped), lambda: fold(alone))
-
-    return either()
+    return if_mapped((operands, x, per_row), lambda: fold(mapped), lambda: fold(alone))
 
 
 def _fold(step: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
     n = len(x)
     if size >= n:
-        return step(start, x, per_row)
+        return step(start, x, per_row, jnp.arange(n, dtype=jnp.uint32))
     # A block takes `depth` rows from each stripe, so a sharded x is read where it lies.
     count = stripes(n)
     depth = max(size // count, 1)
@@ -83,9 +79,11 @@ def _fold(step: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
     def split(a: Array, axis: int, *sizes: int) -> Array:
         return a.reshape(a.shape[:axis] + sizes + a.shape[axis + 1 :])
 
-    def apply(total: Any, parts: list[Array]) -> Any:
+    def apply(total: Any, parts: list[Array], first: Array | int) -> Any:
         merged = [lax.collapse(a, k, k + 2) for a, k in zip(parts, axes, strict=True)]
-        return step(total, merged[0], structure.unflatten(merged[1:]))
+        within = first + jnp.arange(parts[0].shape[1])
+        index = (jnp.arange(0, n, n // count)[:, None] + within[None]).astype(jnp.uint32)
+        return step(total, merged[0], jax.tree.unflatten(structure, merged[1:]), index.ravel())
 
     striped = [(split(a, k, count, n // count), k + 1) for a, k in zip(arrays, axes, strict=True)]
     stacked = [
@@ -97,9 +95,9 @@ def _fold(step: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
     def body(total: Any, block: tuple[Array, list[Array]]) -> tuple[Any, None]:
         first, sources = block
         cut = [lax.dynamic_slice_in_dim(lax.stop_gradient(a), first, depth, k) for a, k in striped]
-        return apply(total, list(map(_read, cut, sources))), None
+        return apply(total, list(map(_read, cut, sources)), first), None
 
-    total = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in striped])
+    total = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in striped], 0)
     return lax.scan(body, total, (head + depth * jnp.arange(blocks), stacked))[0]
 
 

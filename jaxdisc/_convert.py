@@ -46,7 +46,7 @@ def _from_container(name: str, value: Any) -> Any:
         value = value.detach()
         value = value.float() if "bfloat16" in str(value.dtype) else value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:  # A list of traced numbers.

@@ -211,7 +211,9 @@ def _record(run: Run, point: Point, task: Task) -> Run:
     better = (point.loss < run.best_loss) & jnp.any(point.plane.w != 0)
     best, best_loss = select(better, (point.plane, point.loss), (run.best, run.best_loss))
     shortfall = jnp.full_like(point.margin, jnp.inf) if task.target is None else -point.margin
-    now = jnp.stack([point.loss, point.residual, shortfall])
+    # On separable data the loss can shrink until it underflows, long after the plane has settled.
+    loss = point.loss + epsilon(point.loss) ** 2
+    now = jnp.stack([loss, point.residual, shortfall])
     gains = jnp.array([_TIE * epsilon(now), 0.1, 0.01], now.dtype)
     improved = now + gains * jnp.abs(now) < run.marks
     marks = jnp.where(improved, now, run.marks)

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxdisc._blocks import fold_rows
 from jaxdisc._linalg import row_span, triangle
-from jaxdisc._numerics import dot_rounding, epsilon, matmul, positive_or_one, power_of_two
+from jaxdisc._numerics import dot_rounding, matmul, positive_or_one, power_of_two
 from jaxdisc._plane import Hyperplane
 from jaxdisc._sampling import rough_median, spread_rows
 
@@ -16,9 +16,9 @@ from jaxdisc._sampling import rough_median, spread_rows
 _OUTLIER = 10
 # No entry of z exceeds this, so that squares stay finite.
 _LARGEST = 2.0**40
-# A direction with less spread than this many eps of its columns' is rounding. A step such as
-# `project` leaves errors on the scale of its input, which can be well above that of its output.
-_ROUNDING_SPREAD = 64
+# Features are often computed, so a direction is real only if its spread exceeds that of this
+# many roundings.
+_ROUNDINGS = 8
 
 
 class Columns(NamedTuple):
@@ -102,9 +102,11 @@ def metric_frame(
     trust = _trust(z, kept, usual / unit)
     if d <= n:
         return Frame(z, centre, unit, None, trust)
+    shrink = jnp.sqrt(trust)
     if extra is not None:
         z = jnp.concatenate([z, extra[None] / power_of_two(jnp.max(jnp.abs(extra)))])
-    z, span = row_span(z)
+        shrink = jnp.append(shrink, jnp.ones(1, dtype))
+    z, span = row_span(z, shrink)
     return Frame(jnp.where(kept[:, None], z[:n], 0), centre, unit, span, trust)
 
 
@@ -125,7 +127,7 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
         return total + matmul(share, jnp.square(z - mean[None]))
 
     spread = jnp.sqrt(fold_rows(step, 0, z, share, operands=mean))
-    noise = _ROUNDING_SPREAD * epsilon(z) * spread + dot_rounding(z, d) * jnp.abs(centre / unit)
+    noise = dot_rounding(z, d) * (_ROUNDINGS * spread + jnp.abs(centre / unit))
     live = (spread > noise).astype(dtype)
     noise = jnp.where(spread > noise, noise, 1)
 
@@ -137,7 +139,7 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
         solid = jnp.eye(d, dtype=dtype) - matmul(null.T, null)
         solid = solid * (live / noise)[:, None] * (live * noise)[None]
         return Frame(z * live[None], centre, unit, None, trust, solid)
-    z, span = row_span(_centred(z, kept, mean) * (live / noise)[None])
+    z, span = row_span(_centred(z, kept, mean) * (live / noise)[None], jnp.sqrt(trust))
     _, size, directions = jnp.linalg.svd(jnp.sqrt(share)[:, None] * z)
     real = jnp.where(size[:, None] > math.sqrt(d / n), directions, 0).T
     z = jnp.where(kept[:, None], matmul(z, real), 0)

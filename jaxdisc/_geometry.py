@@ -8,7 +8,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.lax import PrecisionLike
 
 from jaxdisc._convert import as_array
@@ -18,11 +18,11 @@ from jaxdisc._numerics import (
     float_dtype,
     poison,
     power_of_two,
-    products,
     same_rank,
     trailing,
 )
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._products import products
 
 compiled = functools.partial(jax.jit, static_argnames="precision")
 
@@ -144,7 +144,17 @@ def project(
     pairs = zip(given[::-1], shape[::-1], strict=False)
     if len(given) > len(shape) or any(a not in (1, b) for a, b in pairs):
         raise ValueError(f"offset has shape {given}, which doesn't broadcast to {shape}")
-    return _move(plane, x, offset, 1.0, precision)
+    return _project(plane, x, offset, precision)
+
+
+@compiled
+def _project(plane: Hyperplane, x: Array, offset: Array, precision: PrecisionLike) -> Array:
+    height, normal, b, x = _heights(plane, x, precision)
+    offset = lax.broadcast_to_rank(offset.astype(x.dtype)[..., None], x.ndim)
+    p = x - (height - offset) * normal
+    # That leaves an error on the scale of x, which still tells where x was. A second step
+    # leaves only the rounding of p.
+    return p - (jnp.sum(p * normal, axis=-1, keepdims=True) + b - offset) * normal
 
 
 def reflect(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
@@ -153,20 +163,22 @@ def reflect(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHES
     >>> jd.reflect(([1.0, 0.0], -2.0), [0.0, 7.0])
     Array([4., 7.], dtype=float32)
     """
-    return _move(*_arguments(plane, x), 0.0, 2.0, precision)
+    return _reflect(*_arguments(plane, x), precision)
 
 
 @compiled
-def _move(
-    plane: Hyperplane, x: Array, offset: Array, times: Array, precision: PrecisionLike
-) -> Array:
-    """Move each point along the normal, `times` the way to the signed distance `offset`."""
-    normal = _normalize(float_plane(plane, x)).w
-    normal = normal.reshape(normal.shape[:-1] + (1,) * (x.ndim - 1) + x.shape[-1:])
-    height, offset = same_rank((signed_distances(plane, x, precision), offset))
-    way = times * (height - offset.astype(height.dtype))
-    x, shift = same_rank((x.astype(way.dtype), way[..., None] * normal))
-    return x - shift
+def _reflect(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
+    height, normal, _, x = _heights(plane, x, precision)
+    return x - 2 * height * normal
+
+
+def _heights(plane: Hyperplane, x: Array, precision: PrecisionLike) -> tuple[Array, ...]:
+    """Return the signed distances, the unit plane and x, all with the axes of `[*P, *N, d]`."""
+    height = signed_distances(plane, x, precision)[..., None]
+    normal, b = _normalize(float_plane(plane, x))
+    normal = normal.reshape(b.shape + (1,) * (x.ndim - 1) + x.shape[-1:])
+    x = lax.broadcast_to_rank(x.astype(height.dtype), height.ndim)
+    return height, normal, trailing(b, height.ndim), x
 
 
 def normalize(plane: PlaneLike) -> Hyperplane:

@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxdisc._blocks import fold_rows, stripes
-from jaxdisc._numerics import epsilon, matmul, positive_or_one
+from jaxdisc._numerics import epsilon, matmul, positive_or_one, power_of_two
 
 # A block of rows is factored with the triangle so far, so short blocks would mostly redo that.
 _ROWS_PER_COLUMN = 8
@@ -55,15 +55,19 @@ def inverse_root(matrix: Array) -> Array:
     return scale[:, None] * solve_triangular(lower, eye, lower=True).T
 
 
-def row_span(a: Array) -> tuple[Array, Array]:
+def row_span(a: Array, shrink: Array) -> tuple[Array, Array]:
     """Return `z: [n, n]` and orthonormal `span: [d, n]` with `a = z spanᵀ`, for `d ≥ n`.
 
     Householder's QR keeps each feature's own precision if large features come first and pivots
     are large. Sorting gives the first. Turning the rows, so that the n largest features form a
-    triangle, gives the second without a pivoted QR, which accelerators lack.
+    triangle, gives the second without a pivoted QR, which accelerators lack. Rows are
+    multiplied by `shrink` meanwhile, so that the turn doesn't smear an outlier over the others.
     """
+    shrink = power_of_two(shrink)[:, None]
+    a = a * shrink
     order = jnp.argsort(-jnp.max(jnp.abs(a), axis=0))
     a = a[:, order]
     turn = jnp.linalg.qr(a[:, : len(a)])[0]
     span, r = jnp.linalg.qr(matmul(turn.T, a).T)
-    return matmul(turn, r.T), span[jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))]
+    unsort = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+    return matmul(turn, r.T) / shrink, span[unsort]

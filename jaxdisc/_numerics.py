@@ -31,16 +31,10 @@ def epsilon(like: Array) -> float:
 def dot_rounding(like: Array, terms: int) -> float:
     """Return the rounding error of a dot product, as a share of the sum of its absolute terms.
 
-    The 2 covers rounding the inputs and the result. Errors of the additions have random signs,
+    The 1 covers rounding the inputs and the result. Errors of the additions have random signs,
     so they grow with the root of their number.
     """
-    return epsilon(like) * (2 + math.sqrt(terms) / 2)
-
-
-def products(w: Array, x: Array, precision: lax.PrecisionLike = HIGHEST) -> Array:
-    """Return `[*P, *N]` dot products of `w: [*P, d]` with `x: [*N, d]`, in the dtype of `w`."""
-    axes = ((w.ndim - 1,), (x.ndim - 1,))
-    return lax.dot_general(w, x.astype(w.dtype), (axes, ((), ())), precision=precision)
+    return epsilon(like) * (1 + math.sqrt(terms) / 2)
 
 
 def trailing(a: Array, ndim: int) -> Array:

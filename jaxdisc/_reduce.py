@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.lax import PrecisionLike
 
 from jaxdisc._blocks import Step, fold_rows
 from jaxdisc._geometry import rescaled, scores
 from jaxdisc._inputs import Rows, fault_status, row_faults
-from jaxdisc._numerics import HIGHEST, dot_rounding, least, poison, products, ranked, same_rank
+from jaxdisc._numerics import HIGHEST, dot_rounding, least, poison, ranked, same_rank
 from jaxdisc._plane import Hyperplane
+from jaxdisc._products import guarded_products
 
 
 def aligned(plane: Hyperplane, rows: Rows) -> tuple[Hyperplane, Rows]:
@@ -25,12 +25,18 @@ def aligned(plane: Hyperplane, rows: Rows) -> tuple[Hyperplane, Rows]:
 
 
 def fold_planes(
-    step: Step, start: Any, plane: Hyperplane, x: Array, rows: Any, copies: bool = False
+    step: Step,
+    start: Any,
+    plane: Hyperplane,
+    x: Array,
+    rows: Rows,
+    copies: bool = False,
+    **how: Any,
 ) -> Any:
     """Run `fold_rows` with blocks that suit the number of planes and problems."""
     planes = _count((plane.w, rows))
     copies = copies or x.dtype != plane.w.dtype
-    return fold_rows(step, start, x, rows, operands=plane, planes=planes, copies=copies)
+    return fold_rows(step, start, x, rows, operands=plane, planes=planes, copies=copies, **how)
 
 
 def _count(tree: Any) -> int:
@@ -92,19 +98,17 @@ def _nearest_row(
 ) -> tuple[Array, Array, Array]:
     """Return the least margin, its row, and the sign that turned that row's f into it."""
 
-    def step(best: Any, x: Array, block: tuple[Rows, Array]) -> Any:
-        rows, index = block
+    def step(best: Any, x: Array, rows: Rows, index: Array) -> Any:
         f = scores(plane, x, precision)
         m = ranked(_oriented(f, rows), rows.kept)
         lowest = jnp.min(m, axis=-1)
         negative = f < 0 if rows.y is None else rows.signs(f.dtype) < 0
         # One integer holds the row and its sign, so that a plain minimum finds both.
-        code = 2 * index + negative.astype(index.dtype)
-        code = jnp.min(jnp.where(m == lowest[..., None], code, jnp.iinfo(code.dtype).max), axis=-1)
+        code = 2 * lax.broadcast_to_rank(index, m.ndim) + negative.astype(index.dtype)
+        code = jnp.min(jnp.where(m == lowest[..., None], code, ~jnp.uint32(0)), axis=-1)
         return jnp.minimum(best[0], lowest), jnp.where(lowest < best[0], code, best[1])
 
-    index = lax.broadcast_to_rank(jnp.arange(len(x), dtype=jnp.uint32), plane.w.ndim)
-    lowest, code = fold_planes(step, (jnp.inf, 0), plane, x, (rows, index))
+    lowest, code = fold_planes(step, (jnp.inf, 0), plane, x, rows, numbered=True)
     return lowest, code // 2, 1 - 2 * (code % 2).astype(lowest.dtype)
 
 
@@ -137,7 +141,7 @@ def weighted_sum(
         if not masked:
             m = _oriented(scores(plane, x, precision), rows)
             return totals[0] + jnp.sum(_keep_nan(term(m), m), axis=-1), totals[1] + len(x)
-        f = _guarded_products(precision, plane.w, x.astype(dtype)) + plane.b[..., None]
+        f = guarded_products(precision, plane.w, x.astype(dtype)) + plane.b[..., None]
         m = _oriented(f, rows)
         s, counted = jnp.ones((), dtype), rows.kept
         if rows.weight is not None:
@@ -164,18 +168,3 @@ def _keep_nan(terms: Array, m: Array) -> Array:
             f"loss must be elementwise, but turned shape {m.shape} into {jnp.shape(terms)}"
         )
     return jnp.where(jnp.isnan(m), jnp.nan, terms.astype(m.dtype))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _guarded_products(precision: PrecisionLike, w: Array, x: Array) -> Array:
-    """Return `products`, where a NaN in x spoils its own row but no derivative in `w`."""
-    return products(w, x, precision)
-
-
-@functools.partial(_guarded_products.defjvp, symbolic_zeros=True)
-def _guarded_products_jvp(precision: PrecisionLike, primals: Any, tangents: Any) -> Any:
-    (w, x), (dw, dx) = primals, tangents
-    pairs = [(dw, jnp.where(jnp.isfinite(x), x, 0)), (w, dx)]
-    moving = [pair for pair in pairs if not any(isinstance(a, SymbolicZero) for a in pair)]
-    changes = [products(*pair, precision) for pair in moving]
-    return _guarded_products(precision, w, x), functools.reduce(jnp.add, changes)

@@ -30,7 +30,7 @@ class Plain(NamedTuple):
         """Return the plane and its scores."""
         return params, scores(params, self.x)
 
-    def gradient_size(self, grad: Hyperplane, l2: Array) -> Array:
+    def gradient_size(self, grad: Hyperplane, l2: Array | float) -> Array:
         """Return the gradient's length, or its length per unit of spread if that is greater.
 
         Small or offset features would otherwise pass for converged before the first step.
@@ -63,7 +63,7 @@ class Whitened(NamedTuple):
         change = scores(Hyperplane(u, c), self.frame.z)
         return Hyperplane(self.start.w + w, self.start.b + b), self.start_scores + change
 
-    def gradient_size(self, grad: Hyperplane, l2: Array) -> Array:
+    def gradient_size(self, grad: Hyperplane, l2: Array | float) -> Array:
         """Return the gradient's length in coordinates of unit variance."""
         return jnp.hypot(norm(grad.w), grad.b) / self.gain
 

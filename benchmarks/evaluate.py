@@ -1,0 +1,112 @@
+"""Speed and memory of measuring planes against points: python benchmarks/evaluate.py"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import hardware, print_table, race, working_megabytes
+
+import jaxdisc as jd
+
+D, PLANES = 128, 4096
+each_plane = jax.vmap(jd.margin, (0, None, None))
+
+
+def data(n, planes=()):
+    rng = np.random.default_rng(0)
+    x = jnp.asarray(rng.standard_normal((n, D), dtype=np.float32))
+    w = jnp.asarray(rng.standard_normal((*planes, D), dtype=np.float32))
+    return jd.Hyperplane(w, w[..., 0]), x, jnp.sign(x[:, 0])
+
+
+def formula(plane, x, y):
+    f = jnp.matmul(x, plane.w, precision="highest") + plane.b
+    return jnp.min(y * f) / jnp.linalg.norm(plane.w)
+
+
+def compare(pairs, runs, repeats):
+    first, warm = (dict(zip(runs, t, strict=True)) for t in race(list(runs.values()), repeats))
+    return [
+        [
+            ours,
+            f"{first[ours] * 1e3:.4g}",
+            f"{warm[ours] * 1e3:.3g}",
+            peer,
+            f"{warm[peer] * 1e3:.4g}",
+            f"{warm[ours] / warm[peer]:.2f}",
+        ]
+        for ours, peer in pairs
+    ], warm
+
+
+def one_plane():
+    plane, x, y = data(1_000_000)
+    gradient = jax.jit(jax.value_and_grad(jd.margin_loss))
+    margin, loss = "`margin`, 1 plane", "value and gradient of `margin_loss`, 1 plane"
+    runs = {
+        margin: lambda: jd.margin(plane, x, y),
+        loss: lambda: gradient(plane, x, y),
+        "`x.sum()`": x.sum,
+    }
+    rows, warm = compare([(margin, "`x.sum()`"), (loss, "`x.sum()`")], runs, 30)
+    print(f"`margin` of one plane reads x at {x.nbytes / warm[margin] / 1e9:.1f} GB/s.\n")
+    return rows
+
+
+def many_planes():
+    plane, x, y = data(100_000, (PLANES,))
+    plain = jax.jit(jax.vmap(formula, (0, None, None)))
+    host_w, host_x = np.asarray(plane.w), np.asarray(x)
+    stacked, mapped = f"`margin`, {PLANES} planes", f"`vmap(margin)`, {PLANES} planes"
+    matmul, naive = "NumPy's matmul alone", "`jit(vmap)` of the formula"
+    runs = {
+        stacked: lambda: jd.margin(plane, x, y),
+        mapped: lambda: each_plane(plane, x, y),
+        matmul: lambda: host_w @ host_x.T,
+        naive: lambda: plain(plane, x, y),
+    }
+    rows, _ = compare([(stacked, matmul), (stacked, naive), (mapped, stacked)], runs, 5)
+    np.testing.assert_allclose(runs[stacked](), runs[naive](), rtol=1e-5)
+    np.testing.assert_allclose(runs[mapped](), runs[naive](), rtol=1e-5)
+    return rows
+
+
+def small_call():
+    arguments = data(100)
+    compiled = jax.jit(formula)
+    ours, peer = "`margin`, 100 rows, no `jit`", "`jit` of the formula"
+    runs = {ours: lambda: jd.margin(*arguments), peer: lambda: compiled(*arguments)}
+    return compare([(ours, peer)], runs, 1000)[0]
+
+
+def memory():
+    def gradient(function):
+        return jax.grad(lambda *arguments: function(*arguments).sum())
+
+    def smooth(*arguments):
+        return jd.smooth_margin(*arguments, temperature=0.1)
+
+    jobs = {
+        "`margin`": jd.margin,
+        "`vmap(margin)`": each_plane,
+        "gradient of `margin`": gradient(jd.margin),
+        "`vmap(grad(margin))`": jax.vmap(jax.grad(jd.margin), (0, None, None)),
+        "`accuracy`": jd.accuracy,
+        "gradient of `smooth_margin`": gradient(smooth),
+        "gradient of `margin_loss`": gradient(jd.margin_loss),
+    }
+    plane = data(1, (PLANES,))[0]
+
+    def megabytes(job, n):
+        x, y = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((n, D), (n,)))
+        return f"{working_megabytes(job, plane, x, y):.1f}"
+
+    return [
+        [name, megabytes(job, 100_000), megabytes(job, 1_000_000)] for name, job in jobs.items()
+    ]
+
+
+if __name__ == "__main__":
+    print(hardware(), end="\n\n")
+    header = ["Job", "First call (ms)", "Warm (ms)", "Against", "Its time (ms)", "Time ratio"]
+    print_table(header, one_plane() + many_planes() + small_call())
+    print_table([f"{PLANES} planes", "MB at 100,000 rows", "MB at 1,000,000 rows"], memory())
