@@ -1,5 +1,6 @@
 """The door: every check of shapes, labels and options, made once."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -170,6 +171,10 @@ def as_loss(loss: Any, *, to_minimise: bool = False) -> Callable[[Array], Array]
             f"{loss!r} is flat, so no gradient can minimise it; use a surrogate such as "
             "losses.logistic or losses.sigmoid"
         )
+    try:
+        hash(loss)
+    except TypeError:  # It may change between calls, so each call gets its own key in jit's cache.
+        return functools.partial(loss)
     return loss
 
 
