@@ -1,0 +1,19 @@
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+# The suite's time goes into compiling. This spares LLVM's passes, and leaves XLA's own in place.
+jax.config.update("jax_disable_most_optimizations", True)
+
+settings.register_profile("fixed", derandomize=True, database=None, deadline=None, max_examples=50)
+settings.load_profile("fixed")
+
+pytest.register_assert_rewrite("helpers")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

@@ -1,0 +1,190 @@
+"""Seeded data, float64 references and probes that the test files share."""
+
+import contextlib
+
+import jax
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.special import expit
+
+EPS = float(np.finfo(np.float32).eps)
+
+#: Each loss of `jd.losses` by its definition.
+LOSSES = {
+    "hinge": lambda m: np.maximum(0, 1 - m),
+    "squared_hinge": lambda m: np.maximum(0, 1 - m) ** 2,
+    "smooth_hinge": lambda m: np.where(m < 0, 0.5 - m, np.maximum(0, 1 - m) ** 2 / 2),
+    "logistic": lambda m: np.logaddexp(0, -m),
+    "exponential": lambda m: np.exp(-m),
+    "perceptron": lambda m: np.maximum(0, -m),
+    "ramp": lambda m: np.clip(1 - m, 0, 1),
+    "sigmoid": lambda m: expit(-m),
+    "savage": lambda m: expit(-2 * m) ** 2,
+    "zero_one": lambda m: np.where(m <= 0, 1.0, 0.0),
+}
+
+
+def f32(a):
+    return np.asarray(a, np.float32)
+
+
+def f64(a):
+    return np.asarray(a, np.float64)
+
+
+def column(values):
+    """Return x with one feature."""
+    return f32(values)[:, None]
+
+
+def normal(seed, *shape):
+    return f32(np.random.default_rng(seed).normal(size=shape))
+
+
+def coins(seed, *shape, p=0.5):
+    return np.random.default_rng(seed).random(shape) < p
+
+
+def signs(y):
+    return np.where(f64(y) > 0, 1.0, -1.0)
+
+
+def separable(n, d, *, gap=0.1, seed=0):
+    """Return x and 0/1 labels that a plane separates with a margin of at least `gap`."""
+    x, w = f64(normal(seed, n, d)), f64(normal(seed + 1, d))
+    w /= np.linalg.norm(w)
+    y = x @ w > 0.2
+    return f32(x + gap * np.outer(signs(y), w)), f32(y)
+
+
+def overlapping(n, d, *, seed=0):
+    """Return x and 0/1 labels drawn from a logistic model."""
+    x = normal(seed, n, d)
+    chance = expit(x @ normal(seed + 1, d) / np.sqrt(d) + 0.3)
+    return x, f32(np.random.default_rng(seed + 2).random(n) < chance)
+
+
+def unscaled(x, *, seed=0):
+    """Return x with correlated, offset features whose units span five orders of magnitude."""
+    d = x.shape[1]
+    mixed = x + 3 * x.mean(axis=1, keepdims=True) + 5 * normal(seed, d)
+    return f32(mixed * np.logspace(-2, 3, d))
+
+
+def grid(*shape):
+    """Return a strategy for arrays of eighths, whose sums and products are exact in float32."""
+    return arrays(np.int32, shape, elements=st.integers(-64, 64), fill=st.nothing()).map(
+        lambda a: f32(a / 8)
+    )
+
+
+def grid_planes(d):
+    return st.tuples(grid(d).filter(np.any), grid())
+
+
+def scores64(plane, x):
+    w, b = map(f64, plane)
+    return w @ f64(x).T + b[..., None]
+
+
+def distances64(plane, x):
+    return scores64(plane, x) / np.linalg.norm(f64(plane[0]), axis=-1, keepdims=True)
+
+
+def margin64(plane, x, y, where=True):
+    return np.where(where, signs(y) * distances64(plane, x), np.inf).min(axis=-1)
+
+
+def margin_loss64(plane, x, y, loss="logistic", weight=1.0, geometric=False):
+    m = signs(y) * (distances64 if geometric else scores64)(plane, x)
+    weight = f64(weight) * np.ones_like(m)
+    return np.sum(weight * LOSSES[loss](m), axis=-1) / weight.sum(axis=-1)
+
+
+def objective64(plane, x, y, loss="logistic", C=1.0, weight=1.0):
+    total = np.sum(f64(weight) * LOSSES[loss](signs(y) * scores64(plane, x)), axis=-1)
+    return np.sum(f64(plane[0]) ** 2, axis=-1) / 2 + C * total
+
+
+def logistic_optimum(x, y, *, C=None, weight=1.0, fit_intercept=True):
+    """Return the plane of least logistic loss, penalised if `C` is given, by damped Newton."""
+    n, d = x.shape
+    a = signs(y)[:, None] * np.c_[f64(x), np.full(n, float(fit_intercept))]
+    ridge = np.r_[np.full(d, 0 if C is None else 1 / C), float(not fit_intercept)]
+    weight = f64(weight) * np.ones(n)
+
+    def value(v):
+        return weight @ np.logaddexp(0, -a @ v) + ridge @ v**2 / 2
+
+    v = np.zeros(d + 1)
+    for _ in range(100):
+        p = expit(-a @ v)
+        grad = ridge * v - (weight * p) @ a
+        step = np.linalg.solve((a.T * (weight * p * (1 - p))) @ a + np.diag(ridge), grad)
+        if grad @ step < 1e-13 * value(v):
+            v = v - step
+            return v[:-1], v[-1]
+        while value(v - step) > value(v):
+            step /= 2
+        v = v - step
+    raise AssertionError("Newton's method did not converge")
+
+
+def finite_differences(f, *args, step=1e-6):
+    """Return the gradient of a scalar function in each argument, by float64 central differences."""
+    args = [np.array(a, np.float64) for a in args]
+    grads = [np.zeros_like(a) for a in args]
+    for a, grad in zip(args, grads, strict=True):
+        for index in np.ndindex(a.shape):
+            centre = a[index]
+            for direction in (1, -1):
+                a[index] = centre + direction * step
+                grad[index] += direction * float(f(*map(np.copy, args))) / (2 * step)
+            a[index] = centre
+    return grads
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=0.0):
+    """Compare arrays, or tuples of arrays, in shape and value. NaN equals only an expected NaN."""
+    if isinstance(actual, tuple):
+        for a, e in zip(actual, expected, strict=True):
+            assert_close(a, e, rtol, atol)
+        return
+    assert np.shape(actual) == np.shape(expected)
+    np.testing.assert_allclose(f64(actual), f64(expected), rtol=rtol, atol=atol)
+
+
+def assert_same(actual, expected):
+    """Compare two pytrees of arrays exactly."""
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(a, e)
+
+
+def all_nan(tree):
+    return all(np.isnan(a).all() for a in jax.tree.leaves(tree))
+
+
+def spec(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def working_memory(f, *specs):
+    """Return the bytes that the compiled `f` needs besides its arguments and results."""
+    return jax.jit(f).lower(*specs).compile().memory_analysis().temp_size_in_bytes
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yield a list that gains an entry for each program compiled."""
+    events = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

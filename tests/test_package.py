@@ -1,0 +1,52 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+
+import jaxdisc as jd
+
+from helpers import coins, compilations, normal
+
+IMPORT = """
+import os, sys
+import jax, optax
+
+before = dict(jax.config.values), dict(os.environ)
+loaded = set(sys.modules)
+import jaxdisc
+
+assert (dict(jax.config.values), dict(os.environ)) == before
+added = {name.partition(".")[0] for name in set(sys.modules) - loaded}
+assert added - sys.stdlib_module_names <= {"jaxdisc", "jax", "jaxlib", "optax", "numpy"}, added
+jax.config.update("jax_num_cpu_devices", 2)  # This raises once a backend has started.
+"""
+
+
+def test_importing_changes_no_setting_and_loads_no_optional_package():
+    run = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+def test_every_public_name_is_documented():
+    assert [name for name in jd.__all__ if not getattr(jd, name).__doc__] == []
+
+
+@pytest.mark.parametrize(
+    ("f", "count"),
+    [
+        *((f, 1) for f in (jd.normalize, jd.basis, jd.closest_to_origin, jd.to_augmented)),
+        *((f, 2) for f in (jd.decision, jd.side, jd.predict, jd.signed_distance, jd.distance)),
+        *((f, 2) for f in (jd.project, jd.reflect, jd.clearance)),
+        *((f, 3) for f in (jd.functional_margins, jd.geometric_margins, jd.margin, jd.separates)),
+        *((f, 3) for f in (jd.accuracy, jd.margin_loss, jd.objective)),
+        (functools.partial(jd.smooth_margin, temperature=0.1), 3),
+    ],
+)
+def test_a_direct_call_is_one_program_and_new_values_compile_nothing(f, count):
+    for seed, expected in enumerate([1, 0]):
+        # No other test has this shape, so the first call must compile.
+        arguments = (normal(seed, 13), 0.5 + seed), normal(seed, 7, 13), coins(seed, 7)
+        with compilations() as events:
+            f(*arguments[:count])
+        assert len(events) == expected
