@@ -1,0 +1,69 @@
+"""The code in docstrings, pages and examples, run with JAX's default settings as a user would."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxdisc as jd
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+DOCSTRINGS = [
+    test
+    for module in pkgutil.walk_packages(jd.__path__, "jaxdisc.")
+    for test in doctest.DocTestFinder().find(
+        importlib.import_module(module.name),
+        globs={"jd": jd, "jax": jax, "jnp": jnp, "np": np, "optax": optax},
+    )
+    if test.examples
+]
+#: What each example must print.
+OUTPUT = {
+    "quickstart": r"(?s)SEPARATED.*accuracy 1\.000.*\n +0 +SEPARATED.*\n +8 +CONVERGED +-",
+    "minibatches": r"held-out accuracy 0\.9[5-9]",
+    "joint_network": r"accuracy 1\.000, margin 0\.\d+",
+}
+
+
+@pytest.fixture(autouse=True)
+def default_promotion():
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.mark.parametrize("test", DOCSTRINGS, ids=lambda test: test.name)
+def test_docstring(test):
+    assert doctest.DocTestRunner(verbose=False).run(test).failed == 0
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_page(page):
+    """A page's blocks run in order in one namespace, and state their claims as assertions."""
+    text, names = page.read_text("utf-8"), {}
+    for block in BLOCK.finditer(text):
+        lines_above = "\n" * text.count("\n", 0, block.start(1))
+        exec(compile(lines_above + block[1], page, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    links = re.findall(r"\]\((?!\w+:|#)([^)#]+)", BLOCK.sub("", page.read_text("utf-8")))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(script, capsys):
+    runpy.run_path(str(script), run_name="__main__")
+    assert re.search(OUTPUT[script.stem], capsys.readouterr().out)
