@@ -6,8 +6,6 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 # The suite's time goes into compiling. This spares LLVM's passes, and leaves XLA's own in place.
 jax.config.update("jax_disable_most_optimizations", True)
-# Recording a Python traceback for each operation costs a tenth of the rest.
-jax.config.update("jax_traceback_in_locations_limit", 0)
 
 settings.register_profile("fixed", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("fixed")
