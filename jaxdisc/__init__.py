@@ -27,16 +27,21 @@ from jaxdisc._margins import (
     separates,
     smooth_margin,
 )
+from jaxdisc._max_margin import MarginBounds, max_margin, separability
 from jaxdisc._objective import margin_loss, objective
 from jaxdisc._plane import Hyperplane
 from jaxdisc._search import search
-from jaxdisc._status import ConvergenceWarning, Status, raise_for_status
+from jaxdisc._solve import Solution, solve
+from jaxdisc._status import ConvergenceWarning, Status, Verdict, raise_for_status
 
 __all__ = [
     "ConvergenceWarning",
     "Fit",
     "Hyperplane",
+    "MarginBounds",
+    "Solution",
     "Status",
+    "Verdict",
     "accuracy",
     "augment",
     "basis",
@@ -51,6 +56,7 @@ __all__ = [
     "losses",
     "margin",
     "margin_loss",
+    "max_margin",
     "normalize",
     "objective",
     "predict",
@@ -59,9 +65,11 @@ __all__ = [
     "random_plane",
     "reflect",
     "search",
+    "separability",
     "separates",
     "side",
     "signed_distance",
     "smooth_margin",
+    "solve",
     "to_augmented",
 ]

@@ -73,13 +73,18 @@ def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:
 
 
 def map_axes(
-    run: Callable[[Any], Any], operands: Any, shape: tuple[int, ...], axes: Sequence[int], most: int
+    run: Callable[[Any], Any],
+    operands: Any,
+    shape: tuple[int, ...],
+    axes: Sequence[int],
+    most: int,
+    order: Array | None = None,
 ) -> Any:
     """Map `run` over some axes of a batch, at `most` problems at a time.
 
     Each operand leads with the axes of `shape`, or with 1 where it is shared. `run` gets them
     without `axes`, and returns arrays that lead with the other axes. Work on operands that are
-    shared along all of `axes` is done once a group.
+    shared along all of `axes` is done once a group. Groups are filled in the given `order`.
     """
     if not axes:
         return run(operands)
@@ -101,8 +106,10 @@ def map_axes(
     else:
         # Groups are equal, so that one program serves all. The last problem fills the spare places.
         problems = jnp.minimum(jnp.arange(groups * -(-count // groups)), count - 1)
+        problems = problems if order is None else order[problems]
         results = lax.map(jax.vmap(run_at), problems.reshape(groups, -1))
-        results = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:count], results)
+        places = slice(count) if order is None else jnp.argsort(order)
+        results = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[places], results)
     return jax.tree.map(
         lambda a: jnp.moveaxis(a.reshape(sizes + a.shape[1:]), front, axes), results
     )

@@ -26,7 +26,12 @@ def stripes(n: int) -> int:
     return math.gcd(n, jax.device_count())
 
 
-def fold_rows(
+def fold_rows(step: Step, start: Any, x: Array, per_row: Any, **how: Any) -> Any:
+    """Like `scan_rows`, for a step that returns the total alone."""
+    return scan_rows(lambda *block: (step(*block), None), start, x, per_row, **how)[0]
+
+
+def scan_rows(
     step: Step,
     start: Any,
     x: Array,
@@ -37,11 +42,12 @@ def fold_rows(
     copies: bool = True,
     fewest: int = _FEWEST_ROWS,
     numbered: bool = False,
-) -> Any:
-    """Return `total` after `total = step(total, x[block], per_row[..., block])` for all blocks.
+) -> tuple[Any, Any]:
+    """Run `total, out[block] = step(total, x[block], per_row[..., block])`, and return both.
 
     Args:
-        step: Folds in one block. Blocks come in no particular order.
+        step: Folds in one block, and returns `[rows]` arrays or None beside the total.
+            Blocks come in no particular order.
         start: The first total. The first step may broadcast it.
         x: `[n, d]`.
         per_row: A pytree of `[..., n]` arrays.
@@ -92,13 +98,18 @@ def _fold(step: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
     ]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def body(total: Any, block: tuple[Array, list[Array]]) -> tuple[Any, None]:
+    def body(total: Any, block: tuple[Array, list[Array]]) -> Any:
         first, sources = block
         cut = [lax.dynamic_slice_in_dim(lax.stop_gradient(a), first, depth, k) for a, k in striped]
-        return apply(total, list(map(_read, cut, sources)), first), None
+        return apply(total, list(map(_read, cut, sources)), first)
 
-    total = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in striped], 0)
-    return lax.scan(body, total, (head + depth * jnp.arange(blocks), stacked))[0]
+    def joined(first: Array, rest: Array) -> Array:
+        rest = jnp.moveaxis(rest.reshape(blocks, count, depth), 1, 0).reshape(count, -1)
+        return jnp.concatenate([first.reshape(count, head), rest], axis=1).ravel()
+
+    total, first = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in striped], 0)
+    total, rest = lax.scan(body, total, (head + depth * jnp.arange(blocks), stacked))
+    return total, jax.tree.map(joined, first, rest)
 
 
 @jax.custom_jvp

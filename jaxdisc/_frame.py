@@ -54,6 +54,10 @@ class Frame(NamedTuple):
         w = (u if self.span is None else matmul(self.span, u)) / self.unit
         return Hyperplane(w, c - matmul(self.centre, w))
 
+    def along(self, v: Array) -> Array:
+        """Return a direction of x as a direction of z."""
+        return v / self.unit if self.span is None else matmul(v / self.unit, self.span)
+
     @property
     def stretch(self) -> Array:
         """`[k]`, such that `‖w‖ = ‖stretch · u‖` in a `metric_frame`."""
@@ -62,10 +66,18 @@ class Frame(NamedTuple):
         return jnp.full(self.z.shape[1], 1 / self.unit[0])
 
 
-def describe_columns(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Columns:
-    """Describe the kept rows. A mean would follow an outlier, and round the other rows away."""
+def sample_centre(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """Return a central value of each feature, and the few rows that it was taken from.
+
+    A mean would follow an outlier, and round the other rows away.
+    """
     sample = jnp.where(jnp.any(kept), x[spread_rows(kept)].astype(dtype), 0)
-    centre = rough_median(sample) if centred else jnp.zeros(x.shape[1], dtype)
+    return rough_median(sample) if centred else jnp.zeros(x.shape[1], dtype), sample
+
+
+def describe_columns(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Columns:
+    """Describe the kept rows."""
+    centre, sample = sample_centre(x, kept, centred, dtype)
 
     def step(peak: Array, x: Array, kept: Array) -> Array:
         return jnp.maximum(peak, jnp.max(jnp.abs(_centred(x, kept, centre)), axis=0))
@@ -85,6 +97,17 @@ def _trust(z: Array, kept: Array, usual: Array) -> Array:
     return jnp.where(kept, jnp.square(limit / jnp.maximum(reach, limit)), 0)
 
 
+def scaled_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Frame:
+    """Return a frame in which each feature's usual distance from its centre is about 1."""
+    centre, usual, _ = describe_columns(x, kept, centred, dtype)
+    return _rescaled(x, kept, centre, usual, power_of_two(usual))
+
+
+def _rescaled(x: Array, kept: Array, centre: Array, usual: Array, unit: Array) -> Frame:
+    z = _centred(x, kept, centre) / unit[None]
+    return Frame(z, centre, unit, None, _trust(z, kept, usual / unit))
+
+
 def metric_frame(
     x: Array, kept: Array, centred: bool, dtype: jnp.dtype, extra: Array | None = None
 ) -> Frame:
@@ -96,18 +119,15 @@ def metric_frame(
     centre, usual, _ = describe_columns(x, kept, centred, dtype)
     # Scaling small features up would only make their penalty overflow.
     unit = power_of_two(jnp.maximum(usual, 1))
-    if d > n:
-        unit = jnp.full_like(unit, jnp.max(unit))
-    z = _centred(x, kept, centre) / unit[None]
-    trust = _trust(z, kept, usual / unit)
     if d <= n:
-        return Frame(z, centre, unit, None, trust)
-    shrink = jnp.sqrt(trust)
+        return _rescaled(x, kept, centre, usual, unit)
+    frame = _rescaled(x, kept, centre, usual, jnp.full_like(unit, jnp.max(unit)))
+    z, shrink = frame.z, jnp.sqrt(frame.trust)
     if extra is not None:
         z = jnp.concatenate([z, extra[None] / power_of_two(jnp.max(jnp.abs(extra)))])
         shrink = jnp.append(shrink, jnp.ones(1, dtype))
     z, span = row_span(z, shrink)
-    return Frame(jnp.where(kept[:, None], z[:n], 0), centre, unit, span, trust)
+    return frame._replace(z=jnp.where(kept[:, None], z[:n], 0), span=span)
 
 
 def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Frame:
@@ -116,10 +136,7 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
     It drops the directions whose spread is only rounding, which nothing else would hold back.
     """
     n, d = x.shape
-    centre, usual, _ = describe_columns(x, kept, centred, dtype)
-    unit = power_of_two(usual)
-    z = _centred(x, kept, centre) / unit[None]
-    trust = _trust(z, kept, usual / unit)
+    z, centre, unit, _, trust, _ = scaled_frame(x, kept, centred, dtype)
     share = trust / positive_or_one(jnp.sum(trust))
     mean = matmul(share, z) if centred else jnp.zeros_like(centre)
 
@@ -141,6 +158,6 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
         return Frame(z * live[None], centre, unit, None, trust, solid)
     z, span = row_span(_centred(z, kept, mean) * (live / noise)[None], jnp.sqrt(trust))
     _, size, directions = jnp.linalg.svd(jnp.sqrt(share)[:, None] * z)
-    real = jnp.where(size[:, None] > math.sqrt(d / n), directions, 0).T
+    real = jnp.where(size[:, None] > math.sqrt(d / n), directions / size[:, None], 0).T
     z = jnp.where(kept[:, None], matmul(z, real), 0)
     return Frame(z, centre + mean * unit, unit * noise, live[:, None] * matmul(span, real), trust)

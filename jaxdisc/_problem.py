@@ -9,13 +9,23 @@ import numpy as np
 from jax import Array
 
 from jaxdisc._convert import as_numbers, is_traced
-from jaxdisc._inputs import Rows, as_rows, as_table, fault_status, refuse_bad_input, row_faults
+from jaxdisc._inputs import (
+    Rows,
+    as_rows,
+    as_scalar,
+    as_table,
+    fault_status,
+    refuse_bad_input,
+    row_faults,
+)
 from jaxdisc._numerics import float_dtype, positive_or_one, power_of_two
 from jaxdisc._plane import ArrayLike
 from jaxdisc._status import ConvergenceWarning, Status, describe_failure
 
 # A column whose range spans fewer float32 steps than this has lost its spread.
 _FEWEST_LEVELS = 256
+# A square of this side takes 1 GB in float32, and factoring it takes several.
+_LARGEST_SQUARE = 16_384
 
 
 def as_data(
@@ -54,11 +64,37 @@ def _refuse_lost_spread(x: np.ndarray, rows: Rows) -> None:
         )
 
 
+def as_rtol(rtol: ArrayLike, x: Array) -> Any:
+    """Return a solver's tolerance, whose default suits the dtype."""
+    if rtol is None:
+        return 1e-4 if float_dtype(x) == jnp.float32 else 1e-8
+    return as_scalar("rtol", rtol, "at least 0", lambda v: v >= 0)
+
+
+def refuse_large_square(x: Array) -> None:
+    """Refuse data whose short side is too long to factor a square of."""
+    if min(x.shape) > _LARGEST_SQUARE:
+        raise ValueError(
+            f"x has shape {x.shape}, but factoring a Hessian needs n or d to be at most "
+            f"{_LARGEST_SQUARE}; use fit with whiten=False, or search"
+        )
+
+
 def finite_rows(x: Array) -> Array:
     """Return which rows hold neither NaN nor inf."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return jnp.ones(len(x), bool)
     return jnp.all(jnp.isfinite(x), axis=1)
+
+
+def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array]:
+    """Return x as floats that no removed row can spoil, its finite rows, and the rows in use."""
+    x = x.astype(float_dtype(x))
+    finite = finite_rows(x)
+    if rows.kept is None:  # Then a row that is not finite makes every problem bad anyway.
+        return x, finite, finite
+    used = finite & jnp.any(rows.kept.reshape(-1, len(x)), axis=0)
+    return jnp.where(used[:, None], x, 0), finite, used
 
 
 def kept_weights(rows: Rows, finite: Array, dtype: jnp.dtype) -> Array:

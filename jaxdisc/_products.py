@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.lax import PrecisionLike
 
 from jaxdisc._batch import if_mapped
-from jaxdisc._numerics import HIGHEST
+from jaxdisc._numerics import HIGHEST, matmul
 
 # From this size on, one plane's product is limited by reading x from memory.
 _MANY_VALUES = 2**22
@@ -23,6 +23,11 @@ def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
     if not (streams and jax.default_backend() == "cpu"):
         return _dot(precision, w, x)
     return if_mapped((w, x), lambda: _dot(precision, w, x), lambda: _streamed(precision, w, x))
+
+
+def row_sum(r: Array, x: Array) -> Array:
+    """Return `Σ rᵢ xᵢ` for `r: [n]`."""
+    return matmul(r, x)
 
 
 def _dot(precision: PrecisionLike, w: Array, x: Array) -> Array:

@@ -2,12 +2,15 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdisc._blocks import stripes
+from jaxdisc._numerics import positive_or_one
 
 # A median of medians of three, three levels deep.
 _MEDIAN_ROWS = 27
+# Multiples of this fill the unit interval evenly.
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def rows_at(mass: Array, positions: Array) -> Array:
@@ -25,6 +28,44 @@ def spread_rows(kept: Array) -> Array:
     whole, part = jnp.divmod(jnp.sum(mass), 2 * _MEDIAN_ROWS)
     odd = 2 * jnp.arange(_MEDIAN_ROWS, dtype=whole.dtype) + 1
     return rows_at(mass, (odd * whole + odd * part // (2 * _MEDIAN_ROWS)).astype(jnp.int32))
+
+
+def sample_rows(
+    z: Array, weight: Array, reach: Array, size: int, draw: Array
+) -> tuple[Array, Array]:
+    """Return about `size` rows with new weights, whose weighted sums estimate those of all rows.
+
+    A row's chance follows its weight times its `reach`, and the heaviest rows are all taken, once. Each `draw`
+    gives other rows.
+    """
+    count = stripes(len(z))
+    size = -(-size // count)
+    places = jnp.arange(size, dtype=weight.dtype) + (_GOLDEN * (draw + 1).astype(weight.dtype)) % 1
+
+    def from_stripe(z: Array, weight: Array, chance: Array) -> tuple[Array, Array]:
+        chance = _capped(chance, size)
+        running = jnp.cumsum(chance)
+        rows = jnp.minimum(jnp.searchsorted(running, places, side="right"), len(z) - 1)
+        drawn = (places < running[-1]) & (chance[rows] > 0)
+        return z[rows], jnp.where(drawn, weight[rows] / chance[rows], 0)
+
+    rows, weights = jax.vmap(from_stripe)(
+        z.reshape(count, -1, z.shape[1]),
+        weight.reshape(count, -1),
+        (weight * reach).reshape(count, -1),
+    )
+    return rows.reshape(-1, z.shape[1]), weights.ravel()
+
+
+def _capped(chance: Array, size: int) -> Array:
+    """Return `min(t · chance, 1)` for the t, up to a limit, at which that sums to `size`."""
+    chance = chance / positive_or_one(jnp.sum(chance)) * size
+
+    def bisect(bit: Array, t: Array) -> Array:
+        wider = t * jnp.exp2(jnp.exp2((4 - bit).astype(t.dtype)))
+        return jnp.where(jnp.sum(jnp.minimum(wider * chance, 1)) <= size, wider, t)
+
+    return jnp.minimum(lax.fori_loop(0, 9, bisect, jnp.ones((), chance.dtype)) * chance, 1)
 
 
 def rough_median(sample: Array) -> Array:

@@ -22,6 +22,14 @@ class Status(enum.IntEnum):
     ONE_CLASS = 9
 
 
+class Verdict(enum.IntEnum):
+    """Whether a plane separates the classes. Results hold it as an integer array."""
+
+    NOT_SEPARABLE = 0
+    SEPARABLE = 1
+    UNDECIDED = 2
+
+
 #: The status of a problem inside a loop. No result holds it.
 RUNNING = -1
 

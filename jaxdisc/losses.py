@@ -44,6 +44,7 @@ class Loss:
         has_slope: Whether φ′ is anywhere nonzero, so that an optimizer can follow it.
         conjugate: `ψ(u) = −φ*(−u)`, the loss's term in the dual objective, or None.
         dual_limit: ψ is defined on `0 ≤ u ≤ dual_limit`.
+        softness: q, if `ψ(u) = u − q u²/2`: the width over which the hinge's corner is rounded.
     """
 
     name: str
@@ -53,6 +54,7 @@ class Loss:
     has_slope: bool = True
     conjugate: Elementwise | None = None
     dual_limit: float = 1.0
+    softness: float | None = None
 
     def __call__(self, m: ArrayLike) -> Array:
         m = as_array("m", m)
@@ -105,7 +107,7 @@ def _entropy(u: Array) -> Array:
 
 
 #: max(0, 1 − m): the support vector machine.
-hinge = Loss("hinge", _hinge, convex=True, conjugate=lambda u: u)
+hinge = Loss("hinge", _hinge, convex=True, conjugate=lambda u: u, softness=0.0)
 #: max(0, 1 − m)².
 squared_hinge = Loss(
     "squared_hinge",
@@ -114,10 +116,16 @@ squared_hinge = Loss(
     smooth=True,
     conjugate=lambda u: u - u * u / 4,
     dual_limit=jnp.inf,
+    softness=0.5,
 )
 #: ½ − m up to 0, ½(1 − m)² up to 1, then 0.
 smooth_hinge = Loss(
-    "smooth_hinge", _smooth_hinge, convex=True, smooth=True, conjugate=lambda u: u - u * u / 2
+    "smooth_hinge",
+    _smooth_hinge,
+    convex=True,
+    smooth=True,
+    conjugate=lambda u: u - u * u / 2,
+    softness=1.0,
 )
 #: log(1 + e⁻ᵐ): logistic regression.
 logistic = Loss("logistic", _logistic, convex=True, smooth=True, conjugate=_entropy)

@@ -1,0 +1,75 @@
+"""The duality gap of a plane and its multipliers, on the caller's own rows."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdisc._exact import Sums, exact_sums
+from jaxdisc._numerics import epsilon, positive_or_one
+from jaxdisc._plane import Hyperplane
+from jaxdisc._products import row_sum
+from jaxdisc.losses import Loss
+
+# Sums of many terms are taken to be right to this many eps.
+_ROUNDING = 4
+
+
+class Certificate(NamedTuple):
+    """A plane, multipliers, the objective, and a bound on its distance from the optimum.
+
+    `mismatch` is the part of the gap that comes from α not being the loss's slope at the plane.
+    """
+
+    plane: Hyperplane
+    alpha: Array
+    objective: Array
+    gap: Array
+    mismatch: Array
+
+
+def balanced(alpha: Array, sign: Array, limit: Array, give: Array, imbalance: Array) -> Array:
+    """Return α within `[0, limit]` with Σαy = 0, given that sum. Rows move as they can `give`."""
+    alpha = jnp.clip(alpha - sign * give * (imbalance / positive_or_one(jnp.sum(give))), 0, limit)
+    # Far from the optimum that can fail. Then the heavier class shrinks.
+    positive, negative = (
+        jnp.sum(jnp.where(sign > 0, alpha, 0)),
+        jnp.sum(jnp.where(sign > 0, 0, alpha)),
+    )
+    lighter = jnp.minimum(positive, negative)
+    shrink = jnp.where(
+        sign > 0, lighter / positive_or_one(positive), lighter / positive_or_one(negative)
+    )
+    off = jnp.abs(positive - negative) > _ROUNDING * epsilon(alpha) * (positive + negative)
+    return jnp.where(off, alpha * shrink, alpha)
+
+
+def certify(
+    loss: Loss,
+    plane: Hyperplane,
+    alpha: Array,
+    x: Array,
+    sign: Array,
+    cost: Array,
+    centre: Array,
+    fit_intercept: bool,
+) -> tuple[Certificate, Sums]:
+    """Return the certificate, and the sums that it rests on."""
+    # With v = Σαyx over centred rows and f̄ the score at their mean, P − D is
+    #   Σ c (φ(m) + u m − ψ(u)) + ½‖w − v‖² − f̄ Σαy,   u = α / c,
+    # whose first two parts are sums of terms ≥ 0, so that nothing large cancels.
+    assert loss.conjugate is not None
+    sums = exact_sums(plane, x, sign * alpha, centre)
+    kept = cost > 0
+    m, u = jnp.where(kept, sign * sums.scores, 1), alpha / positive_or_one(cost)
+    value = loss.value(m)
+    objective = jnp.sum(plane.w * plane.w) / 2 + jnp.sum(cost * value)
+    mismatch = jnp.sum(cost * (value + (u * m - loss.conjugate(jnp.minimum(u, loss.dual_limit)))))
+    residual, unbalanced = plane.w - sums.rows, jnp.zeros_like(objective)
+    if fit_intercept:
+        share = kept.astype(x.dtype) / positive_or_one(jnp.sum(kept.astype(x.dtype)))
+        residual += sums.total * (row_sum(share, x) - centre)
+        unbalanced = jnp.abs(sums.total * jnp.sum(share * jnp.where(kept, sums.scores, 0)))
+    gap = jnp.maximum(mismatch, 0) + jnp.sum(residual * residual) / 2 + unbalanced
+    gap = gap + _ROUNDING * epsilon(gap) * objective
+    return Certificate(plane, alpha, objective, jnp.where(gap >= 0, gap, jnp.inf), mismatch), sums

@@ -1,0 +1,1 @@
+"""Numerical methods, one a file. Each takes one problem, on clean arrays."""

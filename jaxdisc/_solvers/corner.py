@@ -1,0 +1,97 @@
+"""Newton's method can't see round a corner, so the hinge losses are reached in stages.
+
+The hinge goes by the method of multipliers with an entropy term: α = cost·σ(−e), and each stage
+adds κ·(m − 1) to e, for a growing κ. A stage is a logistic regression, and α converges without κ
+having to become infinite.
+
+A rounded hinge needs no stages unless C is so large that its support points crowd the corner.
+Then e = κ·(m − 1) with κ < 1 widens the corner, and each stage narrows it, up to κ = 1.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdisc._numerics import epsilon, positive_or_one
+from jaxdisc._solvers.newton import Iterate, Model
+
+# κ grows by these factors, once the decrement is this share of what the smoothing costs.
+_HINGE_GROWTH, _ROUNDED_GROWTH, _SOLVED = 3.0, 10.0, 0.1
+# A stage forgets how far e is beyond this, so that any row can come back from its bound.
+_MEMORY = 12.0
+# Support points that are on average nearer to the corner than the first are eased to the second.
+_CROWDED, _EASED = 0.01, 0.1
+
+
+class Stage(NamedTuple):
+    """Where a solve stands.
+
+    Attributes:
+        loss: The true loss term of the objective.
+        mismatch: The part of the gap that only a later stage can close.
+        over: Whether to go on to the next stage.
+    """
+
+    loss: Array
+    mismatch: Array
+    over: Array
+
+
+def clearance(rtol: Array) -> Array:
+    """Return how far beyond 1 the hinge's support points are aimed, since C multiplies a miss."""
+    return jnp.maximum(jnp.minimum(rtol, 1e-2) / 8, 2 * epsilon(rtol))
+
+
+def assess(model: Model, it: Iterate, decrement: Array, rtol: Array, eased: Array) -> Stage:
+    """Return the state of the stage. `eased` says that an earlier stage has ended."""
+    softness, penalty = model.curve.loss.softness, jnp.sum(it.u * it.u) / 2
+    if it.excess is not None:
+        short, spare = -(it.excess + clearance(rtol)), jax.nn.sigmoid(it.e)
+        loss = jnp.sum(model.cost * jnp.maximum(short, 0))
+        mismatch = jnp.sum(jnp.where(short > 0, model.cost * spare, -it.alpha) * short)
+        smoothing = jnp.sum(it.alpha * spare * jnp.abs(it.excess))
+        solved = decrement <= _SOLVED * jnp.maximum(smoothing, epsilon(loss) * mismatch)
+        return Stage(loss, mismatch, solved & (mismatch > rtol * (penalty + loss) / 2))
+    if softness is None:
+        loss = jnp.sum(model.cost * model.curve.value(it.e))
+        return Stage(loss, jnp.zeros_like(loss), jnp.array(False))
+    loss = jnp.sum(model.cost * model.curve.value(it.e / it.kappa))
+    # This is the loss as the stage sees it. The two differ by no less than the mismatch.
+    seen = jnp.sum(model.cost * model.curve.value(it.e)) / it.kappa
+    crowded = ~eased & (loss < _CROWDED * penalty)
+    solved = (it.kappa < 1) & (decrement <= _SOLVED**2 * seen)
+    return Stage(loss, jnp.where(it.kappa < 1, loss - seen, 0), crowded | solved)
+
+
+def next_stage(model: Model, it: Iterate, eased: Array) -> tuple[Array, Array]:
+    """Return e and κ of the next stage."""
+    kept = model.cost > 0
+    if it.excess is not None:
+        # A κ near 1/√eps balances the rounding of the margins against that of the Hessian.
+        kappa = jnp.minimum(_HINGE_GROWTH * it.kappa, epsilon(it.e) ** -0.45)
+        nearest = jnp.maximum(jnp.min(jnp.where(kept, it.e, jnp.inf)), 0)
+        e = jnp.clip(it.e, -_MEMORY, nearest + _MEMORY) + kappa * it.excess
+        return jnp.where(kept, e, 0), kappa
+    # At the optimum ‖w‖² = Σαm, so near the corner the multipliers must sum to about ‖w‖².
+    pull = jnp.sum(model.cost * model.curve.pull(jnp.where(it.e < _EASED, -_EASED, 0 * it.e)))
+    first = jnp.sum(it.u * it.u) / positive_or_one(pull)
+    kappa = jnp.clip(
+        jnp.where(eased, _ROUNDED_GROWTH * it.kappa, first), jnp.finfo(pull.dtype).tiny, 1
+    )
+    return it.e * (kappa / it.kappa), kappa
+
+
+def midpoint_shift(model: Model, it: Iterate, softness: float, rtol: Array) -> Array:
+    """Return the shift of b to the middle of its optimal interval, or 0 if b is unique."""
+    # P is flat in b for as long as the rows at full pull balance and no row is on the corner.
+    excess = it.e / it.kappa if it.excess is None else it.excess + clearance(rtol)
+    kept, full = model.cost > 0, it.alpha > model.cost / 2
+    pull = jnp.where(full, model.cost, 0)
+    level = jnp.abs(jnp.sum(model.sign * pull)) <= 2 * epsilon(pull) * jnp.sum(pull)
+    edge = -model.sign * jnp.where(full, excess + softness, excess)
+    above = full == (model.sign > 0)
+    low = jnp.max(jnp.where(kept & ~above, edge, -jnp.inf))
+    high = jnp.min(jnp.where(kept & above, edge, jnp.inf))
+    return jnp.where(level & jnp.any(full) & (low < high), (low + high) / 2, 0)

@@ -1,0 +1,161 @@
+"""Decide whether a plane separates, by minimising Σ max(0, 1 − mᵢ)² with no penalty.
+
+If the classes can be separated, the minimum is 0 and the plane separates. If not, the gradient
+still vanishes at the minimum, so the shortfalls α satisfy Σαy = 0 and Σαyx = 0: they are a witness.
+No change of units affects this problem.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdisc import losses
+from jaxdisc._batch import when
+from jaxdisc._bounds import Classes, Dual, Primal, examine, tightest
+from jaxdisc._exact import score_at
+from jaxdisc._frame import Frame, affine_frame, scaled_frame
+from jaxdisc._linalg import gram, inverse_root
+from jaxdisc._numerics import epsilon, least, matmul, positive_or_one
+from jaxdisc._plane import Hyperplane
+from jaxdisc._solvers import newton
+from jaxdisc._solvers.newton import Curve, Iterate, Metric, Model
+
+# Each round asks for this margin, and for a decrement of this many eps of the loss. The first asks
+# for little, since that nearly always decides.
+_MARGINS, _DECREMENTS = (0.02, 0.5, 0.9, 0.99), (4.0, 1e-2, 1e-4, 1e-6)
+# A round has stalled after this many cycles in which the loss stood still.
+_IDLE_CYCLES = 4
+# Few rows may fall short, so the Hessian is often singular. This many eps go on its diagonal.
+_DAMPING = 64
+# A witness is corrected at most this often in a round.
+_CORRECTIONS = 8
+# A weight that a correction cuts to less than this share belongs to no witness.
+_VANISHING = 0.02
+
+
+class Progress(NamedTuple):
+    """The state within a round. `mark` is the loss when it last fell, `idle` cycles ago."""
+
+    it: Iterate
+    steps: Array
+    done: Array
+    mark: Array
+    idle: Array
+
+
+class Finding(NamedTuple):
+    """The best plane and witness so far, and the steps taken."""
+
+    primal: Primal
+    dual: Dual
+    steps: Array
+
+    @property
+    def decided(self) -> Array:
+        return self.primal.separates | self.dual.overlaps
+
+
+def prepare(x: Array, kept: Array, fit_intercept: bool) -> Frame:
+    """Return the frame of all problems that keep these rows."""
+    # The span of wide data may have directions of mere rounding, which would seem to separate.
+    frame = affine_frame if x.shape[1] > len(x) else scaled_frame
+    return frame(x, kept, fit_intercept, x.dtype)
+
+
+def decide(classes: Classes, frame: Frame, max_steps: Array, valid: Array) -> Finding:
+    """Run until a plane or a witness decides, or neither can be found."""
+    dtype, zeros = frame.z.dtype, jnp.zeros_like(frame.z[0])
+    cost, curve = classes.kept.astype(dtype), Curve(losses.squared_hinge)
+    model = Model(frame.z, zeros, classes.sign, cost, zeros[0], curve, classes.fit_intercept)
+
+    def going(loop: tuple[Finding, Array, Array, Array]) -> Array:
+        found, _, _, round_ = loop
+        more = (round_ < len(_MARGINS)) & ((round_ == 0) | (found.steps < max_steps))
+        return valid & ~found.decided & more
+
+    def next_round(
+        loop: tuple[Finding, Array, Array, Array],
+    ) -> tuple[Finding, Array, Array, Array]:
+        found, u, c, round_ = loop
+        it = newton.refreshed(model, newton.iterate_at(model, u, c, model.margins(u, c) - 1))
+        state = Progress(it, found.steps, ~going(loop), zeros[0] + jnp.inf, jnp.int32(0))
+        goals = jnp.array([_MARGINS, _DECREMENTS], dtype)[:, round_]
+        state = _descend(model, state, max_steps, goals[0], goals[1])
+        found = _weigh(classes, frame, state.it, found._replace(steps=state.steps), going(loop))
+        return found, state.it.u, state.it.c, round_ + 1
+
+    inf, no, w = zeros[0] + jnp.inf, jnp.array(False), jnp.zeros_like(frame.centre)
+    blank = Finding(Primal(Hyperplane(w, zeros[0]), -inf, no), Dual(cost, inf, no, w), jnp.int32(0))
+    return lax.while_loop(going, next_round, (blank, zeros, zeros[0], jnp.int32(0)))[0]
+
+
+def _descend(
+    model: Model, state: Progress, max_steps: Array, margin: Array, flat: Array
+) -> Progress:
+    eps, kept = epsilon(margin), model.cost > 0
+    period = max(round(min(newton.hessian_cost(*model.z.shape), 8) / 2), 1)
+
+    def going(state: Progress) -> Array:
+        return ~state.done & (state.steps < max_steps) & (state.idle < _IDLE_CYCLES)
+
+    def judge(state: Progress, _: Metric, decrement: Array) -> Progress:
+        loss = jnp.sum(model.cost * model.curve.value(state.it.e))
+        done = (least(state.it.e + 1, kept) > margin) | (decrement <= flat * eps * loss)
+        fell = loss < state.mark * (1 - 16 * eps)
+        mark, idle = jnp.where(fell, loss, state.mark), jnp.where(fell, 0, state.idle)
+        return Progress(state.it, state.steps, done, mark, idle)
+
+    def cycle(state: Progress) -> Progress:
+        weight = newton.curvatures(model, state.it)
+        metric = newton.metric_of(model, weight, state.it.reach, state.steps, _DAMPING * eps)
+        state = newton.descend(model, metric, state, period, going, judge)
+        return state._replace(idle=state.idle + 1)
+
+    return lax.while_loop(going, cycle, state)
+
+
+def _weigh(classes: Classes, frame: Frame, it: Iterate, found: Finding, wanted: Array) -> Finding:
+    """Examine the iterate's plane and multipliers, and correct the latter until they decide."""
+    plane = _plane_of(classes, frame, it)
+
+    def going(loop: tuple[Finding, Dual, Array]) -> Array:
+        found, _, tries = loop
+        return wanted & ~found.decided & (tries <= _CORRECTIONS)
+
+    def attempt(loop: tuple[Finding, Dual, Array]) -> tuple[Finding, Dual, Array]:
+        found, dual, tries = loop
+        alpha = when(
+            going(loop) & (tries > 0), lambda: _corrected(classes, frame, dual), dual.witness
+        )
+        primal, dual = examine(classes, plane, alpha)
+        return Finding(*tightest(found[:2], (primal, dual)), found.steps), dual, tries + 1
+
+    return lax.while_loop(going, attempt, (found, found.dual._replace(witness=it.alpha), 0))[0]
+
+
+def _plane_of(classes: Classes, frame: Frame, it: Iterate) -> Hyperplane:
+    """Return the iterate's plane, with least margin 1 if it separates, and never with w = 0."""
+    lowest = positive_or_one(least(it.e + 1, classes.kept))
+    w, c = frame.plane(it.u / lowest, it.c).w, it.c / lowest
+    # With one class b does all the work. A tilt too slight to matter makes it a plane.
+    tilt = epsilon(w) / positive_or_one(
+        jnp.max(jnp.where(classes.kept, jnp.abs(classes.x[:, 0]), 0))
+    )
+    w = w.at[0].add(jnp.where(jnp.any(w != 0), 0, jnp.maximum(tilt, jnp.finfo(w.dtype).tiny)))
+    return Hyperplane(w, -score_at(Hyperplane(w, -c), frame.centre))
+
+
+def _corrected(classes: Classes, frame: Frame, dual: Dual) -> Array:
+    """Return the nearest weights, in relative terms, whose class means agree.
+
+    The change is in proportion to each weight, so a far outlier keeps the tiny weight that it
+    needs, and a row that no witness can hold loses all of it.
+    """
+    mean = jnp.zeros_like(frame.z[0])
+    if classes.fit_intercept:
+        mean = matmul(dual.witness, frame.z) / 2
+    root = inverse_root(gram(frame.z, dual.witness, mean))
+    direction = matmul(root, matmul(frame.along(dual.excess), root))
+    factor = 1 - classes.sign * (matmul(frame.z, direction) - matmul(mean, direction))
+    return jnp.where((factor > _VANISHING) & classes.kept, dual.witness * factor, 0)

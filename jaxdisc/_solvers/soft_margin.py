@@ -1,0 +1,242 @@
+"""Minimise P = ½‖w‖² + Σ costᵢ φ(mᵢ) until a certificate shows that it is done.
+
+The loops, from the inside: steps with one Hessian, cycles that each build a new one, and rounds
+that each end with a certificate. Its exact sums correct the next round, if one is needed.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdisc import losses
+from jaxdisc._batch import when
+from jaxdisc._certificate import Certificate, balanced, certify
+from jaxdisc._exact import score_at
+from jaxdisc._frame import metric_frame, sample_centre
+from jaxdisc._numerics import epsilon, matmul, select
+from jaxdisc._plane import Hyperplane
+from jaxdisc._solvers import corner, newton
+from jaxdisc._solvers.newton import Curve, Iterate, Metric, Model
+from jaxdisc._status import RUNNING, Status
+
+# A round ends when its own estimate of the gap is this share of the tolerance.
+_AIM = 0.8
+# A cycle's steps take about as long as its Hessian, but conjugacy fades after this many.
+_LONGEST_CYCLE = 24
+# A round has stalled after this many cycles without progress, and a solve after so many rounds.
+_IDLE_CYCLES, _IDLE_ROUNDS = 8, 2
+
+
+class Data(NamedTuple):
+    """Finite rows x, and the rows `z − offset = (x − centre) span` that the solver works on."""
+
+    x: Array
+    centre: Array
+    z: Array
+    offset: Array
+    span: Array | None
+
+
+class Task(NamedTuple):
+    """One problem and when to stop."""
+
+    data: Data
+    loss: losses.Loss
+    sign: Array
+    cost: Array
+    fit_intercept: bool
+    rtol: Array
+    max_steps: Array
+
+    @property
+    def model(self) -> Model:
+        curve = Curve(self.loss if self.loss.smooth else losses.logistic)
+        z, offset, one = self.data.z, self.data.offset, jnp.ones_like(self.rtol)
+        return Model(z, offset, self.sign, self.cost, one, curve, self.fit_intercept)
+
+
+class Start(NamedTuple):
+    """Where a solve begins: a plane of z, its m − knee, the steps so far, and if they sufficed."""
+
+    u: Array
+    c: Array
+    e: Array
+    steps: Array
+    done: Array
+
+
+class Progress(NamedTuple):
+    """The state within a round.
+
+    Attributes:
+        marks: The objective and the gap when each last improved.
+        idle: The number of cycles begun since then.
+        over: Whether the stage of a hinge loss is over.
+        eased: Whether an earlier stage was.
+    """
+
+    it: Iterate
+    steps: Array
+    done: Array
+    marks: Array
+    idle: Array
+    over: Array
+    eased: Array
+
+
+class Outcome(NamedTuple):
+    """The best certificate, the steps taken, the status, and the rounds since the last gain."""
+
+    best: Certificate
+    steps: Array
+    status: Array
+    idle: Array
+
+
+def prepare(x: Array, kept: Array, fit_intercept: bool) -> Data:
+    """Return the data of all problems that keep only these rows. Tall data is not copied."""
+    if x.shape[1] <= len(x):
+        centre = sample_centre(x, kept, fit_intercept, x.dtype)[0]
+        return Data(x, centre, x, centre, None)
+    frame = metric_frame(x, kept, fit_intercept, x.dtype)
+    return Data(x, frame.centre, frame.z * frame.unit[0], jnp.zeros_like(frame.z[0]), frame.span)
+
+
+def zero_start(task: Task) -> Start:
+    """Return the start at the zero plane."""
+    u, e = jnp.zeros_like(task.data.offset), jnp.full_like(task.cost, -task.model.curve.knee)
+    return Start(u, u[0], e, jnp.int32(0), jnp.array(False))
+
+
+def first_metric(task: Task) -> Metric:
+    """Return the inverse Hessian at the zero plane, which is the same for all labels."""
+    weight = task.cost * task.model.curve.bend(zero_start(task).e)
+    return newton.metric_of(task.model, weight, None, jnp.int32(0))
+
+
+def head_start(task: Task, metric: Metric, valid: Array, patience: int) -> Start:
+    """Step with a given Hessian, for `patience` steps or until the first stage is over."""
+    state = _begin(task, zero_start(task)._replace(done=~valid))
+    state = _steps(
+        task, state._replace(it=newton.refreshed(task.model, state.it)), metric, max(patience, 1)
+    )
+    it = state.it
+    e = it.e if it.excess is None else it.excess + 1 + corner.clearance(task.rtol)
+    return Start(it.u, it.c, e, state.steps, state.done)
+
+
+def minimise(task: Task, start: Start, status: Array) -> Outcome:
+    """Solve the problem, unless `status` is already that of bad input."""
+
+    def round_(loop: tuple[Progress, Outcome]) -> tuple[Progress, Outcome]:
+        state, outcome = loop
+        state = lax.while_loop(lambda s: _going(task, s), lambda s: _cycle(task, s), state)
+        new, it = _prove(task, state.it)
+        outcome = _conclude(task, outcome._replace(steps=state.steps), new)
+        fresh = _begin(task, start)._replace(it=it, steps=state.steps, eased=state.eased)
+        return fresh._replace(done=outcome.status != RUNNING), outcome
+
+    state = _begin(task, start._replace(done=start.done | (status != 0)))
+    inf, plane = state.marks[0], Hyperplane(jnp.zeros_like(task.data.centre), start.c)
+    blank = Certificate(plane, jnp.zeros_like(task.cost), inf, inf, inf)
+    outcome = Outcome(blank, start.steps, jnp.where(status == 0, RUNNING, status), jnp.int32(0))
+    return lax.while_loop(lambda loop: loop[1].status == RUNNING, round_, (state, outcome))[1]
+
+
+def _begin(task: Task, start: Start) -> Progress:
+    u, c, e, steps, done = start
+    excess = None if task.loss.smooth else e - 1 - corner.clearance(task.rtol)
+    it = newton.iterate_at(task.model, u, c, e if excess is None else excess, excess)
+    no = jnp.array(False)
+    return Progress(it, steps, done, jnp.full(2, jnp.inf, u.dtype), jnp.int32(0), no, no)
+
+
+def _going(task: Task, state: Progress) -> Array:
+    return ~state.done & (state.steps < task.max_steps) & (state.idle < _IDLE_CYCLES)
+
+
+def _cycle(task: Task, state: Progress) -> Progress:
+    model, it = task.model, state.it
+    if task.loss.softness is not None:
+        e, kappa = select(state.over, corner.next_stage(model, it, state.eased), (it.e, it.kappa))
+        it = it._replace(e=e, kappa=kappa)
+    # Steps keep the sums current, so they are stale only in a new round or a new stage.
+    stale = _going(task, state) & (state.over | jnp.isinf(state.marks[0]))
+    it = when(stale, lambda: newton.refreshed(model, it), it)
+    metric = newton.metric_of(model, newton.curvatures(model, it), it.reach, state.steps)
+    period = min(newton.hessian_cost(*model.z.shape), _LONGEST_CYCLE) / (
+        1 if task.loss.smooth else 2
+    )
+    # A new stage may first make things worse, so its progress is counted from there.
+    marks = jnp.where(state.over & (it.kappa != state.it.kappa), jnp.inf, state.marks)
+    state = state._replace(
+        it=it, marks=marks, over=jnp.array(False), eased=state.eased | state.over
+    )
+    state = _steps(task, state, metric, max(round(period), 1))
+    return state._replace(idle=state.idle + 1)
+
+
+def _steps(task: Task, state: Progress, metric: Metric, period: int) -> Progress:
+    def going(state: Progress) -> Array:
+        return _going(task, state) & ~state.over
+
+    return newton.descend(task.model, metric, state, period, going, functools.partial(_judge, task))
+
+
+def _judge(task: Task, state: Progress, metric: Metric, decrement: Array) -> Progress:
+    """Estimate the gap from what the steps carry along, and decide what comes next."""
+    stage = corner.assess(task.model, state.it, decrement, task.rtol, state.eased)
+    objective = jnp.sum(jnp.square(state.it.u)) / 2 + stage.loss
+    # Balancing the classes will move the multipliers, and with them the gradient, along the mean.
+    g = newton.gradient(task.model, state.it)
+    residual = jnp.sum(jnp.square(g[:-1] - metric.mean * g[-1])) / 2 + g[-1] * (g[-1] / metric.mass)
+    gap = residual + stage.mismatch
+    now = jnp.stack([objective, gap])
+    gains = jnp.stack([jnp.maximum(task.rtol / 64, 4 * epsilon(gap)), jnp.full_like(gap, 0.1)])
+    improved = now < state.marks * (1 - gains)
+    return state._replace(
+        done=state.done | (gap <= _AIM * task.rtol * objective),
+        marks=jnp.where(improved, now, state.marks),
+        idle=jnp.where(jnp.any(improved), 0, state.idle),
+        over=stage.over,
+    )
+
+
+def _prove(task: Task, it: Iterate) -> tuple[Certificate, Iterate]:
+    """Return the iterate's certificate, and the iterate with its sums and margins made exact."""
+    data, model, loss = task.data, task.model, task.loss
+    alpha, shift = it.alpha, jnp.zeros_like(it.c)
+    if task.fit_intercept:
+        limit = jnp.where(task.cost > 0, task.cost * loss.dual_limit, 0)
+        alpha = balanced(alpha, task.sign, limit, newton.curvatures(model, it), it.imbalance)
+        if loss.softness is not None and loss.dual_limit < jnp.inf:
+            shift = corner.midpoint_shift(model, it, loss.softness, task.rtol)
+    w = it.u if data.span is None else matmul(data.span, it.u)
+    plane = Hyperplane(w, -score_at(Hyperplane(w, -(it.c + shift)), data.centre))
+    new, sums = certify(
+        loss, plane, alpha, data.x, task.sign, task.cost, data.centre, task.fit_intercept
+    )
+
+    m = jnp.where(task.cost > 0, task.sign * (sums.scores - shift), 0)
+    if it.excess is None:
+        drifted = new.mismatch > task.rtol * new.objective / 8
+        it = it._replace(e=jnp.where(drifted, it.kappa * (m - model.curve.knee), it.e))
+    else:
+        it = it._replace(excess=m - 1 - corner.clearance(task.rtol))
+    v = sums.rows if data.span is None else matmul(sums.rows, data.span)
+    imbalance = sums.total if task.fit_intercept else it.imbalance
+    return new, it._replace(alpha=alpha, v=v, imbalance=imbalance, drift=jnp.zeros_like(it.c))
+
+
+def _conclude(task: Task, outcome: Outcome, new: Certificate) -> Outcome:
+    """Keep the better certificate, and set the status."""
+    best = outcome.best
+    lower = new.objective < best.objective * (1 - task.rtol)
+    idle = jnp.where(lower | (new.gap < 0.7 * best.gap), 0, outcome.idle + 1)
+    best = select(lower | (new.gap <= best.gap), new, best)
+    status = jnp.where(idle >= _IDLE_ROUNDS, int(Status.STALLED), jnp.int32(RUNNING))
+    status = jnp.where(outcome.steps >= task.max_steps, int(Status.MAX_STEPS), status)
+    proved = (best.gap <= task.rtol * best.objective) & jnp.isfinite(best.gap)
+    return Outcome(best, outcome.steps, jnp.where(proved, int(Status.CONVERGED), status), idle)
