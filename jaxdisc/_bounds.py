@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdisc._blocks import fold_rows
-from jaxdisc._exact import exact_sums
+from jaxdisc._exact import exact_sums, pinned
 from jaxdisc._inputs import Rows
 from jaxdisc._numerics import epsilon, least, matmul, norm, positive_or_one, select
 from jaxdisc._plane import Hyperplane
@@ -67,13 +67,13 @@ def as_witness(classes: Classes, alpha: Array) -> Array:
 def examine(classes: Classes, plane: Hyperplane, alpha: Array) -> tuple[Primal, Dual]:
     """Return the bounds that a plane and any weights α ≥ 0 give."""
     x, sign, kept, fit_intercept = classes
-    witness, eps = as_witness(classes, alpha), epsilon(x)
+    (plane, witness), eps = pinned((plane, as_witness(classes, alpha))), epsilon(x)
     centre = jnp.zeros_like(plane.w)
     if fit_intercept:
         centre = row_sum(witness / positive_or_one(jnp.sum(witness)), x)
     sums = exact_sums(plane, x, sign * witness, centre)
 
-    lower = least(sign * sums.scores, kept) / norm(plane.w)
+    lower = least(sign * sums.scores - sums.errors, kept) / norm(plane.w)
     lower = jnp.where(jnp.isnan(lower), -jnp.inf, lower * (1 - _ROUNDING * eps * jnp.sign(lower)))
     separates = sure_margin(plane, x, Rows(sign, None, kept)) > 0
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._exact import Sums, exact_sums
+from jaxdisc._exact import Sums, exact_sums, pinned
 from jaxdisc._numerics import epsilon, positive_or_one
 from jaxdisc._plane import Hyperplane
 from jaxdisc._products import row_sum
@@ -59,6 +59,7 @@ def certify(
     #   Σ c (φ(m) + u m − ψ(u)) + ½‖w − v‖² − f̄ Σαy,   u = α / c,
     # whose first two parts are sums of terms ≥ 0, so that nothing large cancels.
     assert loss.conjugate is not None
+    plane, alpha = pinned((plane, alpha))
     sums = exact_sums(plane, x, sign * alpha, centre)
     kept = cost > 0
     m, u = jnp.where(kept, sign * sums.scores, 1), alpha / positive_or_one(cost)
@@ -71,5 +72,8 @@ def certify(
         residual += sums.total * (row_sum(share, x) - centre)
         unbalanced = jnp.abs(sums.total * jnp.sum(share * jnp.where(kept, sums.scores, 0)))
     gap = jnp.maximum(mismatch, 0) + jnp.sum(residual * residual) / 2 + unbalanced
-    gap = gap + _ROUNDING * epsilon(gap) * objective
+    # A large C multiplies whatever error the margins still have.
+    errors = jnp.where(kept, sums.errors, 0)
+    gap += jnp.sum(cost * (loss.value(m - errors) - value) + alpha * errors)
+    gap += 2 * epsilon(gap) * objective
     return Certificate(plane, alpha, objective, jnp.where(gap >= 0, gap, jnp.inf), mismatch), sums

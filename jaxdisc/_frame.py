@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdisc._blocks import fold_rows
-from jaxdisc._linalg import row_span, triangle
+from jaxdisc._linalg import principal_axes, row_span, triangle
 from jaxdisc._numerics import dot_rounding, matmul, positive_or_one, power_of_two
 from jaxdisc._plane import Hyperplane
 from jaxdisc._sampling import rough_median, spread_rows
@@ -151,13 +151,13 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
     # In units of each column's noise, a direction is real if its spread exceeds 1.
     if d <= n:
         r = triangle(z, share, mean) * (live / noise)[None]
-        _, size, directions = jnp.linalg.svd(r)
+        size, directions = principal_axes(r)
         null = jnp.where(size[:, None] > 1, 0, directions)
         solid = jnp.eye(d, dtype=dtype) - matmul(null.T, null)
         solid = solid * (live / noise)[:, None] * (live * noise)[None]
         return Frame(z * live[None], centre, unit, None, trust, solid)
     z, span = row_span(_centred(z, kept, mean) * (live / noise)[None], jnp.sqrt(trust))
-    _, size, directions = jnp.linalg.svd(jnp.sqrt(share)[:, None] * z)
+    size, directions = principal_axes(jnp.sqrt(share)[:, None] * z)
     real = jnp.where(size[:, None] > math.sqrt(d / n), directions / size[:, None], 0).T
     z = jnp.where(kept[:, None], matmul(z, real), 0)
     return Frame(z, centre + mean * unit, unit * noise, live[:, None] * matmul(span, real), trust)

@@ -1,7 +1,13 @@
 """Factorisations of tall or wide data that never build a square of the long side."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 
 from jaxdisc._blocks import fold_rows, stripes
@@ -9,6 +15,26 @@ from jaxdisc._numerics import epsilon, matmul, positive_or_one, power_of_two
 
 # A block of rows is factored with the triangle so far, so short blocks would mostly redo that.
 _ROWS_PER_COLUMN = 8
+
+
+def _in_turn(factor: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """Make a `vmap` of a factorisation take its matrices in turn on a CPU.
+
+    There a batched factorisation waits for workers from the pool that it runs in, so two that the
+    compiler schedules side by side can wait for each other for ever.
+    """
+
+    @functools.wraps(factor)
+    def run(matrix: Array) -> Any:
+        return (sequential_vmap(factor) if jax.default_backend() == "cpu" else factor)(matrix)
+
+    return run
+
+
+_qr = _in_turn(lambda a: tuple(jnp.linalg.qr(a)))
+_qr_triangle = _in_turn(lambda a: jnp.linalg.qr(a, mode="r"))
+#: The singular values of a square matrix, and its right singular vectors as rows.
+principal_axes = _in_turn(lambda a: tuple(jnp.linalg.svd(a)[1:]))
 
 
 def gram(z: Array, weight: Array, mean: Array) -> Array:
@@ -27,13 +53,14 @@ def triangle(z: Array, weight: Array, mean: Array) -> Array:
 
     def step(r: Array, z: Array, weight: Array) -> Array:
         a = jnp.sqrt(weight)[:, None] * (z - mean[None])
-        return jnp.linalg.qr(jnp.concatenate([r, a.reshape(count, -1, k)], axis=1), mode="r")
+        return _qr_triangle(jnp.concatenate([r, a.reshape(count, -1, k)], axis=1))
 
     start = jnp.zeros((count, k, k), z.dtype)
     r = fold_rows(step, start, z, weight, operands=mean, fewest=_ROWS_PER_COLUMN * k)
-    return r[0] if count == 1 else jnp.linalg.qr(r.reshape(-1, k), mode="r")
+    return r[0] if count == 1 else _qr_triangle(r.reshape(-1, k))
 
 
+@_in_turn
 def inverse_root(matrix: Array) -> Array:
     """Return `W` with `Wᵀ matrix W ≈ I`, for a matrix that is semidefinite up to rounding.
 
@@ -67,7 +94,7 @@ def row_span(a: Array, shrink: Array) -> tuple[Array, Array]:
     a = a * shrink
     order = jnp.argsort(-jnp.max(jnp.abs(a), axis=0))
     a = a[:, order]
-    turn = jnp.linalg.qr(a[:, : len(a)])[0]
-    span, r = jnp.linalg.qr(matmul(turn.T, a).T)
+    turn = _qr(a[:, : len(a)])[0]
+    span, r = _qr(matmul(turn.T, a).T)
     unsort = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
     return matmul(turn, r.T) / shrink, span[unsort]

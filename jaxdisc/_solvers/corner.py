@@ -14,13 +14,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._numerics import epsilon, positive_or_one
+from jaxdisc._numerics import epsilon, least, positive_or_one
 from jaxdisc._solvers.newton import Iterate, Model
 
 # κ grows by these factors, once the decrement is this share of what the smoothing costs.
 _HINGE_GROWTH, _ROUNDED_GROWTH, _SOLVED = 3.0, 10.0, 0.1
 # A stage forgets how far e is beyond this, so that any row can come back from its bound.
 _MEMORY = 12.0
+# A least margin above this shows that no row is at its bound.
+_FAR = 2.0
 # Support points that are on average nearer to the corner than the first are eased to the second.
 _CROWDED, _EASED = 0.01, 0.1
 
@@ -44,16 +46,26 @@ def clearance(rtol: Array) -> Array:
     return jnp.maximum(jnp.minimum(rtol, 1e-2) / 8, 2 * epsilon(rtol))
 
 
-def assess(model: Model, it: Iterate, decrement: Array, rtol: Array, eased: Array) -> Stage:
-    """Return the state of the stage. `eased` says that an earlier stage has ended."""
+def clearing_scale(model: Model, it: Iterate, rtol: Array) -> Array:
+    """Return a factor that moves a rounded hinge's support points off a corner they all but touch."""
+    if model.curve.loss.softness is None:
+        return jnp.ones_like(rtol)
+    loss = jnp.sum(model.cost * model.curve.value(it.e / it.kappa))
+    return jnp.where(loss < clearance(rtol) * jnp.sum(it.u * it.u) / 2, 1 + clearance(rtol), 1)
+
+
+def assess(
+    model: Model, it: Iterate, decrement: Array, rtol: Array, aim: Array, eased: Array
+) -> Stage:
+    """Return the state of the stage, for a relative gap of `aim`. `eased` says that an earlier stage has ended."""
     softness, penalty = model.curve.loss.softness, jnp.sum(it.u * it.u) / 2
     if it.excess is not None:
-        short, spare = -(it.excess + clearance(rtol)), jax.nn.sigmoid(it.e)
+        short, spare = -(it.excess + clearance(rtol) / 2), jax.nn.sigmoid(it.e)
         loss = jnp.sum(model.cost * jnp.maximum(short, 0))
         mismatch = jnp.sum(jnp.where(short > 0, model.cost * spare, -it.alpha) * short)
         smoothing = jnp.sum(it.alpha * spare * jnp.abs(it.excess))
         solved = decrement <= _SOLVED * jnp.maximum(smoothing, epsilon(loss) * mismatch)
-        return Stage(loss, mismatch, solved & (mismatch > rtol * (penalty + loss) / 2))
+        return Stage(loss, mismatch, solved & (mismatch > 0.7 * aim * (penalty + loss)))
     if softness is None:
         loss = jnp.sum(model.cost * model.curve.value(it.e))
         return Stage(loss, jnp.zeros_like(loss), jnp.array(False))
@@ -62,25 +74,31 @@ def assess(model: Model, it: Iterate, decrement: Array, rtol: Array, eased: Arra
     seen = jnp.sum(model.cost * model.curve.value(it.e)) / it.kappa
     crowded = ~eased & (loss < _CROWDED * penalty)
     solved = (it.kappa < 1) & (decrement <= _SOLVED**2 * seen)
-    return Stage(loss, jnp.where(it.kappa < 1, loss - seen, 0), crowded | solved)
+    mismatch = jnp.where(it.kappa < 1, loss - seen, 0)
+    return Stage(loss, mismatch, crowded | solved)
 
 
-def next_stage(model: Model, it: Iterate, eased: Array) -> tuple[Array, Array]:
-    """Return e and κ of the next stage."""
+def next_stage(model: Model, it: Iterate, eased: Array) -> Iterate:
+    """Return the first iterate of the next stage, yet to be `refreshed`."""
     kept = model.cost > 0
     if it.excess is not None:
+        # With a large C the first stage leaves every margin far above 1. Shrinking the plane and
+        # the multipliers to match gives the solution of a stage with that much more κ.
+        lowest = 1 + least(it.excess, kept)
+        scale = jnp.where((lowest > _FAR) & jnp.isfinite(lowest), lowest, 1)
+        excess = jnp.where(scale > 1, (it.excess + 1) / scale - 1, it.excess)
         # A κ near 1/√eps balances the rounding of the margins against that of the Hessian.
-        kappa = jnp.minimum(_HINGE_GROWTH * it.kappa, epsilon(it.e) ** -0.45)
-        nearest = jnp.maximum(jnp.min(jnp.where(kept, it.e, jnp.inf)), 0)
-        e = jnp.clip(it.e, -_MEMORY, nearest + _MEMORY) + kappa * it.excess
-        return jnp.where(kept, e, 0), kappa
+        kappa = jnp.minimum(jnp.maximum(_HINGE_GROWTH, scale) * it.kappa, epsilon(it.e) ** -0.45)
+        e = jnp.clip(it.e, -_MEMORY, jnp.maximum(least(it.e, kept), 0) + _MEMORY)
+        e = jnp.where(kept, e + jnp.log(scale) + kappa * excess, 0)
+        return it._replace(u=it.u / scale, c=it.c / scale, e=e, kappa=kappa, excess=excess)
     # At the optimum ‖w‖² = Σαm, so near the corner the multipliers must sum to about ‖w‖².
     pull = jnp.sum(model.cost * model.curve.pull(jnp.where(it.e < _EASED, -_EASED, 0 * it.e)))
     first = jnp.sum(it.u * it.u) / positive_or_one(pull)
     kappa = jnp.clip(
         jnp.where(eased, _ROUNDED_GROWTH * it.kappa, first), jnp.finfo(pull.dtype).tiny, 1
     )
-    return it.e * (kappa / it.kappa), kappa
+    return it._replace(e=it.e * (kappa / it.kappa), kappa=kappa)
 
 
 def midpoint_shift(model: Model, it: Iterate, softness: float, rtol: Array) -> Array:

@@ -2,7 +2,8 @@
 
 If the classes can be separated, the minimum is 0 and the plane separates. If not, the gradient
 still vanishes at the minimum, so the shortfalls α satisfy Σαy = 0 and Σαyx = 0: they are a witness.
-No change of units affects this problem.
+No change of units affects this problem. Nor does scaling a row change the verdict, so far outliers
+are scaled down: they cost less, and aim at a margin as much greater than 1.
 """
 
 from typing import NamedTuple
@@ -66,7 +67,8 @@ def prepare(x: Array, kept: Array, fit_intercept: bool) -> Frame:
 def decide(classes: Classes, frame: Frame, max_steps: Array, valid: Array) -> Finding:
     """Run until a plane or a witness decides, or neither can be found."""
     dtype, zeros = frame.z.dtype, jnp.zeros_like(frame.z[0])
-    cost, curve = classes.kept.astype(dtype), Curve(losses.squared_hinge)
+    cost = jnp.where(classes.kept, jnp.maximum(frame.trust, jnp.finfo(dtype).tiny ** 0.75), 0)
+    curve = Curve(losses.squared_hinge)
     model = Model(frame.z, zeros, classes.sign, cost, zeros[0], curve, classes.fit_intercept)
 
     def going(loop: tuple[Finding, Array, Array, Array]) -> Array:
@@ -78,16 +80,29 @@ def decide(classes: Classes, frame: Frame, max_steps: Array, valid: Array) -> Fi
         loop: tuple[Finding, Array, Array, Array],
     ) -> tuple[Finding, Array, Array, Array]:
         found, u, c, round_ = loop
-        it = newton.refreshed(model, newton.iterate_at(model, u, c, model.margins(u, c) - 1))
+        it = newton.refreshed(
+            model, newton.iterate_at(model, u, c, model.margins(u, c) - _aims(model))
+        )
         state = Progress(it, found.steps, ~going(loop), zeros[0] + jnp.inf, jnp.int32(0))
         goals = jnp.array([_MARGINS, _DECREMENTS], dtype)[:, round_]
         state = _descend(model, state, max_steps, goals[0], goals[1])
-        found = _weigh(classes, frame, state.it, found._replace(steps=state.steps), going(loop))
+        found = _weigh(
+            classes,
+            frame,
+            state.it,
+            state.it.e + _aims(model),
+            found._replace(steps=state.steps),
+            going(loop),
+        )
         return found, state.it.u, state.it.c, round_ + 1
 
     inf, no, w = zeros[0] + jnp.inf, jnp.array(False), jnp.zeros_like(frame.centre)
     blank = Finding(Primal(Hyperplane(w, zeros[0]), -inf, no), Dual(cost, inf, no, w), jnp.int32(0))
     return lax.while_loop(going, next_round, (blank, zeros, zeros[0], jnp.int32(0)))[0]
+
+
+def _aims(model: Model) -> Array:
+    return lax.rsqrt(positive_or_one(model.cost))
 
 
 def _descend(
@@ -101,7 +116,9 @@ def _descend(
 
     def judge(state: Progress, _: Metric, decrement: Array) -> Progress:
         loss = jnp.sum(model.cost * model.curve.value(state.it.e))
-        done = (least(state.it.e + 1, kept) > margin) | (decrement <= flat * eps * loss)
+        done = (least(state.it.e / _aims(model) + 1, kept) > margin) | (
+            decrement <= flat * eps * loss
+        )
         fell = loss < state.mark * (1 - 16 * eps)
         mark, idle = jnp.where(fell, loss, state.mark), jnp.where(fell, 0, state.idle)
         return Progress(state.it, state.steps, done, mark, idle)
@@ -115,9 +132,11 @@ def _descend(
     return lax.while_loop(going, cycle, state)
 
 
-def _weigh(classes: Classes, frame: Frame, it: Iterate, found: Finding, wanted: Array) -> Finding:
+def _weigh(
+    classes: Classes, frame: Frame, it: Iterate, m: Array, found: Finding, wanted: Array
+) -> Finding:
     """Examine the iterate's plane and multipliers, and correct the latter until they decide."""
-    plane = _plane_of(classes, frame, it)
+    plane = _plane_of(classes, frame, it, m)
 
     def going(loop: tuple[Finding, Dual, Array]) -> Array:
         found, _, tries = loop
@@ -134,9 +153,9 @@ def _weigh(classes: Classes, frame: Frame, it: Iterate, found: Finding, wanted: 
     return lax.while_loop(going, attempt, (found, found.dual._replace(witness=it.alpha), 0))[0]
 
 
-def _plane_of(classes: Classes, frame: Frame, it: Iterate) -> Hyperplane:
+def _plane_of(classes: Classes, frame: Frame, it: Iterate, m: Array) -> Hyperplane:
     """Return the iterate's plane, with least margin 1 if it separates, and never with w = 0."""
-    lowest = positive_or_one(least(it.e + 1, classes.kept))
+    lowest = positive_or_one(least(m, classes.kept))
     w, c = frame.plane(it.u / lowest, it.c).w, it.c / lowest
     # With one class b does all the work. A tilt too slight to matter makes it a plane.
     tilt = epsilon(w) / positive_or_one(

@@ -21,8 +21,9 @@ from jaxdisc._solvers import corner, newton
 from jaxdisc._solvers.newton import Curve, Iterate, Metric, Model
 from jaxdisc._status import RUNNING, Status
 
-# A round ends when its own estimate of the gap is this share of the tolerance.
-_AIM = 0.8
+# A round ends when its own estimate of the gap is this share of the tolerance. Each further
+# round aims lower by a factor.
+_AIM, _TIGHTER = 0.7, 0.5
 # A cycle's steps take about as long as its Hessian, but conjugacy fades after this many.
 _LONGEST_CYCLE = 24
 # A round has stalled after this many cycles without progress, and a solve after so many rounds.
@@ -75,6 +76,7 @@ class Progress(NamedTuple):
         idle: The number of cycles begun since then.
         over: Whether the stage of a hinge loss is over.
         eased: Whether an earlier stage was.
+        aim: The relative gap that ends the round.
     """
 
     it: Iterate
@@ -84,6 +86,7 @@ class Progress(NamedTuple):
     idle: Array
     over: Array
     eased: Array
+    aim: Array
 
 
 class Outcome(NamedTuple):
@@ -136,7 +139,7 @@ def minimise(task: Task, start: Start, status: Array) -> Outcome:
         new, it = _prove(task, state.it)
         outcome = _conclude(task, outcome._replace(steps=state.steps), new)
         fresh = _begin(task, start)._replace(it=it, steps=state.steps, eased=state.eased)
-        return fresh._replace(done=outcome.status != RUNNING), outcome
+        return fresh._replace(done=outcome.status != RUNNING, aim=state.aim * _TIGHTER), outcome
 
     state = _begin(task, start._replace(done=start.done | (status != 0)))
     inf, plane = state.marks[0], Hyperplane(jnp.zeros_like(task.data.centre), start.c)
@@ -150,7 +153,9 @@ def _begin(task: Task, start: Start) -> Progress:
     excess = None if task.loss.smooth else e - 1 - corner.clearance(task.rtol)
     it = newton.iterate_at(task.model, u, c, e if excess is None else excess, excess)
     no = jnp.array(False)
-    return Progress(it, steps, done, jnp.full(2, jnp.inf, u.dtype), jnp.int32(0), no, no)
+    return Progress(
+        it, steps, done, jnp.full(2, jnp.inf, u.dtype), jnp.int32(0), no, no, _AIM * task.rtol
+    )
 
 
 def _going(task: Task, state: Progress) -> Array:
@@ -160,8 +165,7 @@ def _going(task: Task, state: Progress) -> Array:
 def _cycle(task: Task, state: Progress) -> Progress:
     model, it = task.model, state.it
     if task.loss.softness is not None:
-        e, kappa = select(state.over, corner.next_stage(model, it, state.eased), (it.e, it.kappa))
-        it = it._replace(e=e, kappa=kappa)
+        it = select(state.over, corner.next_stage(model, it, state.eased), it)
     # Steps keep the sums current, so they are stale only in a new round or a new stage.
     stale = _going(task, state) & (state.over | jnp.isinf(state.marks[0]))
     it = when(stale, lambda: newton.refreshed(model, it), it)
@@ -187,7 +191,7 @@ def _steps(task: Task, state: Progress, metric: Metric, period: int) -> Progress
 
 def _judge(task: Task, state: Progress, metric: Metric, decrement: Array) -> Progress:
     """Estimate the gap from what the steps carry along, and decide what comes next."""
-    stage = corner.assess(task.model, state.it, decrement, task.rtol, state.eased)
+    stage = corner.assess(task.model, state.it, decrement, task.rtol, state.aim, state.eased)
     objective = jnp.sum(jnp.square(state.it.u)) / 2 + stage.loss
     # Balancing the classes will move the multipliers, and with them the gradient, along the mean.
     g = newton.gradient(task.model, state.it)
@@ -197,7 +201,7 @@ def _judge(task: Task, state: Progress, metric: Metric, decrement: Array) -> Pro
     gains = jnp.stack([jnp.maximum(task.rtol / 64, 4 * epsilon(gap)), jnp.full_like(gap, 0.1)])
     improved = now < state.marks * (1 - gains)
     return state._replace(
-        done=state.done | (gap <= _AIM * task.rtol * objective),
+        done=state.done | (gap <= state.aim * objective),
         marks=jnp.where(improved, now, state.marks),
         idle=jnp.where(jnp.any(improved), 0, state.idle),
         over=stage.over,
@@ -213,15 +217,16 @@ def _prove(task: Task, it: Iterate) -> tuple[Certificate, Iterate]:
         alpha = balanced(alpha, task.sign, limit, newton.curvatures(model, it), it.imbalance)
         if loss.softness is not None and loss.dual_limit < jnp.inf:
             shift = corner.midpoint_shift(model, it, loss.softness, task.rtol)
-    w = it.u if data.span is None else matmul(data.span, it.u)
-    plane = Hyperplane(w, -score_at(Hyperplane(w, -(it.c + shift)), data.centre))
+    scale = corner.clearing_scale(model, it, task.rtol)
+    w = scale * (it.u if data.span is None else matmul(data.span, it.u))
+    plane = Hyperplane(w, -score_at(Hyperplane(w, -scale * (it.c + shift)), data.centre))
     new, sums = certify(
         loss, plane, alpha, data.x, task.sign, task.cost, data.centre, task.fit_intercept
     )
 
-    m = jnp.where(task.cost > 0, task.sign * (sums.scores - shift), 0)
+    m = jnp.where(task.cost > 0, task.sign * (sums.scores / scale - shift), 0)
     if it.excess is None:
-        drifted = new.mismatch > task.rtol * new.objective / 8
+        drifted = (new.mismatch > task.rtol * new.objective / 8) & (scale == 1)
         it = it._replace(e=jnp.where(drifted, it.kappa * (m - model.curve.knee), it.e))
     else:
         it = it._replace(excess=m - 1 - corner.clearance(task.rtol))
