@@ -64,7 +64,7 @@ def assess(
         loss = jnp.sum(model.cost * jnp.maximum(short, 0))
         mismatch = jnp.sum(jnp.where(short > 0, model.cost * spare, -it.alpha) * short)
         smoothing = jnp.sum(it.alpha * spare * jnp.abs(it.excess))
-        solved = decrement <= _SOLVED * jnp.maximum(smoothing, epsilon(loss) * mismatch)
+        solved = decrement <= _SOLVED * jnp.maximum(smoothing, epsilon(loss) * jnp.sum(it.alpha))
         return Stage(loss, mismatch, solved & (mismatch > 0.7 * aim * (penalty + loss)))
     if softness is None:
         loss = jnp.sum(model.cost * model.curve.value(it.e))
