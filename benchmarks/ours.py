@@ -1,0 +1,53 @@
+"""Time jaxdisc's solvers, and find the optimum that every solver is scored against."""
+
+import collections
+
+import jax
+import numpy as np
+from timing import once
+
+import jaxdisc as jd
+
+
+def first_and_warm(run):
+    """Return the time of a first call with nothing compiled, the best warm time, and the result."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.clear_caches()
+    first, result = once(run)
+    times = [once(run)[0]]
+    while len(times) < 5 and sum(times) < 2:
+        times.append(once(run)[0])
+    return first, min(times), result
+
+
+def tally(codes, kind=jd.Status):
+    """Return a count of statuses or verdicts, as text."""
+    counts = collections.Counter(kind(code).name for code in np.ravel(codes).tolist())
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+
+
+def planes(result):
+    """Return a result's planes as `[P, d + 1]`."""
+    w, b = map(np.asarray, result.plane)
+    return np.column_stack([w.reshape(b.size, -1), b.ravel()])
+
+
+def optimum(problems, solve, arguments):
+    """Return the objectives of a tight `solve`, and their worst relative gap, both from NumPy.
+
+    These objectives are no less than the optima, so what gap remains favours the peers.
+    """
+
+    def bracket(result):
+        upper = problems.objective(planes(result))
+        lower = problems.lower_bound(np.reshape(result.dual, problems.sign.shape))
+        return upper, float(np.max(1 - lower / upper))
+
+    upper, gap = bracket(solve(**arguments, rtol=3e-6))
+    if not gap <= 1e-5:
+        with jax.enable_x64():
+            wide = arguments | {"x": problems.x.astype(float)}
+            upper, gap = bracket(solve(**wide, rtol=1e-7))
+    if not gap <= 1e-5:
+        raise RuntimeError(f"the optimum is known only to {gap:.1e}, too loosely to score against")
+    return upper, gap
