@@ -17,3 +17,10 @@ pytest.register_assert_rewrite("helpers")
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(params=[False, True], ids=["float32", "x64"])
+def rtol(request):
+    """Run a test in each precision, and give it the solvers' default tolerance there."""
+    with jax.enable_x64(request.param):
+        yield 1e-8 if request.param else 1e-4

@@ -2,10 +2,13 @@
 
 import contextlib
 
+import clarabel
 import jax
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from scipy import sparse
+from scipy.optimize import linprog
 from scipy.special import expit
 
 EPS = float(np.finfo(np.float32).eps)
@@ -188,3 +191,96 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+#: Small problems are padded to this shape, because each new shape takes seconds to compile.
+ROWS, COLUMNS = 1000, 30
+
+
+def working(a):
+    """Return `a` rounded to the precision that JAX now works in."""
+    return np.asarray(a, np.float64 if jax.config.jax_enable_x64 else np.float32)
+
+
+def table(x):
+    """Return x as the solver sees it, in float64. A flat list is one feature."""
+    return f64(working(x)).reshape(len(x), -1)
+
+
+def padded(x, y, shape=(ROWS, COLUMNS)):
+    """Return x, y and `where`, with columns of zeros and masked rows of NaN added."""
+    x, (rows, columns) = table(x), shape
+    n, d = x.shape
+    x = np.pad(
+        np.pad(x, [(0, 0), (0, columns - d)]), [(0, rows - n), (0, 0)], constant_values=np.nan
+    )
+    return (
+        working(x),
+        working(np.pad(f64(y), (0, rows - n), constant_values=9)),
+        np.arange(rows) < n,
+    )
+
+
+def pick(result, index):
+    """Return one problem of a batch."""
+    return jax.tree.map(lambda a: np.asarray(a)[index], result)
+
+
+@st.composite
+def small_problems(draw, kind):
+    """Draw x and y with both classes. x holds eighths, so low rank survives rounding."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    n = {"two rows": 2, "one positive": 1000}.get(kind) or draw(st.integers(3, 40))
+    d = 1 if kind == "one column" else draw(st.integers(2, 8))
+    x = np.round(8 * rng.normal(size=(n, d))) / 8
+    if kind == "repeated rows":
+        x = x[rng.integers(max(n // 3, 2), size=n)]
+    if kind == "low rank":
+        x = x[:, : d // 2] @ rng.integers(-2, 3, size=(d // 2, d))
+    score = x @ rng.normal(size=d) + draw(st.sampled_from([0, 1])) * rng.normal(size=n)
+    y = (score > np.median(score)) & (kind != "one positive")
+    order = np.argsort(score)
+    y[order[0]], y[order[-1]] = False, True
+    return x, y
+
+
+KINDS = ["plain", "repeated rows", "low rank", "one positive", "two rows", "one column"]
+
+
+def _quadratic_program(diagonal, linear, a, bound):
+    """Return the least ½ Σ diagonal·v² + linear·v with a v ≥ bound, by Clarabel."""
+    settings = clarabel.DefaultSettings()
+    settings.verbose, settings.max_threads = False, 1
+    settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = 1e-10
+    cones = [clarabel.NonnegativeConeT(len(bound))]
+    p, a = sparse.diags(diagonal, format="csc"), sparse.csc_matrix(-a)
+    solution = clarabel.DefaultSolver(p, linear, a, -bound, cones, settings).solve()
+    assert str(solution.status) == "Solved"
+    return solution.obj_val
+
+
+def _signed_rows(x, y, fit_intercept):
+    return signs(y)[:, None] * np.c_[f64(x), np.ones((len(x), int(fit_intercept)))]
+
+
+def hinge_optimum(x, y, C):
+    """Return the least objective of the hinge, with a slack variable for each row."""
+    (n, d), eye = x.shape, sparse.eye(len(x))
+    a = sparse.bmat([[sparse.csc_matrix(_signed_rows(x, y, True)), eye], [None, eye]])
+    diagonal, linear = np.r_[np.ones(d), np.zeros(n + 1)], np.r_[np.zeros(d + 1), np.full(n, C)]
+    return _quadratic_program(diagonal, linear, a, np.r_[np.ones(n), np.zeros(n)])
+
+
+def largest_margin(x, y, fit_intercept=True):
+    """Return the largest margin of separable data."""
+    a = _signed_rows(x, y, fit_intercept)
+    diagonal = f64(np.arange(a.shape[1]) < x.shape[1])
+    return (2 * _quadratic_program(diagonal, 0 * diagonal, a, np.ones(len(x)))) ** -0.5
+
+
+def highs_separates(x, y, fit_intercept=True):
+    """Return whether HiGHS finds a plane with every functional margin at least 1."""
+    a = _signed_rows(x, y, fit_intercept)
+    status = linprog(np.zeros(a.shape[1]), -a, -np.ones(len(x)), bounds=(None, None)).status
+    assert status in (0, 2)
+    return status == 0
