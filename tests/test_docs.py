@@ -29,7 +29,10 @@ DOCSTRINGS = [
 ]
 #: What each example must print.
 OUTPUT = {
-    "quickstart": r"(?s)SEPARATED.*accuracy 1\.000.*\n +0 +SEPARATED.*\n +8 +CONVERGED +-",
+    "quickstart": (
+        r"(?s)SEPARATED.*accuracy 1\.000.*largest margin is between 4\.[01]\d+e-05 and .* SEPARABLE"
+        r".*\n +0 +SEPARATED.*\n +8 +CONVERGED +-.*is NOT_SEPARABLE.*within \de-0[6-9]"
+    ),
     "minibatches": r"held-out accuracy 0\.9[5-9]",
     "joint_network": r"accuracy 1\.000, margin 0\.\d+",
 }
