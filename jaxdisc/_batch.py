@@ -1,6 +1,7 @@
 """Control flow that sees across the problems of a `vmap`, and loops over batches of problems."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,6 +61,11 @@ def when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     )
 
 
+def stripes(n: int) -> int:
+    """Return into how many equal runs to cut an axis, so that no run crosses between devices."""
+    return math.gcd(n, jax.device_count())
+
+
 def group_size(values: int) -> int:
     """Return how many problems to run at once, if each holds so many values."""
     budget = _CPU_VALUES if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
@@ -72,44 +78,109 @@ def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:
     return tuple(axis for axis in range(rank) if any(a.shape[axis] > 1 for a in arrays))
 
 
+def broadcast_map(run: Callable[..., Any], shape: tuple[int, ...]) -> Callable[..., Any]:
+    """Return `run` mapped over a whole batch. Operands lead with `shape`, or 1 if shared."""
+    if not shape:
+        return run
+
+    def mapped(*operands: Any) -> Any:
+        axes = jax.tree.map(lambda a: 0 if len(a) > 1 else None, operands)
+        operands = jax.tree.map(lambda a: a if len(a) > 1 else a[0], operands)
+        return jax.vmap(broadcast_map(run, shape[1:]), axes, axis_size=shape[0])(*operands)
+
+    return mapped
+
+
 def map_axes(
     run: Callable[[Any], Any],
     operands: Any,
     shape: tuple[int, ...],
     axes: Sequence[int],
     most: int,
-    order: Array | None = None,
+    later: Array | None = None,
 ) -> Any:
-    """Map `run` over some axes of a batch, at `most` problems at a time.
+    """Map `run` over some axes of a batch, at `most` problems at a time on each device.
 
     Each operand leads with the axes of `shape`, or with 1 where it is shared. `run` gets them
     without `axes`, and returns arrays that lead with the other axes. Work on operands that are
-    shared along all of `axes` is done once a group. Groups are filled in the given `order`.
+    shared along all of `axes` is done once a group. Problems flagged `later` go in the last groups.
     """
     if not axes:
         return run(operands)
     sizes, front = tuple(shape[axis] for axis in axes), range(len(axes))
-    count = math.prod(sizes)
-    operands = jax.tree.map(lambda a: jnp.moveaxis(a, axes, front), operands)
+    count, rank = math.prod(sizes), len(axes)
+    leaves, structure = jax.tree.flatten(operands)
+    leaves = [jnp.moveaxis(a, axes, front) for a in leaves]
+    varies = [count == 1 or math.prod(a.shape[:rank]) > 1 for a in leaves]
+    own = [
+        lax.collapse(jnp.broadcast_to(a, sizes + a.shape[rank:]), 0, rank)
+        for a in itertools.compress(leaves, varies)
+    ]
 
-    def run_at(problem: Array) -> Any:
-        index = jnp.unravel_index(problem, sizes)
+    @jax.vmap
+    def run_all(own: list[Array]) -> Any:
+        mine = iter(own)
+        pairs = zip(leaves, varies, strict=True)
+        return run(
+            jax.tree.unflatten(structure, [next(mine) if v else a[(0,) * rank] for a, v in pairs])
+        )
 
-        def own(a: Array) -> Array:
-            return a[tuple(i if size > 1 else 0 for i, size in zip(index, a.shape, strict=False))]
-
-        return run(jax.tree.map(own, operands))
-
-    groups = -(-count // most)
-    if groups == 1:
-        results = jax.vmap(run_at)(jnp.arange(count))
-    else:
-        # Groups are equal, so that one program serves all. The last problem fills the spare places.
-        problems = jnp.minimum(jnp.arange(groups * -(-count // groups)), count - 1)
-        problems = problems if order is None else order[problems]
-        results = lax.map(jax.vmap(run_at), problems.reshape(groups, -1))
-        places = slice(count) if order is None else jnp.argsort(order)
-        results = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[places], results)
+    results = _in_groups(run_all, own, most, later)
     return jax.tree.map(
         lambda a: jnp.moveaxis(a.reshape(sizes + a.shape[1:]), front, axes), results
     )
+
+
+def _in_groups(
+    run: Callable[[list[Array]], Any], arrays: list[Array], most: int, later: Array | None
+) -> Any:
+    # A group draws equally on each stripe, so problems that are sharded stay where they lie.
+    count = stripes(len(arrays[0]))
+    length = len(arrays[0]) // count
+    groups = -(-length // most)
+    if groups == 1:
+        return run(arrays)
+    lanes = -(-length // groups)
+
+    def take(a: Array, places: Array) -> Array:
+        return lax.collapse(jax.vmap(lambda a, i: a[i])(a, places), 0, 2)
+
+    places = order = jnp.broadcast_to(jnp.arange(length), (count, length))
+    if later is not None:
+        order = jnp.argsort(later.reshape(count, length), axis=1)
+        places = jnp.argsort(order, axis=1)
+    # Groups are equal, so that one program serves all. The last problem fills the spare lanes.
+    order = jnp.pad(order, ((0, 0), (0, groups * lanes - length)), mode="edge")
+    striped = [a.reshape(count, length, *a.shape[1:]) for a in arrays]
+    results = lax.map(
+        lambda group: run([take(a, group) for a in striped]),
+        jnp.moveaxis(order.reshape(count, groups, lanes), 1, 0),
+    )
+
+    def restored(a: Array) -> Array:
+        a = lax.collapse(jnp.moveaxis(a.reshape(groups, count, lanes, *a.shape[2:]), 1, 0), 1, 3)
+        return lax.collapse(a[:, :length], 0, 2) if later is None else take(a, places)
+
+    return jax.tree.map(restored, results)
+
+
+def grouped(
+    run: Callable[[Any, Any], Any], most: int, batches: bool = False
+) -> Callable[[Any, Any], Any]:
+    """Return `run(data, problems)`, which a `vmap` takes at `most` lanes at a time.
+
+    If `run` takes `batches` of problems, a `vmap` that shares the data becomes one more leading
+    axis of them, so that it shares whatever a batch would. No derivative may reach the result.
+    """
+    mapped = custom_vmap(run)
+
+    @mapped.def_vmap
+    def rule(size: int, batched: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
+        leading = jax.tree.map(lambda a, own: a if own else a[None], operands, tuple(batched))
+        if batches and not any(jax.tree.leaves(batched[0])):
+            results = mapped(operands[0], leading[1])
+        else:
+            results = map_axes(lambda pair: run(*pair), leading, (size,), (0,), most)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return mapped

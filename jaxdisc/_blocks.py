@@ -1,7 +1,6 @@
 """Go through the rows of x in blocks, so that no `[planes, n]` array is ever held."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdisc._batch import if_mapped
+from jaxdisc._batch import if_mapped, stripes
 
 # A CPU wants a block to stay in cache. An accelerator wants few, large kernels.
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**25
+# A sweep holds several arrays like its block, for each of several problems.
+_CPU_SWEEP = 2**17
 # The size of an outer `vmap` is unknown while tracing, so blocks leave room for this many planes.
 _MAPPED_PLANES = 4096
 # Below this many rows a matrix product no longer runs at full speed.
@@ -21,17 +22,7 @@ _FEWEST_ROWS = 64
 Step = Callable[..., Any]
 
 
-def stripes(n: int) -> int:
-    """Return how many equal runs of rows a block draws from: one for each possible shard."""
-    return math.gcd(n, jax.device_count())
-
-
-def fold_rows(step: Step, start: Any, x: Array, per_row: Any, **how: Any) -> Any:
-    """Like `scan_rows`, for a step that returns the total alone."""
-    return scan_rows(lambda *block: (step(*block), None), start, x, per_row, **how)[0]
-
-
-def scan_rows(
+def fold_rows(
     step: Step,
     start: Any,
     x: Array,
@@ -40,14 +31,12 @@ def scan_rows(
     operands: Any = (),
     planes: int = 1,
     copies: bool = True,
-    fewest: int = _FEWEST_ROWS,
     numbered: bool = False,
-) -> tuple[Any, Any]:
-    """Run `total, out[block] = step(total, x[block], per_row[..., block])`, and return both.
+) -> Any:
+    """Return `total` after `total = step(total, x[block], per_row[..., block])` for all blocks.
 
     Args:
-        step: Folds in one block, and returns `[rows]` arrays or None beside the total.
-            Blocks come in no particular order.
+        step: Folds in one block. Blocks come in no particular order.
         start: The first total. The first step may broadcast it.
         x: `[n, d]`.
         per_row: A pytree of `[..., n]` arrays.
@@ -55,18 +44,58 @@ def scan_rows(
         planes: How many values `step` computes for each row.
         copies: Whether `step` builds an array like `x`. If not, one plane takes all rows at once,
             because cutting a block out of `x` would cost as much as the product.
-        fewest: The least number of rows worth a step.
         numbered: Whether `step` takes the rows' indices as a last argument.
     """
     n, d = x.shape
     values = _CPU_VALUES if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
-    alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
-    mapped = min(alone, max(values // (planes * _MAPPED_PLANES), fewest))
+    alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), _FEWEST_ROWS))
+    mapped = min(alone, max(values // (planes * _MAPPED_PLANES), _FEWEST_ROWS))
     indexed = step if numbered else lambda total, x, per_row, _: step(total, x, per_row)
     fold = functools.partial(_fold, indexed, start, x, per_row)
     if mapped == alone:
         return fold(alone)
     return if_mapped((operands, x, per_row), lambda: fold(mapped), lambda: fold(alone))
+
+
+def sweep_rows(
+    step: Step, start: Any, x: Array, weight: Array, *, fewest: int = _FEWEST_ROWS
+) -> tuple[Any, Any]:
+    """Run `total, out[block] = step(total, x[block], weight[block])`, and return both.
+
+    This is `fold_rows` for one problem and no derivatives, and it compiles `step` once: the last
+    block overlaps the one before it. So `step` must ignore rows of weight 0, and keep the shape of
+    `start`. Its second result is None or holds `[rows]` arrays.
+    """
+    (n, d), count = x.shape, stripes(len(x))
+    values = _CPU_SWEEP if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
+    length = n // count
+    blocks = -(-length // max(values // d, fewest))
+    if blocks == 1:
+        return step(start, x, weight)
+    depth = -(-length // blocks)
+    blocks = -(-length // depth)
+    x, weight = x.reshape(count, length, d), weight.reshape(count, length)
+
+    def body(total: Any, block: Array) -> Any:
+        first = jnp.minimum(block * depth, length - depth)
+        rows, weights = (lax.dynamic_slice_in_dim(a, first, depth, 1) for a in (x, weight))
+        unseen = (first + jnp.arange(depth) >= block * depth)[None]
+        weights = jnp.where(unseen, weights, jnp.zeros_like(weights))
+        return step(total, rows.reshape(-1, d), weights.ravel())
+
+    def joined(out: Array) -> Array:
+        out = jnp.moveaxis(out.reshape(blocks, count, depth), 1, 0).reshape(count, -1)
+        last = (blocks - 1) * depth
+        return jnp.concatenate([out[:, :last], out[:, last - length :]], axis=1).ravel()
+
+    total, out = lax.scan(body, start, jnp.arange(blocks))
+    return total, jax.tree.map(joined, out)
+
+
+def sum_rows(term: Callable[[Array, Array], Array], x: Array, weight: Array, **how: Any) -> Array:
+    """Return the sum of `term(x[block], weight[block])`, to which rows of weight 0 add nothing."""
+    zero = jnp.zeros_like(jax.eval_shape(term, x, weight))
+    return sweep_rows(lambda total, *block: (total + term(*block), None), zero, x, weight, **how)[0]
 
 
 def _fold(step: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
@@ -101,15 +130,10 @@ def _fold(step: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
     def body(total: Any, block: tuple[Array, list[Array]]) -> Any:
         first, sources = block
         cut = [lax.dynamic_slice_in_dim(lax.stop_gradient(a), first, depth, k) for a, k in striped]
-        return apply(total, list(map(_read, cut, sources)), first)
+        return apply(total, list(map(_read, cut, sources)), first), None
 
-    def joined(first: Array, rest: Array) -> Array:
-        rest = jnp.moveaxis(rest.reshape(blocks, count, depth), 1, 0).reshape(count, -1)
-        return jnp.concatenate([first.reshape(count, head), rest], axis=1).ravel()
-
-    total, first = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in striped], 0)
-    total, rest = lax.scan(body, total, (head + depth * jnp.arange(blocks), stacked))
-    return total, jax.tree.map(joined, first, rest)
+    total = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in striped], 0)
+    return lax.scan(body, total, (head + depth * jnp.arange(blocks), stacked))[0]
 
 
 @jax.custom_jvp

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._blocks import fold_rows
-from jaxdisc._exact import exact_sums, pinned
+from jaxdisc._blocks import sum_rows
+from jaxdisc._exact import exact_sums
 from jaxdisc._inputs import Rows
-from jaxdisc._numerics import epsilon, least, matmul, norm, positive_or_one, select
+from jaxdisc._numerics import epsilon, least, matmul, norm, pinned, positive_or_one, select
 from jaxdisc._plane import Hyperplane
 from jaxdisc._products import row_sum
 from jaxdisc._reduce import sure_margin
@@ -78,10 +78,7 @@ def examine(classes: Classes, plane: Hyperplane, alpha: Array) -> tuple[Primal, 
     separates = sure_margin(plane, x, Rows(sign, None, kept)) > 0
 
     # Measured from the witness's own mean, neither a unit nor an unweighted outlier can help.
-    def step(total: Array, x: Array, witness: Array) -> Array:
-        return total + matmul(witness, jnp.abs(x - centre[None]))
-
-    spread = fold_rows(step, 0, x, witness, operands=centre)
+    spread = sum_rows(lambda x, witness: matmul(witness, jnp.abs(x - centre[None])), x, witness)
     both = jnp.any(kept & (sign > 0)) & jnp.any(kept & (sign < 0)) | (not fit_intercept)
     overlaps = both & jnp.all(
         (jnp.abs(sums.rows) <= _AGREEMENT * eps * spread) & jnp.isfinite(spread)

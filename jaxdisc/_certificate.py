@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._exact import Sums, exact_sums, pinned
+from jaxdisc._exact import Sums, exact_sums
 from jaxdisc._numerics import epsilon, positive_or_one
 from jaxdisc._plane import Hyperplane
 from jaxdisc._products import row_sum
@@ -54,12 +54,11 @@ def certify(
     centre: Array,
     fit_intercept: bool,
 ) -> tuple[Certificate, Sums]:
-    """Return the certificate, and the sums that it rests on."""
+    """Return the certificate, and the sums that it rests on. `plane.w` and α are `pinned`."""
     # With v = Σαyx over centred rows and f̄ the score at their mean, P − D is
     #   Σ c (φ(m) + u m − ψ(u)) + ½‖w − v‖² − f̄ Σαy,   u = α / c,
     # whose first two parts are sums of terms ≥ 0, so that nothing large cancels.
     assert loss.conjugate is not None
-    plane, alpha = pinned((plane, alpha))
     sums = exact_sums(plane, x, sign * alpha, centre)
     kept = cost > 0
     m, u = jnp.where(kept, sign * sums.scores, 1), alpha / positive_or_one(cost)

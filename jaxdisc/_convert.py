@@ -14,6 +14,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_hidden(value: Any) -> bool:
+    """Return whether `value` is traced, or held in part by other processes."""
+    return is_traced(value) or (isinstance(value, jax.Array) and not value.is_fully_addressable)
+
+
 def as_numbers(name: str, value: ArrayLike) -> Any:
     """Return `value` as a JAX or NumPy array of real numbers, with no digits lost."""
     if value is None:

@@ -26,10 +26,19 @@ from jaxdisc._inputs import (
     batch_shape,
     float_plane,
 )
-from jaxdisc._numerics import float_dtype, matmul, norm, poison, positive_or_one
+from jaxdisc._mesh import joined, leading, on_mesh
+from jaxdisc._numerics import float_dtype, matmul, norm, opaque, poison, positive_or_one
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._problem import as_data, finite_rows, input_status, kept_weights, report, shares
+from jaxdisc._problem import (
+    as_data,
+    finite_rows,
+    input_status,
+    kept_weights,
+    refuse_large_square,
+    report,
+    shares,
+)
 from jaxdisc._progress import require_tqdm
 from jaxdisc._reduce import least_distance
 from jaxdisc._search import as_optimizer, held
@@ -137,6 +146,8 @@ def fit(
         bool(progress),
     )
     x, rows = as_data(x, y, sample_weight, where)
+    if settings.whiten:
+        refuse_large_square(x)
     C = None if C is None else as_parameter("C", C)
     if init is not None:
         init = as_plane(init, "init")
@@ -165,20 +176,20 @@ def _advice(settings: Settings, has_target: bool) -> str:
     return " ".join([*hints, "separability proves whether a plane separates."])
 
 
-@jax.custom_jvp
-def _opaque(tree: Any) -> Any:
-    return tree
+_opaque = functools.partial(
+    opaque,
+    "fit can't be differentiated; use solve for derivatives of the optimum, or search in a scan "
+    "for derivatives of the steps, or pass fit's arguments through stop_gradient",
+)
 
 
-@_opaque.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "fit can't be differentiated; use solve for derivatives of the optimum, or search in a "
-        "scan for derivatives of the steps, or pass fit's arguments through stop_gradient"
-    )
+def _layout(_: Settings, x: Array, operands: _Operands, *limits: Any) -> Any:
+    rows, C, init = operands
+    return joined(leading(rows, None if init is None else init.w, scalars=C))
 
 
 @functools.partial(jax.jit, static_argnames="settings")
+@on_mesh(_layout)
 def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: Array) -> Fit:
     x, (rows, C, init), target, rtol = _opaque((x, operands, target, rtol))
     dtype, (n, d) = float_dtype(x), x.shape
@@ -199,7 +210,13 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
     outer = varying_axes((rows.weight, rows.where, init if spans_init else None), rank)
     inner = tuple(size for axis, size in enumerate(shape) if axis not in outer)
     k = min(n, d) * settings.whiten
-    per_problem = 16 * n + 32 * d + 4 * k * (k + 128) + 4 * settings.max_steps * settings.history
+    per_problem = (
+        16 * n
+        + 32 * d
+        + 12 * k * k
+        + 2**17 * settings.whiten
+        + 4 * settings.max_steps * settings.history
+    )
     per_space = 3 * n * d * settings.whiten + math.prod(inner) * per_problem
 
     def with_same_rows(operands: _Operands) -> Fit:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._blocks import fold_rows
+from jaxdisc._blocks import sum_rows, sweep_rows
 from jaxdisc._linalg import principal_axes, row_span, triangle
 from jaxdisc._numerics import dot_rounding, matmul, positive_or_one, power_of_two
 from jaxdisc._plane import Hyperplane
@@ -66,12 +66,15 @@ class Frame(NamedTuple):
         return jnp.full(self.z.shape[1], 1 / self.unit[0])
 
 
-def sample_centre(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> tuple[Array, Array]:
+def sample_centre(
+    x: Array, kept: Array | None, centred: bool, dtype: jnp.dtype
+) -> tuple[Array, Array]:
     """Return a central value of each feature, and the few rows that it was taken from.
 
     A mean would follow an outlier, and round the other rows away.
     """
-    sample = jnp.where(jnp.any(kept), x[spread_rows(kept)].astype(dtype), 0)
+    sample = x[spread_rows(len(x), kept)].astype(dtype)
+    sample = jnp.where(jnp.isfinite(sample), sample, 0)
     return rough_median(sample) if centred else jnp.zeros(x.shape[1], dtype), sample
 
 
@@ -79,10 +82,10 @@ def describe_columns(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> 
     """Describe the kept rows."""
     centre, sample = sample_centre(x, kept, centred, dtype)
 
-    def step(peak: Array, x: Array, kept: Array) -> Array:
-        return jnp.maximum(peak, jnp.max(jnp.abs(_centred(x, kept, centre)), axis=0))
+    def step(peak: Array, x: Array, kept: Array) -> tuple[Array, None]:
+        return jnp.maximum(peak, jnp.max(jnp.abs(_centred(x, kept, centre)), axis=0)), None
 
-    peak = fold_rows(step, 0, x, kept, operands=centre)
+    peak = sweep_rows(step, jnp.zeros_like(centre), x, kept)[0]
     usual = rough_median(jnp.abs(sample - centre[None]))
     return Columns(centre, jnp.where(usual > 0, jnp.maximum(usual, peak / _LARGEST), peak), peak)
 
@@ -93,7 +96,7 @@ def _centred(x: Array, kept: Array, centre: Array) -> Array:
 
 def _trust(z: Array, kept: Array, usual: Array) -> Array:
     reach = jnp.max(jnp.abs(z) / positive_or_one(usual)[None], axis=1)
-    limit = _OUTLIER * positive_or_one(rough_median(reach[spread_rows(kept)]))
+    limit = _OUTLIER * positive_or_one(rough_median(reach[spread_rows(len(z), kept)]))
     return jnp.where(kept, jnp.square(limit / jnp.maximum(reach, limit)), 0)
 
 
@@ -139,11 +142,7 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
     z, centre, unit, _, trust, _ = scaled_frame(x, kept, centred, dtype)
     share = trust / positive_or_one(jnp.sum(trust))
     mean = matmul(share, z) if centred else jnp.zeros_like(centre)
-
-    def step(total: Array, z: Array, share: Array) -> Array:
-        return total + matmul(share, jnp.square(z - mean[None]))
-
-    spread = jnp.sqrt(fold_rows(step, 0, z, share, operands=mean))
+    spread = jnp.sqrt(sum_rows(lambda z, share: matmul(share, (z - mean[None]) ** 2), z, share))
     noise = dot_rounding(z, d) * (_ROUNDINGS * spread + jnp.abs(centre / unit))
     live = (spread > noise).astype(dtype)
     noise = jnp.where(spread > noise, noise, 1)

@@ -4,6 +4,7 @@
 """
 
 import functools
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.lax import PrecisionLike
 
 from jaxdisc._convert import as_array
 from jaxdisc._inputs import as_count, as_parameter, as_plane, as_points, as_scalar, float_plane
+from jaxdisc._mesh import Function, joined, leading, on_mesh
 from jaxdisc._numerics import (
     HIGHEST,
     float_dtype,
@@ -24,7 +26,16 @@ from jaxdisc._numerics import (
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._products import products
 
-compiled = functools.partial(jax.jit, static_argnames="precision")
+
+def _pairwise(function: Function) -> Function:
+    """Compile a function of a plane and x, whose result leads with `[*P, *N]`."""
+    sharded = on_mesh(lambda plane, x, *_: joined(leading(plane.w), leading(x)))(function)
+    return cast(Function, jax.jit(sharded, static_argnames="precision"))
+
+
+def _planewise(function: Function) -> Function:
+    """Compile a function of a plane alone."""
+    return cast(Function, jax.jit(on_mesh(lambda plane: joined(leading(plane.w)))(function)))
 
 
 def scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
@@ -58,7 +69,7 @@ def decision(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHE
     return _decision(*_arguments(plane, x), precision)
 
 
-@compiled
+@_pairwise
 def _decision(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
     return scores(float_plane(plane, x), x, precision)
 
@@ -75,7 +86,7 @@ def side(
     return _side(*_arguments(plane, x), atol, precision)
 
 
-@compiled
+@_pairwise
 def _side(plane: Hyperplane, x: Array, atol: Array, precision: PrecisionLike) -> Array:
     plane, length = rescaled(float_plane(plane, x))
     f = scores(plane, x, precision)
@@ -92,7 +103,7 @@ def predict(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHES
     return _predict(*_arguments(plane, x), precision)
 
 
-@compiled
+@_pairwise
 def _predict(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
     return scores(rescaled(float_plane(plane, x))[0], x, precision) > 0
 
@@ -106,7 +117,7 @@ def signed_distance(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike 
     return signed_distances(*_arguments(plane, x), precision)
 
 
-@compiled
+@_pairwise
 def signed_distances(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
     """Return `signed_distance` of checked arguments."""
     plane, length = rescaled(float_plane(plane, x))
@@ -123,7 +134,7 @@ def distance(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHE
     return _distance(*_arguments(plane, x), precision)
 
 
-@compiled
+@_pairwise
 def _distance(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
     return jnp.abs(signed_distances(plane, x, precision))
 
@@ -147,7 +158,7 @@ def project(
     return _project(plane, x, offset, precision)
 
 
-@compiled
+@_pairwise
 def _project(plane: Hyperplane, x: Array, offset: Array, precision: PrecisionLike) -> Array:
     height, normal, b, x = _heights(plane, x, precision)
     offset = lax.broadcast_to_rank(offset.astype(x.dtype)[..., None], x.ndim)
@@ -166,7 +177,7 @@ def reflect(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHES
     return _reflect(*_arguments(plane, x), precision)
 
 
-@compiled
+@_pairwise
 def _reflect(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
     height, normal, _, x = _heights(plane, x, precision)
     return x - 2 * height * normal
@@ -190,7 +201,7 @@ def normalize(plane: PlaneLike) -> Hyperplane:
     return _normalize(as_plane(plane))
 
 
-@jax.jit
+@_planewise
 def _normalize(plane: Hyperplane) -> Hyperplane:
     (w, b), length = rescaled(float_plane(plane))
     return Hyperplane(w / length[..., None], b / length)
@@ -205,7 +216,7 @@ def closest_to_origin(plane: PlaneLike) -> Array:
     return _closest_to_origin(as_plane(plane))
 
 
-@jax.jit
+@_planewise
 def _closest_to_origin(plane: Hyperplane) -> Array:
     w, b = _normalize(plane)
     return -b[..., None] * w
@@ -220,7 +231,7 @@ def basis(plane: PlaneLike) -> Array:
     return _basis(as_plane(plane))
 
 
-@jax.jit
+@_planewise
 def _basis(plane: Hyperplane) -> Array:
     # The reflection that swaps the normal with ∓e₀ takes the other axes into the plane.
     # The sign keeps the divisor at 1 or more.
@@ -257,7 +268,7 @@ def to_augmented(plane: PlaneLike) -> Array:
     return _to_augmented(as_plane(plane))
 
 
-@jax.jit
+@_planewise
 def _to_augmented(plane: Hyperplane) -> Array:
     w, b = float_plane(plane)
     return jnp.concatenate([w, b[..., None]], axis=-1)

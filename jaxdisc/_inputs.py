@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdisc._convert import as_array, as_numbers, is_traced
+from jaxdisc._convert import as_array, as_numbers, is_hidden, is_traced
 from jaxdisc._numerics import float_dtype
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._status import ADVICE, Status, first_true, name_problem
+from jaxdisc._status import ADVICE, Status, first_true, name_problem, on_host
 
 
 class Rows(NamedTuple):
@@ -186,21 +186,19 @@ def float_plane(plane: Hyperplane, x: Array | None = None) -> Hyperplane:
     )
 
 
-def row_faults(rows: Rows) -> Array:
-    """Return `[..., 3]` flags, which may be or-ed across blocks of rows.
-
-    They say that some kept row has a label outside {0, 1}, a label outside {-1, 1}, a bad weight.
-    """
+def row_flags(rows: Rows) -> list[Array]:
+    """Flag rows with a label outside {0, 1}, with one outside {-1, 1}, and with a bad weight."""
     y = rows.y.astype(float_dtype(rows.y))
-    weight = jnp.ones_like(y) if rows.weight is None else rows.weight.astype(float_dtype())
-    flags = [(y != 1) & (y != 0), (y != 1) & (y != -1), ~jnp.isfinite(weight) | (weight < 0)]
-    kept = True if rows.kept is None else rows.kept
-    return jnp.stack(jnp.broadcast_arrays(*(jnp.any(f & kept, axis=-1) for f in flags)), axis=-1)
+    flags = [(y != 1) & (y != 0), (y != 1) & (y != -1)]
+    if rows.weight is None:
+        return flags
+    weight = rows.weight.astype(float_dtype())
+    return [*flags, ~jnp.isfinite(weight) | (weight < 0)]
 
 
 def fault_status(faults: Array) -> Array:
-    """Return the status for `row_faults`, which is 0 for good rows."""
-    status = jnp.where(faults[..., 2], int(Status.BAD_WEIGHTS), jnp.int32(0))
+    """Return the status given which `row_flags` some kept row has. It is 0 for good rows."""
+    status = jnp.where(jnp.any(faults[..., 2:], axis=-1), int(Status.BAD_WEIGHTS), jnp.int32(0))
     return jnp.where(faults[..., 0] & faults[..., 1], int(Status.BAD_LABELS), status)
 
 
@@ -208,7 +206,7 @@ def refuse_bad_input(status: Array, rows: Rows, x: Array | None = None) -> None:
     """Raise a `ValueError` for the first problem with bad input, unless the call is traced."""
     if is_traced(status):
         return
-    codes = np.asarray(status)
+    codes = on_host(status)
     bad = codes >= Status.BAD_LABELS
     if not bad.any():
         return
@@ -216,7 +214,7 @@ def refuse_bad_input(status: Array, rows: Rows, x: Array | None = None) -> None:
     cause = Status(codes[index])
     message = ADVICE[cause]
     # Under `grad` the status is known though the arrays are not.
-    if not any(map(is_traced, (*rows, x))):
+    if not any(map(is_hidden, (*rows, x))):
         own = jax.tree.map(lambda a: np.broadcast_to(a, bad.shape + a.shape[-1:])[index], rows)
         message = _evidence(cause, own, x) + message
     if cause == Status.BAD_LABELS:

@@ -10,11 +10,14 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 
-from jaxdisc._blocks import fold_rows, stripes
-from jaxdisc._numerics import epsilon, matmul, positive_or_one, power_of_two
+from jaxdisc._batch import stripes
+from jaxdisc._blocks import sum_rows, sweep_rows
+from jaxdisc._numerics import epsilon, matmul, pinned, positive_or_one, power_of_two
 
-# A block of rows is factored with the triangle so far, so short blocks would mostly redo that.
+# Each block of rows updates a square, so short blocks would do little else.
 _ROWS_PER_COLUMN = 8
+# A singular value under this many eps of the largest is rounding.
+_RANK_ROUNDINGS = 32
 
 
 def _in_turn(factor: Callable[[Array], Any]) -> Callable[[Array], Any]:
@@ -40,23 +43,23 @@ principal_axes = _in_turn(lambda a: tuple(jnp.linalg.svd(a)[1:]))
 def gram(z: Array, weight: Array, mean: Array) -> Array:
     """Return `Σ weightᵢ (zᵢ − mean)(zᵢ − mean)ᵀ`."""
 
-    def step(total: Array, z: Array, weight: Array) -> Array:
+    def term(z: Array, weight: Array) -> Array:
         a = jnp.sqrt(weight)[:, None] * (z - mean[None])
-        return total + matmul(a.T, a)
+        return matmul(a.T, a)
 
-    return fold_rows(step, 0, z, weight, operands=mean)
+    return sum_rows(term, z, weight, fewest=_ROWS_PER_COLUMN * z.shape[1])
 
 
 def triangle(z: Array, weight: Array, mean: Array) -> Array:
     """Return a square `R` with `RᵀR = gram(z, weight, mean)`, without squaring the condition."""
     count, k = stripes(len(z)), z.shape[1]
 
-    def step(r: Array, z: Array, weight: Array) -> Array:
+    def step(r: Array, z: Array, weight: Array) -> tuple[Array, None]:
         a = jnp.sqrt(weight)[:, None] * (z - mean[None])
-        return _qr_triangle(jnp.concatenate([r, a.reshape(count, -1, k)], axis=1))
+        return _qr_triangle(jnp.concatenate([r, a.reshape(count, -1, k)], axis=1)), None
 
     start = jnp.zeros((count, k, k), z.dtype)
-    r = fold_rows(step, start, z, weight, operands=mean, fewest=_ROWS_PER_COLUMN * k)
+    r = sweep_rows(step, start, z, weight, fewest=_ROWS_PER_COLUMN * k)[0]
     return r[0] if count == 1 else _qr_triangle(r.reshape(-1, k))
 
 
@@ -82,6 +85,23 @@ def inverse_root(matrix: Array) -> Array:
     return scale[:, None] * solve_triangular(lower, eye, lower=True).T
 
 
+def null_space_and_root(z: Array, weight: Array, scale_columns: bool) -> tuple[Array, Array]:
+    """Return two squares for `gram(z, weight, 0)`, whose other columns are 0.
+
+    The first has orthonormal columns that span its null space. The second times its transpose
+    inverts it elsewhere. With `scale_columns`, the rank is judged in each column's own unit.
+    """
+    r = triangle(z, weight, jnp.zeros_like(z[0]))
+    size = jnp.max(jnp.abs(r), axis=0)
+    unit = power_of_two(size if scale_columns else jnp.full_like(size, jnp.max(size)))
+    spread, axes = principal_axes(r / unit[None])
+    real = (spread > _RANK_ROUNDINGS * epsilon(r) * spread[0])[::-1]
+    axes = (axes / unit[None])[::-1].T
+    order = jnp.argsort(unit)
+    null = _qr(axes[order])[0][jnp.argsort(order)]
+    return jnp.where(real[None], 0, null), jnp.where(real[None], axes / spread[None, ::-1], 0)
+
+
 def row_span(a: Array, shrink: Array) -> tuple[Array, Array]:
     """Return `z: [n, n]` and orthonormal `span: [d, n]` with `a = z spanᵀ`, for `d ≥ n`.
 
@@ -90,7 +110,7 @@ def row_span(a: Array, shrink: Array) -> tuple[Array, Array]:
     triangle, gives the second without a pivoted QR, which accelerators lack. Rows are
     multiplied by `shrink` meanwhile, so that the turn doesn't smear an outlier over the others.
     """
-    shrink = power_of_two(shrink)[:, None]
+    shrink = pinned(power_of_two(shrink))[:, None]
     a = a * shrink
     order = jnp.argsort(-jnp.max(jnp.abs(a), axis=0))
     a = a[:, order]

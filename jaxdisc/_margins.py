@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxdisc._geometry import compiled, rescaled, scores, signed_distances
+from jaxdisc._geometry import rescaled, scores, signed_distances
 from jaxdisc._inputs import (
     Rows,
     as_labelled,
@@ -25,6 +25,7 @@ from jaxdisc._inputs import (
     float_plane,
     refuse_bad_input,
 )
+from jaxdisc._mesh import joined, leading, on_mesh
 from jaxdisc._numerics import HIGHEST, poison
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._reduce import aligned, fold_planes, least_distance, rows_status, weighted_sum
@@ -45,7 +46,13 @@ def evaluate(
     return value
 
 
+def _layout(measure: Any, _: Any, plane: Hyperplane, x: Array, rows: Rows, operands: Any) -> Any:
+    batch = leading(plane.w, rows, scalars=operands)
+    return joined(batch, leading(x) if measure in _PER_ROW else ()), joined(leading(rows))
+
+
 @functools.partial(jax.jit, static_argnames=("measure", "options"))
+@on_mesh(_layout)
 def _evaluate(
     measure: Callable[..., Array],
     options: tuple[tuple[str, Any], ...],
@@ -132,7 +139,8 @@ def clearance(
     return _clearance(plane, x, rows, precision)
 
 
-@compiled
+@functools.partial(jax.jit, static_argnames="precision")
+@on_mesh(lambda plane, x, rows, _: joined(leading(plane.w, rows)))
 def _clearance(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
     return least_distance(float_plane(plane, x), x, rows, precision)
 

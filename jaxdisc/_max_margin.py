@@ -2,18 +2,18 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdisc import losses
-from jaxdisc._batch import group_size, map_axes, varying_axes
-from jaxdisc._bounds import Classes, examine, tightest
-from jaxdisc._geometry import scores
+from jaxdisc._batch import broadcast_map, grouped
+from jaxdisc._implicit import Known, Optimum, attach
 from jaxdisc._inputs import Rows, as_count, batch_shape
-from jaxdisc._numerics import float_dtype, least, poison, positive_or_one, select
+from jaxdisc._mesh import joined, leading, on_mesh
+from jaxdisc._numerics import moving, opaque, poison
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._problem import (
     as_data,
@@ -23,8 +23,9 @@ from jaxdisc._problem import (
     refuse_large_square,
     report,
 )
-from jaxdisc._solvers import feasibility, newton, soft_margin
+from jaxdisc._solvers import newton, soft_margin
 from jaxdisc._solvers.feasibility import Finding
+from jaxdisc._solvers.hard_margin import Labels, bracket_all
 from jaxdisc._status import Status, Verdict, show_result
 
 
@@ -68,7 +69,8 @@ def max_margin(
 ) -> MarginBounds:
     """Find the plane of largest margin, with bounds that prove it, or prove that none separates.
 
-    Leading axes of `y` and `where` make a batch of problems that share `x`.
+    Leading axes of `y` and `where` make a batch of problems that share `x`. If the verdict is
+    `SEPARABLE`, the plane and `lower` are differentiable in `x`. Otherwise gradients are NaN.
 
     Args:
         x: `[n, d]` features.
@@ -121,61 +123,77 @@ def _arguments(x: ArrayLike, y: ArrayLike, where: ArrayLike) -> tuple[Array, Row
     return x, rows
 
 
+def _layout(x: Array, rows: Rows, *_: Any) -> Any:
+    batch = leading(rows)
+    return MarginBounds._make([joined(batch)] * 7)._replace(
+        witness=cast(Any, joined(batch, leading(x)))
+    )
+
+
 @functools.partial(jax.jit, static_argnames="fit_intercept")
+@on_mesh(_layout)
 def _bracket(
     x: Array, rows: Rows, rtol: Array | None, max_steps: Array, fit_intercept: bool
 ) -> MarginBounds:
     """Settle the verdict, and with an `rtol` go on to maximise the margin."""
-    dtype, shape, max_steps = float_dtype(x), batch_shape(rows), max_steps.astype(jnp.int32)
+    if rtol is None:
+        x = opaque(
+            "separability has no derivative, since any plane will do; use max_margin",
+            x,
+        )
+    shape = batch_shape(rows)
     rows = jax.tree.map(lambda a: lax.broadcast_to_rank(a, len(shape) + 1), rows)
     x, finite, used = cleaned(x, rows)
-    data = None if rtol is None else soft_margin.prepare(x, used, fit_intercept)
-
-    # Which separating plane is found depends on the frame, so folds don't share one.
-    outer = varying_axes(rows.where, len(shape))
-    inner = tuple(size for axis, size in enumerate(shape) if axis not in outer)
-    lanes = newton.lanes(*x.shape)
-
-    def with_same_rows(rows: Rows) -> MarginBounds:
-        kept = finite if rows.where is None else finite & rows.where[(0,) * len(inner)]
-        frame = feasibility.prepare(x, kept, fit_intercept)
-
-        def one(rows: Rows) -> MarginBounds:
-            status = input_status(rows, finite, None, fit_intercept and rtol is not None)
-            classes = Classes(x, rows.signs(dtype), kept, fit_intercept)
-            found = feasibility.decide(classes, frame, max_steps, status == 0)
-            closed = found.primal.separates
-            if data is not None and rtol is not None:
-                found = _maximise(classes, data, found, rtol.astype(dtype), max_steps)
-                upper, lower = found.dual.upper, found.primal.lower
-                closed = found.primal.separates & (lower >= (1 - rtol.astype(dtype)) * upper)
-            return _result(found, closed, status, max_steps)
-
-        return map_axes(one, rows, inner, range(len(inner)), lanes)
-
-    frames = min(lanes // math.prod(inner), group_size(3 * x.size))
-    return map_axes(with_same_rows, rows, shape, outer, max(frames, 1))
-
-
-def _maximise(
-    classes: Classes, data: soft_margin.Data, found: Finding, rtol: Array, max_steps: Array
-) -> Finding:
-    """Tighten the bounds of a problem whose plane separates."""
-    # The hard margin's multipliers sum to ‖w*‖² ≤ 1 / lower², so the hinge with that C has the
-    # same optimum. A relative gap in P = ‖w‖² / 2 is twice the gap in the margin.
-    wanted = (found.primal.lower > 0) & ~found.dual.overlaps
-    cost = jnp.where(classes.kept & wanted, found.primal.lower**-2, 0)
-    task = soft_margin.Task(
-        data, losses.hinge, classes.sign, cost, classes.fit_intercept, rtol, max_steps
+    data = None if rtol is None else soft_margin.prepare(lax.stop_gradient(x), used, fit_intercept)
+    rtol = None if rtol is None else rtol.astype(x.dtype)
+    needs_both = fit_intercept and rtol is not None
+    status = broadcast_map(lambda rows: input_status(rows, finite, None, needs_both), shape)(rows)
+    kept = lax.broadcast_to_rank(finite, len(shape) + 1)
+    labels = Labels(
+        rows.signs(x.dtype), kept if rows.where is None else kept & rows.where, status == 0
     )
-    start = soft_margin.zero_start(task)._replace(steps=found.steps)
-    best, steps, _, _ = soft_margin.minimise(
-        task, start, jnp.where(wanted, 0, jnp.int32(Status.STALLED))
+
+    def run(
+        common: tuple[Array, soft_margin.Data | None, Array | None, Array], labels: Labels
+    ) -> Finding:
+        return bracket_all(*common, labels, fit_intercept)
+
+    common = lax.stop_gradient((x, data, rtol, max_steps.astype(jnp.int32)))
+    lanes = max(newton.lanes(*x.shape) // math.prod(shape), 1)
+    found = grouped(run, lanes, batches=True)(common, labels)
+
+    def conclude(found: Finding, labels: Labels, status: Array) -> MarginBounds:
+        primal, dual, _ = found
+        closed = primal.separates & (
+            True if rtol is None else primal.lower >= (1 - rtol) * dual.upper
+        )
+        result = _result(found, closed, status, max_steps)
+        return result if data is None else _differentiable(result, x, data, labels, fit_intercept)
+
+    return broadcast_map(conclude, shape)(found, labels, status)
+
+
+def _differentiable(
+    result: MarginBounds, x: Array, data: soft_margin.Data, labels: Labels, fit_intercept: bool
+) -> MarginBounds:
+    """Give the result the derivatives of a hinge whose C no multiplier reaches."""
+    square = jnp.sum(result.plane.w**2)
+    mass = square / (2 if fit_intercept else 1)
+    optimum = Optimum(result.plane, result.witness * mass, square / 2)
+    bad, converged = (
+        result.verdict != int(Verdict.SEPARABLE),
+        result.status == int(Status.CONVERGED),
     )
-    lowest = positive_or_one(least(classes.sign * scores(best.plane, classes.x), classes.kept))
-    plane = Hyperplane(best.plane.w / lowest, best.plane.b / lowest)
-    return select(
-        wanted, Finding(*tightest(found[:2], examine(classes, plane, best.alpha)), steps), found
+    known = Known(optimum, labels.sign, labels.kept, result.steps, converged, bad)
+    cost = jnp.where(labels.kept, 4 * square, 0)
+    plane, alpha, objective = attach(losses.hinge, fit_intercept, x, cost, data, known)
+    # The margin is (2P)^-½, and the multipliers sum to 2P.
+    growth = objective / optimum.objective
+    return result._replace(
+        plane=plane,
+        lower=moving(result.lower, result.lower * lax.rsqrt(growth)),
+        upper=moving(result.upper, result.lower * lax.rsqrt(growth)),
+        witness=moving(result.witness, alpha / (mass * growth)),
     )
 
 
@@ -190,4 +208,7 @@ def _result(found: Finding, closed: Array, status: Array, max_steps: Array) -> M
     values = jax.tree.map(
         lambda a: poison(a, status != 0), (primal.plane, lower, dual.upper, dual.witness)
     )
-    return MarginBounds(*values, verdict, steps, jnp.where(status != 0, status, ending))
+    plane, lower, upper, witness = values
+    return MarginBounds(
+        plane, lower, upper, witness, verdict, steps, jnp.where(status != 0, status, ending)
+    )

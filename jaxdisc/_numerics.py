@@ -90,6 +90,41 @@ def ranked(values: Array, kept: Array | None) -> Array:
     return values if kept is None else jnp.where(kept, values, jnp.inf)
 
 
+def pinned(tree: Any) -> Any:
+    """Return the arrays as stored numbers, computed once.
+
+    The compiler may otherwise compute a value again for each use, with or without a fused
+    multiply-add, and a proof must be about the very numbers that it returns.
+    The compiler can't look through a loop, here one that runs only to spread a NaN.
+    """
+    broken = jnp.isnan(jax.tree.leaves(tree)[0].ravel()[0])
+
+    def spread(loop: tuple[Array, Any]) -> tuple[Array, Any]:
+        return ~loop[0], jax.tree.map(lambda a: a * jnp.nan, loop[1])
+
+    return lax.while_loop(lambda loop: loop[0], spread, (broken, tree))[1]
+
+
+@jax.custom_jvp
+def moving(value: Array, like: Array) -> Array:
+    """Return `value`, with the derivatives of `like`."""
+    return value
+
+
+moving.defjvp(lambda primals, tangents: (moving(*primals), tangents[1]))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def opaque(message: str, tree: Any) -> Any:
+    """Return `tree`. Differentiating through it raises a `TypeError` with the message."""
+    return tree
+
+
+@opaque.defjvp
+def _refuse_derivative(message: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(message)
+
+
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     """Choose between two pytrees by a scalar condition."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

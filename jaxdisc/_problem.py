@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxdisc._convert import as_numbers, is_traced
+from jaxdisc._convert import as_numbers, is_hidden, is_traced
 from jaxdisc._inputs import (
     Rows,
     as_rows,
@@ -16,10 +16,11 @@ from jaxdisc._inputs import (
     as_table,
     fault_status,
     refuse_bad_input,
-    row_faults,
+    row_flags,
 )
 from jaxdisc._numerics import float_dtype, positive_or_one, power_of_two
 from jaxdisc._plane import ArrayLike
+from jaxdisc._products import products
 from jaxdisc._status import ConvergenceWarning, Status, describe_failure
 
 # A column whose range spans fewer float32 steps than this has lost its spread.
@@ -36,7 +37,7 @@ def as_data(
     table = as_table(given)
     rows = as_rows(table, y, sample_weight, where)
     narrowed = float_dtype(table) == jnp.float32 and given.dtype != jnp.float32
-    if narrowed and given.dtype.itemsize >= 4 and not any(map(is_traced, (given, *rows[1:]))):
+    if narrowed and given.dtype.itemsize >= 4 and not any(map(is_hidden, (given, *rows[1:]))):
         _refuse_lost_spread(np.asarray(given), jax.device_get(rows._replace(y=None)))
     return table, rows
 
@@ -84,23 +85,28 @@ def finite_rows(x: Array) -> Array:
     """Return which rows hold neither NaN nor inf."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return jnp.ones(len(x), bool)
-    return jnp.all(jnp.isfinite(x), axis=1)
+    # A product reads x several times faster than a test of each entry. This one can't overflow.
+    return jnp.isfinite(products(jnp.full(x.shape[1], 2.0**-40, float_dtype(x)), x))
 
 
-def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array]:
+def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array | None]:
     """Return x as floats that no removed row can spoil, its finite rows, and the rows in use."""
     x = x.astype(float_dtype(x))
-    finite = finite_rows(x)
+    finite = finite_rows(lax.stop_gradient(x))
     if rows.kept is None:  # Then a row that is not finite makes every problem bad anyway.
-        return x, finite, finite
-    used = finite & jnp.any(rows.kept.reshape(-1, len(x)), axis=0)
-    return jnp.where(used[:, None], x, 0), finite, used
+        return x, finite, None
+
+    def anywhere(mask: Array | None) -> Array:
+        return finite if mask is None else finite & jnp.any(mask, axis=range(mask.ndim - 1))
+
+    # A row of weight 0 stays, since it has a derivative in that weight.
+    return jnp.where(anywhere(rows.where)[:, None], x, 0), finite, anywhere(rows.kept)
 
 
 def kept_weights(rows: Rows, finite: Array, dtype: jnp.dtype) -> Array:
     """Return each row's weight: 0 if it is removed, and 0 if it would spoil the arithmetic."""
     weight = jnp.ones(finite.shape, dtype) if rows.weight is None else rows.weight.astype(dtype)
-    usable = finite & jnp.isfinite(weight) & (weight > 0)
+    usable = finite & jnp.isfinite(weight) & (weight >= 0)
     return jnp.where(usable if rows.where is None else usable & rows.where, weight, 0)
 
 
@@ -115,16 +121,17 @@ def input_status(rows: Rows, finite: Array, C: Array | None, needs_both_classes:
     """Return the status of one problem's bad input, or 0 if it has none."""
     kept = jnp.ones_like(finite) if rows.kept is None else rows.kept
     positive = rows.signs(float_dtype(rows.y)) > 0
-    one_class = ~(jnp.any(kept & positive) & jnp.any(kept & ~positive))
+    flags = jnp.stack([positive, ~positive, ~finite, *row_flags(rows)]) & kept[None]
+    has_positive, has_negative, not_finite = (found := jnp.any(flags, axis=1))[:3]
+    status = fault_status(found[3:])
     faults = {
-        Status.NO_ROWS: ~jnp.any(kept),
-        Status.NOT_FINITE: jnp.any(kept & ~finite),
+        Status.NO_ROWS: ~(has_positive | has_negative),
+        Status.NOT_FINITE: not_finite,
         Status.BAD_C: False if C is None else ~((C > 0) & jnp.isfinite(C)),
-        Status.ONE_CLASS: one_class & needs_both_classes,
+        Status.ONE_CLASS: ~(has_positive & has_negative) & needs_both_classes,
     }
-    status = fault_status(row_faults(rows))
-    for cause, found in faults.items():
-        status = jnp.where((status == 0) & found, int(cause), status)
+    for cause, holds in faults.items():
+        status = jnp.where((status == 0) & holds, int(cause), status)
     return status
 
 

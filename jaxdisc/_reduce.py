@@ -12,7 +12,7 @@ from jax.lax import PrecisionLike
 
 from jaxdisc._blocks import Step, fold_rows
 from jaxdisc._geometry import rescaled, scores
-from jaxdisc._inputs import Rows, fault_status, row_faults
+from jaxdisc._inputs import Rows, fault_status, row_flags
 from jaxdisc._numerics import HIGHEST, dot_rounding, least, poison, ranked, same_rank
 from jaxdisc._plane import Hyperplane
 from jaxdisc._products import guarded_products
@@ -46,13 +46,14 @@ def _count(tree: Any) -> int:
 
 def rows_status(rows: Rows) -> Array:
     """Return `BAD_LABELS`, `BAD_WEIGHTS` or 0 for each problem."""
-    faults = fold_rows(
-        lambda faults, _, block: faults | row_faults(block),
-        False,
-        jnp.zeros((rows.y.shape[-1], 0)),
-        same_rank(rows),
-        planes=_count(rows),
-    )
+
+    def step(faults: Array, _: Array, rows: Rows) -> Array:
+        kept = True if rows.kept is None else rows.kept
+        found = [jnp.any(flags & kept, axis=-1) for flags in row_flags(rows)]
+        return faults | jnp.stack(jnp.broadcast_arrays(*found), axis=-1)
+
+    no_features = jnp.zeros((rows.y.shape[-1], 0))
+    faults = fold_rows(step, False, no_features, same_rank(rows), planes=_count(rows))
     return fault_status(faults)
 
 

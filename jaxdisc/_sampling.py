@@ -2,32 +2,32 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxdisc._blocks import stripes
+from jaxdisc._batch import stripes
 from jaxdisc._numerics import positive_or_one
 
 # A median of medians of three, three levels deep.
 _MEDIAN_ROWS = 27
+# Up to this many rows, comparing with each beats a binary search.
+_SHORT = 256
 # Multiples of this fill the unit interval evenly.
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def rows_at(mass: Array, positions: Array) -> Array:
-    """Return the row at which the running sum of `mass` first exceeds each position."""
-    running = jnp.cumsum(mass.reshape(stripes(len(mass)), -1), axis=1)
-    totals = running[:, -1]
-    within = positions[None] - (jnp.cumsum(totals) - totals)[:, None]
-    before = jax.vmap(lambda a, v: jnp.searchsorted(a, v, side="right"))(running, within)
-    return jnp.minimum(jnp.sum(before, axis=0), len(mass) - 1)
-
-
-def spread_rows(kept: Array) -> Array:
+def spread_rows(n: int, kept: Array | None) -> Array | np.ndarray:
     """Return the indices of a few kept rows, evenly spread, for `rough_median`."""
-    mass = kept.astype(jnp.int32)
-    whole, part = jnp.divmod(jnp.sum(mass), 2 * _MEDIAN_ROWS)
-    odd = 2 * jnp.arange(_MEDIAN_ROWS, dtype=whole.dtype) + 1
-    return rows_at(mass, (odd * whole + odd * part // (2 * _MEDIAN_ROWS)).astype(jnp.int32))
+    places = (np.arange(_MEDIAN_ROWS, dtype=np.float32) + 0.5) / _MEDIAN_ROWS
+    if kept is None:
+        return (places * n).astype(np.int32)
+    running = jnp.cumsum(kept.reshape(stripes(n), -1), axis=1, dtype=jnp.int32)
+    totals = running[:, -1]
+    ranks = (places * jnp.sum(totals).astype(jnp.float32)).astype(jnp.int32)
+    within = ranks[None] - (jnp.cumsum(totals, dtype=jnp.int32) - totals)[:, None]
+    how = "compare_all" if n <= _SHORT else "scan"
+    before = jax.vmap(lambda a, v: jnp.searchsorted(a, v, "right", method=how))(running, within)
+    return jnp.minimum(jnp.sum(before, axis=0), n - 1)
 
 
 def sample_rows(
@@ -35,8 +35,8 @@ def sample_rows(
 ) -> tuple[Array, Array]:
     """Return about `size` rows with new weights, whose weighted sums estimate those of all rows.
 
-    A row's chance follows its weight times its `reach`, and the heaviest rows are all taken, once. Each `draw`
-    gives other rows.
+    A row's chance follows its weight times its `reach`, and the heaviest rows are all taken,
+    once. Each `draw` gives other rows.
     """
     count = stripes(len(z))
     size = -(-size // count)

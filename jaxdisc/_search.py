@@ -10,6 +10,7 @@ import optax
 from jax import Array, lax
 
 from jaxdisc import losses
+from jaxdisc._batch import broadcast_map
 from jaxdisc._inputs import (
     Rows,
     as_labelled,
@@ -20,6 +21,7 @@ from jaxdisc._inputs import (
     float_plane,
     refuse_bad_input,
 )
+from jaxdisc._mesh import joined, leading, on_mesh
 from jaxdisc._numerics import poison, select
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
@@ -134,17 +136,16 @@ def search(
 
 
 @functools.partial(jax.jit, static_argnames=("optimizer", "fit_intercept"))
+@on_mesh(lambda plane, *_: joined(leading(plane.w)))
 def _init(
     plane: Hyperplane, optimizer: optax.GradientTransformation, fit_intercept: bool
 ) -> SearchState:
     plane = held(float_plane(plane), fit_intercept)
-    start = functools.partial(begin, optimizer)
-    for _ in plane.b.shape:
-        start = jax.vmap(start)
-    return start(plane)
+    return broadcast_map(functools.partial(begin, optimizer), plane.b.shape)(plane)
 
 
 @functools.partial(jax.jit, static_argnames=("optimizer", "loss", "geometric", "fit_intercept"))
+@on_mesh(lambda state, *_: joined(leading(state.plane.w)))
 def _step(
     state: SearchState,
     x: Array,
@@ -171,11 +172,5 @@ def _step(
         return moved, SearchInfo(value, poison(least_distance(state.plane, x, rows), bad)), status
 
     # Each plane has its own optimizer. One over all would couple them by clipping or line search.
-    def each(state: SearchState, rows: Rows) -> tuple[SearchState, SearchInfo, Array]:
-        if state.plane.b.ndim == 0:
-            return one(state, rows)
-        axes = jax.tree.map(lambda a: 0 if len(a) > 1 else None, rows)
-        rows = jax.tree.map(lambda a: a if len(a) > 1 else a[0], rows)
-        return jax.vmap(each, (0, axes))(state, rows)
-
-    return each(state, jax.tree.map(lambda a: lax.broadcast_to_rank(a, state.plane.w.ndim), rows))
+    rows = jax.tree.map(lambda a: lax.broadcast_to_rank(a, state.plane.w.ndim), rows)
+    return broadcast_map(one, state.plane.b.shape)(state, rows)

@@ -2,16 +2,18 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdisc import losses
-from jaxdisc._batch import group_size, map_axes, varying_axes
+from jaxdisc._batch import broadcast_map, grouped
+from jaxdisc._implicit import Known, Optimum, attach
 from jaxdisc._inputs import Rows, as_count, as_parameter, batch_shape
-from jaxdisc._numerics import float_dtype, poison
+from jaxdisc._mesh import joined, leading, on_mesh
+from jaxdisc._numerics import float_dtype, poison, trailing
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._problem import (
     as_data,
@@ -23,13 +25,9 @@ from jaxdisc._problem import (
     report,
 )
 from jaxdisc._solvers import newton, soft_margin
-from jaxdisc._solvers.soft_margin import Data, Start, Task
+from jaxdisc._solvers.batches import Problems, minimise_all
+from jaxdisc._solvers.soft_margin import Outcome, Task
 from jaxdisc._status import Status, show_result
-
-# From this many labelings on, they start together with the Hessian that they have in common.
-_SHARING = 8
-# They go in groups of this size, which is enough for matrix products at full speed.
-_SHARED_LANES = 128
 
 
 class Solution(NamedTuple):
@@ -70,6 +68,7 @@ def solve(
     """Minimise `P = ½‖w‖² + C Σ sᵢ loss(mᵢ)`, and prove how near the optimum the plane is.
 
     Leading axes of `y`, `sample_weight`, `where` and `C` make a batch of problems that share `x`.
+    The plane and the objective are differentiable in `x`, `C` and `sample_weight`.
 
     Args:
         x: `[n, d]` features, scaled or not.
@@ -102,7 +101,13 @@ def solve(
     return result
 
 
+def _layout(x: Array, rows: Rows, C: Array, *_: Any) -> Any:
+    batch = leading(rows, scalars=C)
+    return Solution._make([joined(batch)] * 6)._replace(dual=cast(Any, joined(batch, leading(x))))
+
+
 @functools.partial(jax.jit, static_argnames=("loss", "fit_intercept"))
+@on_mesh(_layout)
 def _solve(
     x: Array,
     rows: Rows,
@@ -116,61 +121,37 @@ def _solve(
     rows = jax.tree.map(lambda a: lax.broadcast_to_rank(a, len(shape) + 1), rows)
     C = lax.broadcast_to_rank(C.astype(dtype), len(shape))
     x, finite, used = cleaned(x, rows)
-    data = soft_margin.prepare(x, used, fit_intercept)
-    blank = Task(
-        data, loss, x[:, 0], x[:, 0], fit_intercept, rtol.astype(dtype), max_steps.astype(jnp.int32)
+    status = broadcast_map(lambda rows, C: input_status(rows, finite, C, fit_intercept), shape)(
+        rows, C
     )
+    weight = kept_weights(rows, lax.broadcast_to_rank(finite, len(shape) + 1), dtype)
+    problems = Problems(rows.signs(dtype), C[..., None] * weight, status)
 
-    outer = varying_axes((rows.weight, rows.where, C), len(shape))
-    inner = tuple(size for axis, size in enumerate(shape) if axis not in outer)
-    (n, k), count = data.z.shape, math.prod(inner)
-    lanes = newton.lanes(*x.shape)
+    data = soft_margin.prepare(lax.stop_gradient(x), used, fit_intercept)
+    limits = lax.stop_gradient(rtol.astype(dtype)), max_steps.astype(jnp.int32)
 
-    def with_same_costs(operands: tuple[Rows, Array]) -> Solution:
-        rows, C = jax.tree.map(lambda a: a[(0,) * len(inner)], operands)
-        task = blank._replace(cost=C * kept_weights(rows, finite, dtype))
-        labels = operands[0].y.reshape(count, n)
+    def run(common: tuple[soft_margin.Data, Array, Array], problems: Problems) -> Outcome:
+        data, rtol, max_steps = common
+        unset = data.x[:, 0]
+        return minimise_all(
+            Task(data, loss, unset, unset, fit_intercept, rtol, max_steps), problems
+        )
 
-        def pose(y: Array) -> tuple[Task, Array]:
-            own = rows._replace(y=y)
-            return task._replace(sign=own.signs(dtype)), input_status(own, finite, C, fit_intercept)
-
-        def finish(problem: tuple[Array, Start]) -> Solution:
-            return _finish(*pose(problem[0]), problem[1])
-
-        if not inner:
-            return finish((labels[0], soft_margin.zero_start(task)))
-        if count < _SHARING:
-            results = map_axes(
-                lambda y: finish((y, soft_margin.zero_start(task))), labels, (count,), (0,), lanes
-            )
-        else:
-            metric = soft_margin.first_metric(task)
-
-            def begin(y: Array) -> Start:
-                task, status = pose(y)
-                return soft_margin.head_start(
-                    task, metric, status == 0, round(2 * newton.hessian_cost(n, k))
-                )
-
-            together = min(_SHARED_LANES, group_size(16 * n))
-            starts = map_axes(begin, labels, (count,), (0,), together)
-            results = map_axes(
-                finish, (labels, starts), (count,), (0,), lanes, order=jnp.argsort(starts.done)
-            )
-        return jax.tree.map(lambda a: a.reshape(inner + a.shape[1:]), results)
-
-    return map_axes(with_same_costs, (rows, C), shape, outer, max(lanes // count, 1))
-
-
-def _finish(task: Task, status: Array, start: Start) -> Solution:
-    best, steps, ending, _ = soft_margin.minimise(task, start, status)
+    lanes = max(newton.lanes(*x.shape) // math.prod(shape), 1)
+    best, steps, ending, _ = grouped(run, lanes, batches=True)(
+        (data, *limits), lax.stop_gradient(problems)
+    )
     # α = 0 is feasible too, and proves that P ≥ 0.
-    useless = best.gap > best.objective
-    values = (
-        best.plane,
-        jnp.where(useless, 0, best.alpha),
-        best.objective,
-        jnp.minimum(best.gap, best.objective),
-    )
-    return Solution(*jax.tree.map(lambda a: poison(a, status != 0), values), steps, ending)
+    alpha = jnp.where((best.gap > best.objective)[..., None], 0, best.alpha)
+    y = rows.y.astype(dtype)
+    sound = lax.broadcast_to_rank(finite, y.ndim) & ((y == 0) | (jnp.abs(y) == 1))
+    sound = sound if rows.where is None else sound & rows.where
+    optimum, converged = Optimum(best.plane, alpha, best.objective), ending == int(Status.CONVERGED)
+    known = Known(optimum, problems.sign, sound, steps, converged, status != 0)
+    optimum = broadcast_map(
+        lambda cost, known: attach(loss, fit_intercept, x, cost, data, known), shape
+    )(problems.cost, known)
+    values = (*optimum, jnp.minimum(best.gap, best.objective))
+    values = jax.tree.map(lambda a: poison(a, trailing(status != 0, a.ndim)), values)
+    plane, dual, objective, gap = values
+    return Solution(plane, dual, objective, gap, steps, ending)

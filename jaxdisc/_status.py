@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 
 class Status(enum.IntEnum):
@@ -56,6 +57,13 @@ ADVICE = {
 }
 
 
+def on_host(status: Any) -> np.ndarray:
+    """Return concrete statuses in NumPy. If other processes hold some, all must call this."""
+    if isinstance(status, jax.Array) and not status.is_fully_addressable:
+        status = multihost_utils.process_allgather(status, tiled=True)
+    return np.asarray(status)
+
+
 def first_true(flags: np.ndarray) -> tuple[int, ...]:
     """Return the index of the first true entry."""
     return tuple(int(i) for i in np.unravel_index(np.argmax(flags), flags.shape))
@@ -72,7 +80,7 @@ def name_problem(flags: np.ndarray) -> str:
 
 def describe_failure(status: Any) -> str | None:
     """Return the first failure among concrete statuses with its advice, if there is one."""
-    status = np.asarray(status)
+    status = on_host(status)
     failed = status > Status.SEPARATED
     if not failed.any():
         return None
@@ -106,6 +114,10 @@ def _show(value: Any, codes: type[enum.IntEnum] | None) -> str:
         return show_result(value)
     # Tracers, shapes and axis numbers stand in records too, and have no values to show.
     if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array | np.ndarray):
+        return repr(value)
+    if isinstance(value, jax.Array) and not (
+        value.is_fully_addressable or value.is_fully_replicated
+    ):
         return repr(value)
     names = {int(code): code.name for code in codes or ()}
     formatter: Any = {"int": lambda code: names.get(code, str(code))}

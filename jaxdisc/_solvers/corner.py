@@ -47,7 +47,7 @@ def clearance(rtol: Array) -> Array:
 
 
 def clearing_scale(model: Model, it: Iterate, rtol: Array) -> Array:
-    """Return a factor that moves a rounded hinge's support points off a corner they all but touch."""
+    """Return a factor that moves support points off a rounded corner that they all but touch."""
     if model.curve.loss.softness is None:
         return jnp.ones_like(rtol)
     loss = jnp.sum(model.cost * model.curve.value(it.e / it.kappa))
@@ -57,7 +57,7 @@ def clearing_scale(model: Model, it: Iterate, rtol: Array) -> Array:
 def assess(
     model: Model, it: Iterate, decrement: Array, rtol: Array, aim: Array, eased: Array
 ) -> Stage:
-    """Return the state of the stage, for a relative gap of `aim`. `eased` says that an earlier stage has ended."""
+    """Assess the stage against a relative gap of `aim`. It is not the first if `eased`."""
     softness, penalty = model.curve.loss.softness, jnp.sum(it.u * it.u) / 2
     if it.excess is not None:
         short, spare = -(it.excess + clearance(rtol) / 2), jax.nn.sigmoid(it.e)

@@ -150,7 +150,9 @@ def _weigh(
         primal, dual = examine(classes, plane, alpha)
         return Finding(*tightest(found[:2], (primal, dual)), found.steps), dual, tries + 1
 
-    return lax.while_loop(going, attempt, (found, found.dual._replace(witness=it.alpha), 0))[0]
+    return lax.while_loop(
+        going, attempt, (found, found.dual._replace(witness=it.alpha), jnp.int32(0))
+    )[0]
 
 
 def _plane_of(classes: Classes, frame: Frame, it: Iterate, m: Array) -> Hyperplane:

@@ -28,12 +28,15 @@ _ROWS_PER_COLUMN = 6
 _STEP_COST = 18
 # And a step has this overhead, however small z is.
 _STEP_OVERHEAD = 2e5
+# In a batch, the work on each margin takes as long as this many multiplications.
+_ROW_COST = 400
 # No row is favoured by more than this, so that a sample still has room for the others.
 _FARTHEST = 100.0
 # A Hessian is kept for as long as each step cuts the decrement to this share.
 _FAST = 0.2
-# Problems with their own Hessians go in groups this small, so that a slow one holds up few.
-_LANES = 16
+# On a CPU, a group of problems is small, so that a slow one holds up few. Tiny problems go in
+# groups of up to this many values, to spread the overhead.
+_CPU_LANES, _CPU_CACHE = 16, 2**18
 # A line search ends once the slope is down to this share, or after so many tries.
 _FLAT, _TRIES = 0.1, 40
 
@@ -179,15 +182,15 @@ def hessian_cost(n: int, k: int) -> float:
 def lanes(n: int, d: int) -> int:
     """Return how many problems with their own Hessians to run side by side."""
     k = min(n, d)
-    return min(
-        _LANES,
-        group_size(
-            16 * n
-            + 8 * d
-            + 2 * k * (2 * k + min(hessian_rows(n, k), 1024))
-            + 2 * k * hessian_rows(n, k) * (hessian_rows(n, k) < n)
-        ),
-    )
+    fitting = group_size(16 * n + 8 * d + 4 * k * k + 2 * k * hessian_rows(n, k))
+    if jax.default_backend() != "cpu":
+        return fitting
+    return min(fitting, max(_CPU_LANES, _CPU_CACHE // (n * k)))
+
+
+def shared_hessian_cost(n: int, k: int) -> float:
+    """Return `hessian_cost` in steps of a batch, whose products with z run at full speed."""
+    return (hessian_rows(n, k) + 2 * k) * k * k / (n * (2 * k + _ROW_COST))
 
 
 def metric_of(
@@ -281,7 +284,7 @@ def descend(
 def _line_search(derivatives: Callable[[Array], Any], first: Array, wanted: Array) -> Array:
     """Return a near root of a rising slope, by Newton's method within a bracket."""
 
-    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def attempt(state: Any) -> Any:
         t, low, high, tries, _ = state
         slope, curvature = derivatives(t)
         found = jnp.abs(slope) <= _FLAT * jnp.abs(first)

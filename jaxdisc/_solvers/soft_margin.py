@@ -15,7 +15,7 @@ from jaxdisc._batch import when
 from jaxdisc._certificate import Certificate, balanced, certify
 from jaxdisc._exact import score_at
 from jaxdisc._frame import metric_frame, sample_centre
-from jaxdisc._numerics import epsilon, matmul, select
+from jaxdisc._numerics import epsilon, matmul, pinned, select
 from jaxdisc._plane import Hyperplane
 from jaxdisc._solvers import corner, newton
 from jaxdisc._solvers.newton import Curve, Iterate, Metric, Model
@@ -98,12 +98,14 @@ class Outcome(NamedTuple):
     idle: Array
 
 
-def prepare(x: Array, kept: Array, fit_intercept: bool) -> Data:
+def prepare(x: Array, kept: Array | None, fit_intercept: bool) -> Data:
     """Return the data of all problems that keep only these rows. Tall data is not copied."""
     if x.shape[1] <= len(x):
         centre = sample_centre(x, kept, fit_intercept, x.dtype)[0]
         return Data(x, centre, x, centre, None)
-    frame = metric_frame(x, kept, fit_intercept, x.dtype)
+    frame = metric_frame(
+        x, jnp.ones(len(x), bool) if kept is None else kept, fit_intercept, x.dtype
+    )
     return Data(x, frame.centre, frame.z * frame.unit[0], jnp.zeros_like(frame.z[0]), frame.span)
 
 
@@ -119,12 +121,11 @@ def first_metric(task: Task) -> Metric:
     return newton.metric_of(task.model, weight, None, jnp.int32(0))
 
 
-def head_start(task: Task, metric: Metric, valid: Array, patience: int) -> Start:
-    """Step with a given Hessian, for `patience` steps or until the first stage is over."""
-    state = _begin(task, zero_start(task)._replace(done=~valid))
-    state = _steps(
-        task, state._replace(it=newton.refreshed(task.model, state.it)), metric, max(patience, 1)
-    )
+def head_start(task: Task, metric: Metric, start: Start, steps: int) -> Start:
+    """Take some steps with a given Hessian. They are `done` if they reach the goal."""
+    state = begin(task, start)
+    it = when(is_going(task, state), lambda: newton.refreshed(task.model, state.it), state.it)
+    state = take_steps(task, state._replace(it=it), metric, steps)
     it = state.it
     e = it.e if it.excess is None else it.excess + 1 + corner.clearance(task.rtol)
     return Start(it.u, it.c, e, state.steps, state.done)
@@ -135,20 +136,21 @@ def minimise(task: Task, start: Start, status: Array) -> Outcome:
 
     def round_(loop: tuple[Progress, Outcome]) -> tuple[Progress, Outcome]:
         state, outcome = loop
-        state = lax.while_loop(lambda s: _going(task, s), lambda s: _cycle(task, s), state)
+        state = lax.while_loop(lambda s: is_going(task, s), lambda s: cycle(task, s), state)
         new, it = _prove(task, state.it)
         outcome = _conclude(task, outcome._replace(steps=state.steps), new)
-        fresh = _begin(task, start)._replace(it=it, steps=state.steps, eased=state.eased)
+        fresh = begin(task, start)._replace(it=it, steps=state.steps, eased=state.eased)
         return fresh._replace(done=outcome.status != RUNNING, aim=state.aim * _TIGHTER), outcome
 
-    state = _begin(task, start._replace(done=start.done | (status != 0)))
+    state = begin(task, start._replace(done=start.done | (status != 0)))
     inf, plane = state.marks[0], Hyperplane(jnp.zeros_like(task.data.centre), start.c)
     blank = Certificate(plane, jnp.zeros_like(task.cost), inf, inf, inf)
     outcome = Outcome(blank, start.steps, jnp.where(status == 0, RUNNING, status), jnp.int32(0))
     return lax.while_loop(lambda loop: loop[1].status == RUNNING, round_, (state, outcome))[1]
 
 
-def _begin(task: Task, start: Start) -> Progress:
+def begin(task: Task, start: Start) -> Progress:
+    """Return the state at the start of a round."""
     u, c, e, steps, done = start
     excess = None if task.loss.smooth else e - 1 - corner.clearance(task.rtol)
     it = newton.iterate_at(task.model, u, c, e if excess is None else excess, excess)
@@ -158,16 +160,18 @@ def _begin(task: Task, start: Start) -> Progress:
     )
 
 
-def _going(task: Task, state: Progress) -> Array:
+def is_going(task: Task, state: Progress) -> Array:
+    """Return whether the round has more to do."""
     return ~state.done & (state.steps < task.max_steps) & (state.idle < _IDLE_CYCLES)
 
 
-def _cycle(task: Task, state: Progress) -> Progress:
+def cycle(task: Task, state: Progress) -> Progress:
+    """Enter the next stage if it is due, build a Hessian, and step with it."""
     model, it = task.model, state.it
     if task.loss.softness is not None:
         it = select(state.over, corner.next_stage(model, it, state.eased), it)
     # Steps keep the sums current, so they are stale only in a new round or a new stage.
-    stale = _going(task, state) & (state.over | jnp.isinf(state.marks[0]))
+    stale = is_going(task, state) & (state.over | jnp.isinf(state.marks[0]))
     it = when(stale, lambda: newton.refreshed(model, it), it)
     metric = newton.metric_of(model, newton.curvatures(model, it), it.reach, state.steps)
     period = min(newton.hessian_cost(*model.z.shape), _LONGEST_CYCLE) / (
@@ -178,13 +182,15 @@ def _cycle(task: Task, state: Progress) -> Progress:
     state = state._replace(
         it=it, marks=marks, over=jnp.array(False), eased=state.eased | state.over
     )
-    state = _steps(task, state, metric, max(round(period), 1))
+    state = take_steps(task, state, metric, max(round(period), 1))
     return state._replace(idle=state.idle + 1)
 
 
-def _steps(task: Task, state: Progress, metric: Metric, period: int) -> Progress:
+def take_steps(task: Task, state: Progress, metric: Metric, period: int) -> Progress:
+    """Step with one Hessian, until the round or the stage is over or the `period` is up."""
+
     def going(state: Progress) -> Array:
-        return _going(task, state) & ~state.over
+        return is_going(task, state) & ~state.over
 
     return newton.descend(task.model, metric, state, period, going, functools.partial(_judge, task))
 
@@ -219,6 +225,7 @@ def _prove(task: Task, it: Iterate) -> tuple[Certificate, Iterate]:
             shift = corner.midpoint_shift(model, it, loss.softness, task.rtol)
     scale = corner.clearing_scale(model, it, task.rtol)
     w = scale * (it.u if data.span is None else matmul(data.span, it.u))
+    w, alpha = pinned((w, alpha))
     plane = Hyperplane(w, -score_at(Hyperplane(w, -scale * (it.c + shift)), data.centre))
     new, sums = certify(
         loss, plane, alpha, data.x, task.sign, task.cost, data.centre, task.fit_intercept

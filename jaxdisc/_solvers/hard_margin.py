@@ -1,0 +1,78 @@
+"""Bracket the largest margin of labelings that share x: first the verdict, then the maximum."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdisc import losses
+from jaxdisc._batch import group_size, map_axes, varying_axes
+from jaxdisc._bounds import Classes, examine, tightest
+from jaxdisc._geometry import scores
+from jaxdisc._numerics import least, positive_or_one, select
+from jaxdisc._plane import Hyperplane
+from jaxdisc._solvers import feasibility, newton, soft_margin
+from jaxdisc._solvers.feasibility import Finding
+from jaxdisc._solvers.soft_margin import Data, Task
+from jaxdisc._status import Status
+
+
+class Labels(NamedTuple):
+    """`sign` and `kept` are `[*B, n]` and `valid` is `[*B]`, with 1 for an axis that they share."""
+
+    sign: Array
+    kept: Array
+    valid: Array
+
+
+def bracket_all(
+    x: Array,
+    data: Data | None,
+    rtol: Array | None,
+    max_steps: Array,
+    labels: Labels,
+    fit_intercept: bool,
+) -> Finding:
+    """Settle each verdict. Given `data` and `rtol`, go on to maximise the margin."""
+    shape = jnp.broadcast_shapes(labels.sign.shape[:-1], labels.kept.shape[:-1], labels.valid.shape)
+    # Which separating plane is found depends on the frame, so folds don't share one.
+    outer = varying_axes(labels.kept, len(shape))
+    inner = tuple(size for axis, size in enumerate(shape) if axis not in outer)
+    lanes = newton.lanes(*x.shape)
+
+    def with_same_rows(labels: Labels) -> Finding:
+        frame = feasibility.prepare(x, labels.kept[(0,) * len(inner)], fit_intercept)
+
+        def one(labels: Labels) -> Finding:
+            classes = Classes(x, labels.sign, labels.kept, fit_intercept)
+            found = feasibility.decide(classes, frame, max_steps, labels.valid)
+            return (
+                found
+                if data is None or rtol is None
+                else _maximise(classes, data, found, rtol, max_steps)
+            )
+
+        return map_axes(one, labels, inner, range(len(inner)), lanes)
+
+    frames = min(lanes // math.prod(inner), group_size(3 * x.size))
+    return map_axes(with_same_rows, labels, shape, outer, max(frames, 1))
+
+
+def _maximise(
+    classes: Classes, data: Data, found: Finding, rtol: Array, max_steps: Array
+) -> Finding:
+    """Tighten the bounds of a problem whose plane separates."""
+    # The hard margin's multipliers sum to ‖w*‖² ≤ 1 / lower², so the hinge with that C has the
+    # same optimum. A relative gap in P = ‖w‖² / 2 is twice the gap in the margin.
+    wanted = (found.primal.lower > 0) & ~found.dual.overlaps
+    cost = jnp.where(classes.kept & wanted, found.primal.lower**-2, 0)
+    task = Task(data, losses.hinge, classes.sign, cost, classes.fit_intercept, rtol, max_steps)
+    start = soft_margin.zero_start(task)._replace(steps=found.steps)
+    status = jnp.where(wanted, 0, jnp.int32(Status.STALLED))
+    best, steps, _, _ = soft_margin.minimise(task, start, status)
+    lowest = positive_or_one(least(classes.sign * scores(best.plane, classes.x), classes.kept))
+    plane = Hyperplane(best.plane.w / lowest, best.plane.b / lowest)
+    return select(
+        wanted, Finding(*tightest(found[:2], examine(classes, plane, best.alpha)), steps), found
+    )
