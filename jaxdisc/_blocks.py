@@ -48,8 +48,9 @@ def fold_rows(
     """
     n, d = x.shape
     values = _CPU_VALUES if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
-    alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), _FEWEST_ROWS))
-    mapped = min(alone, max(values // (planes * _MAPPED_PLANES), _FEWEST_ROWS))
+    fewest = min(_FEWEST_ROWS, max(values // (d + 1), 1))
+    alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
+    mapped = min(alone, max(values // (planes * _MAPPED_PLANES), fewest))
     indexed = step if numbered else lambda total, x, per_row, _: step(total, x, per_row)
     fold = functools.partial(_fold, indexed, start, x, per_row)
     if mapped == alone:
@@ -58,7 +59,7 @@ def fold_rows(
 
 
 def sweep_rows(
-    step: Step, start: Any, x: Array, weight: Array, *, fewest: int = _FEWEST_ROWS
+    step: Step, start: Any, x: Array, weight: Array, *, fewest: int = 4
 ) -> tuple[Any, Any]:
     """Run `total, out[block] = step(total, x[block], weight[block])`, and return both.
 

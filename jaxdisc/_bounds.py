@@ -83,7 +83,8 @@ def examine(classes: Classes, plane: Hyperplane, alpha: Array) -> tuple[Primal, 
     overlaps = both & jnp.all(
         (jnp.abs(sums.rows) <= _AGREEMENT * eps * spread) & jnp.isfinite(spread)
     )
-    upper = norm(sums.rows) * (1 + _ROUNDING * eps) / (2 if fit_intercept else 1)
+    upper = norm(jnp.abs(sums.rows) + sums.rows_error) * (1 + _ROUNDING * eps)
+    upper = upper / 2 if fit_intercept else upper
     excess = jnp.where(jnp.abs(sums.rows) > eps * spread, sums.rows, 0)
     dual = Dual(witness, jnp.where(both & (upper >= 0), upper, jnp.inf), overlaps, excess)
     return Primal(plane, lower, separates), dual

@@ -70,6 +70,7 @@ def certify(
         share = kept.astype(x.dtype) / positive_or_one(jnp.sum(kept.astype(x.dtype)))
         residual += sums.total * (row_sum(share, x) - centre)
         unbalanced = jnp.abs(sums.total * jnp.sum(share * jnp.where(kept, sums.scores, 0)))
+    residual = jnp.abs(residual) + sums.rows_error
     gap = jnp.maximum(mismatch, 0) + jnp.sum(residual * residual) / 2 + unbalanced
     # A large C multiplies whatever error the margins still have.
     errors = jnp.where(kept, sums.errors, 0)

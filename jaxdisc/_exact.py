@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdisc._batch import stripes
 from jaxdisc._blocks import sweep_rows
@@ -19,14 +19,17 @@ from jaxdisc._products import products
 
 # Two coarse factors take a third of the digits each. The last third holds a sum of this many.
 _RUN = 256
+# Wide data goes in shorter runs, of about this many values.
+_WIDEST_RUN = 2**19
 
 
 class Sums(NamedTuple):
-    """`f(xᵢ)` for each row with a bound on its error, `Σ rᵢ (xᵢ − centre)`, and `Σ rᵢ`."""
+    """`f(xᵢ)` for each row, `Σ rᵢ (xᵢ − centre)`, how far each of those may be off, and `Σ rᵢ`."""
 
     scores: Array
     errors: Array
     rows: Array
+    rows_error: Array
     total: Array
 
 
@@ -41,8 +44,14 @@ def _split(a: Array, axis: int | tuple[()], parts: int = 3) -> tuple[Array, Arra
     """Return a coarse part with 1/`parts` of the digits, the rest, and the grid along `axis`."""
     bits = (jnp.finfo(a.dtype).nmant + 1) // parts - 1
     grid = power_of_two(jnp.max(jnp.abs(a), axis=axis, keepdims=True) / 2**bits)
-    coarse = jnp.round(a / grid) * grid
-    return coarse, a - coarse, grid
+    return *_on_grid(a, grid), grid
+
+
+def _on_grid(a: Array, grid: Array) -> tuple[Array, Array]:
+    """Return the nearest multiples of a power of two, and the rest."""
+    grid = jnp.maximum(grid, jnp.finfo(a.dtype).tiny)
+    coarse = jnp.round(a * (1 / grid)) * grid
+    return coarse, a - coarse
 
 
 def _sum(a: Array) -> tuple[Array, Array]:
@@ -64,24 +73,31 @@ def exact_sums(plane: Hyperplane, x: Array, r: Array, centre: Array) -> Sums:
     The plane and the size of `r` must be `pinned`.
     """
     at_centre, count, size = score_at(plane, centre), stripes(len(x)), jnp.abs(plane.w)
+    finer = 2.0 ** ((jnp.finfo(x.dtype).nmant + 1) // 3)
 
-    def run(x: Array, r: Array) -> tuple[Array, Array, Array, Array]:
+    def run(x: Array, r: Array) -> tuple[Array, ...]:
         z, lost = _two_sum(x, -centre[None])
         coarse, rest, grid = _split(z, 0)
+        middle, rest = _on_grid(rest, grid / finer)
         rest, grid = rest + lost, grid[0]
         w = _split(plane.w * grid, 0)[0] / grid
-        small = products(plane.w - w, coarse) + products(plane.w, rest)
+        small = products(plane.w - w, coarse) + products(plane.w, middle) + products(plane.w, rest)
         scores = (products(w, coarse) + at_centre) + small
         # What is rounded is no larger than the grid, and no larger than the row itself.
         inexact = jnp.minimum(matmul(size, grid), products(size, jnp.abs(z)))
         errors = epsilon(z) * (inexact + jnp.abs(scores) + jnp.abs(at_centre))
 
-        r_coarse, r_rest, _ = _split(r, 0)
-        main = jnp.append(matmul(r_coarse, coarse), jnp.sum(r_coarse))
-        side = jnp.append(matmul(r_rest, coarse) + matmul(r, rest), jnp.sum(r_rest))
-        return main, side, scores, errors
+        # C multiplies the error of these sums twice over, so they keep a second level exact.
+        r_coarse, r_rest, r_grid = _split(r, 0)
+        r_parts = jnp.stack([r_coarse, *_on_grid(r_rest, r_grid / finer)])
+        parts = jnp.column_stack([matmul(r_parts, coarse), jnp.sum(r_parts, axis=1)])
+        others = matmul(jnp.stack([r_coarse, r_rest]), middle), matmul(r, rest)[None]
+        parts = jnp.concatenate([parts, jnp.pad(jnp.concatenate(others), ((0, 0), (0, 1)))])
+        inexact = 8 * jnp.sum(jnp.abs(r)) * grid / finer
+        slip = epsilon(z) * jnp.minimum(inexact, matmul(jnp.abs(r), jnp.abs(z)))
+        return parts, slip, scores, errors
 
-    def step(totals: tuple[Array, Array], x: Array, r: Array) -> Any:
+    def step(totals: tuple[Array, ...], x: Array, r: Array) -> Any:
         depth = len(x) // count
         runs = -(-depth // _RUN)
         length = -(-depth // runs)
@@ -91,13 +107,16 @@ def exact_sums(plane: Hyperplane, x: Array, r: Array, centre: Array) -> Sums:
             spare = jnp.broadcast_to(fill, (count, runs * length - depth, a.shape[2]))
             return jnp.concatenate([a, spare], axis=1).reshape(count * runs, length, -1)
 
-        main, side, *per_row = jax.vmap(run)(in_runs(x, centre), in_runs(r, zero[0])[..., 0])
-        main, small = _sum(main) if len(main) > 1 else (main[0], 0)
+        parts, slip, *per_row = jax.vmap(run)(in_runs(x, centre), in_runs(r, zero[0])[..., 0])
+        main, small = _sum(lax.collapse(parts, 0, 2))
         total, lost = _two_sum(totals[0], main)
         per_row = [a.reshape(count, -1)[:, :depth].ravel() for a in per_row]
-        return (total, totals[1] + lost + small + jnp.sum(side, axis=0)), per_row
+        small = totals[1] + lost + small
+        # The runs round independently, so their errors add in squares.
+        return (total, small, totals[2] + jnp.sum(slip * slip, axis=0)), per_row
 
     zero = jnp.zeros(x.shape[1] + 1, x.dtype)
-    (total, small), (scores, errors) = sweep_rows(step, (zero, zero), x, r, fewest=_RUN)
+    fewest = min(_RUN, max(_WIDEST_RUN // x.shape[1], 4))
+    (total, small, square), per_row = sweep_rows(step, (zero, zero, zero[1:]), x, r, fewest=fewest)
     total = total + small
-    return Sums(scores, errors, total[:-1], total[-1])
+    return Sums(per_row[0], per_row[1], total[:-1], jnp.sqrt(square), total[-1])

@@ -1,6 +1,7 @@
 """Coordinates in which unscaled, offset or wide data can be fitted. They ignore the labels."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -94,21 +95,39 @@ def _centred(x: Array, kept: Array, centre: Array) -> Array:
     return jnp.where(kept[:, None], x.astype(centre.dtype) - centre[None], 0)
 
 
-def _trust(z: Array, kept: Array, usual: Array) -> Array:
-    reach = jnp.max(jnp.abs(z) / positive_or_one(usual)[None], axis=1)
-    limit = _OUTLIER * positive_or_one(rough_median(reach[spread_rows(len(z), kept)]))
+def _trust(x: Array, kept: Array, columns: Columns) -> Array:
+    def step(_: None, x: Array, kept: Array) -> tuple[None, Array]:
+        distance = jnp.abs(_centred(x, kept, columns.centre))
+        return None, jnp.max(distance * (1 / positive_or_one(columns.usual))[None], axis=1)
+
+    reach = sweep_rows(step, None, x, kept)[1]
+    limit = _OUTLIER * positive_or_one(rough_median(reach[spread_rows(len(x), kept)]))
     return jnp.where(kept, jnp.square(limit / jnp.maximum(reach, limit)), 0)
+
+
+def _in_units(x: Array, kept: Array, columns: Columns, unit: Array) -> Frame:
+    z = _centred(x, kept, columns.centre) * (1 / unit)[None]
+    return Frame(z, columns.centre, unit, None, _trust(x, kept, columns))
+
+
+def _moments(x: Array, frame: Frame, centred: bool) -> tuple[Array, Array, Array]:
+    """Return each row's share of the trust, and the mean and spread of z. They read x, not z."""
+    share = frame.trust / positive_or_one(jnp.sum(frame.trust))
+
+    def average(of: Callable[[Array], Array]) -> Array:
+        def term(x: Array, share: Array) -> Array:
+            return matmul(share, of(_centred(x, share > 0, frame.centre) * (1 / frame.unit)[None]))
+
+        return sum_rows(term, x, share)
+
+    mean = average(lambda z: z) if centred else jnp.zeros_like(frame.centre)
+    return share, mean, jnp.sqrt(average(lambda z: jnp.square(z - mean[None])))
 
 
 def scaled_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Frame:
     """Return a frame in which each feature's usual distance from its centre is about 1."""
-    centre, usual, _ = describe_columns(x, kept, centred, dtype)
-    return _rescaled(x, kept, centre, usual, power_of_two(usual))
-
-
-def _rescaled(x: Array, kept: Array, centre: Array, usual: Array, unit: Array) -> Frame:
-    z = _centred(x, kept, centre) / unit[None]
-    return Frame(z, centre, unit, None, _trust(z, kept, usual / unit))
+    columns = describe_columns(x, kept, centred, dtype)
+    return _in_units(x, kept, columns, power_of_two(columns.usual))
 
 
 def metric_frame(
@@ -119,18 +138,21 @@ def metric_frame(
     The frame of wide data also spans the direction `extra`.
     """
     n, d = x.shape
-    centre, usual, _ = describe_columns(x, kept, centred, dtype)
+    columns = describe_columns(x, kept, centred, dtype)
     # Scaling small features up would only make their penalty overflow.
-    unit = power_of_two(jnp.maximum(usual, 1))
+    unit = power_of_two(jnp.maximum(columns.usual, 1))
     if d <= n:
-        return _rescaled(x, kept, centre, usual, unit)
-    frame = _rescaled(x, kept, centre, usual, jnp.full_like(unit, jnp.max(unit)))
-    z, shrink = frame.z, jnp.sqrt(frame.trust)
-    if extra is not None:
-        z = jnp.concatenate([z, extra[None] / power_of_two(jnp.max(jnp.abs(extra)))])
-        shrink = jnp.append(shrink, jnp.ones(1, dtype))
-    z, span = row_span(z, shrink)
-    return frame._replace(z=jnp.where(kept[:, None], z[:n], 0), span=span)
+        return _in_units(x, kept, columns, unit)
+    frame = _in_units(x, kept, columns, jnp.full_like(unit, jnp.max(unit)))
+    shrink = jnp.pad(jnp.sqrt(frame.trust), (0, int(extra is not None)), constant_values=1)
+    extra = None if extra is None else extra / power_of_two(jnp.max(jnp.abs(extra)))
+
+    def features(which: Array) -> Array:
+        z = _centred(x[:, which], kept, frame.centre[which]) * (1 / frame.unit[0])
+        return z if extra is None else jnp.concatenate([z, extra[None, which]])
+
+    z, span_times = row_span(features, _moments(x, frame, False)[2], shrink)
+    return frame._replace(z=jnp.where(kept[:, None], z[:n], 0), span=span_times(None))
 
 
 def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Frame:
@@ -139,24 +161,29 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
     It drops the directions whose spread is only rounding, which nothing else would hold back.
     """
     n, d = x.shape
-    z, centre, unit, _, trust, _ = scaled_frame(x, kept, centred, dtype)
-    share = trust / positive_or_one(jnp.sum(trust))
-    mean = matmul(share, z) if centred else jnp.zeros_like(centre)
-    spread = jnp.sqrt(sum_rows(lambda z, share: matmul(share, (z - mean[None]) ** 2), z, share))
+    z, centre, unit, _, trust, _ = frame = scaled_frame(x, kept, centred, dtype)
+    share, mean, spread = _moments(x, frame, centred)
     noise = dot_rounding(z, d) * (_ROUNDINGS * spread + jnp.abs(centre / unit))
     live = (spread > noise).astype(dtype)
     noise = jnp.where(spread > noise, noise, 1)
 
     # In units of each column's noise, a direction is real if its spread exceeds 1.
     if d <= n:
-        r = triangle(z, share, mean) * (live / noise)[None]
-        size, directions = principal_axes(r)
+        z = z * live[None]
+        size, directions = principal_axes(triangle(z, share, mean * live) / noise[None])
         null = jnp.where(size[:, None] > 1, 0, directions)
         solid = jnp.eye(d, dtype=dtype) - matmul(null.T, null)
         solid = solid * (live / noise)[:, None] * (live * noise)[None]
-        return Frame(z * live[None], centre, unit, None, trust, solid)
-    z, span = row_span(_centred(z, kept, mean) * (live / noise)[None], jnp.sqrt(trust))
+        return Frame(z, centre, unit, None, trust, solid)
+
+    def features(which: Array) -> Array:
+        z = _centred(x[:, which], kept, centre[which]) / unit[None, which]
+        return _centred(z, kept, mean[which]) * (live / noise)[None, which]
+
+    z, span_times = row_span(features, live * spread / noise, jnp.sqrt(trust))
     size, directions = principal_axes(jnp.sqrt(share)[:, None] * z)
     real = jnp.where(size[:, None] > math.sqrt(d / n), directions / size[:, None], 0).T
     z = jnp.where(kept[:, None], matmul(z, real), 0)
-    return Frame(z, centre + mean * unit, unit * noise, live[:, None] * matmul(span, real), trust)
+    # An infinite unit gives a feature that is only rounding the coefficient 0.
+    units = jnp.where(live > 0, unit * noise, jnp.inf)
+    return Frame(z, centre + mean * unit, units, span_times(real), trust)

@@ -16,6 +16,8 @@ from jaxdisc._numerics import epsilon, matmul, pinned, positive_or_one, power_of
 
 # Each block of rows updates a square, so short blocks would do little else.
 _ROWS_PER_COLUMN = 8
+# Wide data is factored in at most this many blocks of features.
+_MOST_BLOCKS = 16
 # A singular value under this many eps of the largest is rounding.
 _RANK_ROUNDINGS = 32
 
@@ -102,19 +104,46 @@ def null_space_and_root(z: Array, weight: Array, scale_columns: bool) -> tuple[A
     return jnp.where(real[None], 0, null), jnp.where(real[None], axes / spread[None, ::-1], 0)
 
 
-def row_span(a: Array, shrink: Array) -> tuple[Array, Array]:
-    """Return `z: [n, n]` and orthonormal `span: [d, n]` with `a = z spanᵀ`, for `d ≥ n`.
+def row_span(
+    columns: Callable[[Array], Array], size: Array, shrink: Array
+) -> tuple[Array, Callable[[Array | None], Array]]:
+    """Factor wide rows as `z spanᵀ`, with `z: [n, n]` and orthonormal `span: [d, n]`.
 
     Householder's QR keeps each feature's own precision if large features come first and pivots
     are large. Sorting gives the first. Turning the rows, so that the n largest features form a
-    triangle, gives the second without a pivoted QR, which accelerators lack. Rows are
-    multiplied by `shrink` meanwhile, so that the turn doesn't smear an outlier over the others.
+    triangle, gives the second without a pivoted QR, which accelerators lack. Features go in
+    blocks, so that the span is the only array of the data's size.
+
+    Args:
+        columns: Returns `[n, len(features)]` of the rows.
+        size: `[d]` sizes of the features.
+        shrink: `[n]` factors that keep the turn from smearing an outlier over the other rows.
+
+    Returns:
+        z, and a function that returns the span times a square, or with None the span itself.
     """
-    shrink = pinned(power_of_two(shrink))[:, None]
-    a = a * shrink
-    order = jnp.argsort(-jnp.max(jnp.abs(a), axis=0))
-    a = a[:, order]
-    turn = _qr(a[:, : len(a)])[0]
-    span, r = _qr(matmul(turn.T, a).T)
-    unsort = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
-    return matmul(turn, r.T) / shrink, span[unsort]
+    n, d = len(shrink), len(size)
+    shrink, order = pinned((power_of_two(shrink)[:, None], jnp.argsort(-size)))
+    turn = _qr(columns(order[:n]) * shrink)[0]
+    count = min(max(d // (_ROWS_PER_COLUMN * n), 1), _MOST_BLOCKS)
+    blocks = jnp.pad(order, (0, -d % count), constant_values=d).reshape(count, -1)
+
+    def factor(span: Array, block: Array) -> tuple[Array, Array]:
+        a = jnp.where(block[None] < d, columns(jnp.minimum(block, d - 1)) * shrink, 0)
+        q, r = _qr(matmul(a.T, turn))
+        return span.at[block].set(q, mode="drop"), r
+
+    span, r = lax.scan(factor, jnp.zeros((d, n), turn.dtype), blocks)
+    top, r = (None, r[0]) if count == 1 else _qr(r.reshape(-1, n))
+
+    def span_times(square: Array | None) -> Array:
+        if top is None:
+            return span if square is None else matmul(span, square)
+
+        def finish(span: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
+            return span.at[part[0]].set(matmul(span[part[0]], part[1]), mode="drop"), None
+
+        parts = top if square is None else matmul(top, square)
+        return lax.scan(finish, span, (blocks, parts.reshape(count, n, n)))[0]
+
+    return matmul(turn, r.T) / shrink, span_times

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdisc import losses
-from jaxdisc._batch import broadcast_map, grouped
+from jaxdisc._batch import batch_max, broadcast_map, grouped
 from jaxdisc._implicit import Known, Optimum, attach
 from jaxdisc._inputs import Rows, as_count, batch_shape
 from jaxdisc._mesh import joined, leading, on_mesh
@@ -25,7 +25,7 @@ from jaxdisc._problem import (
 )
 from jaxdisc._solvers import newton, soft_margin
 from jaxdisc._solvers.feasibility import Finding
-from jaxdisc._solvers.hard_margin import Labels, bracket_all
+from jaxdisc._solvers.hard_margin import Labels, decide_all, maximise_all
 from jaxdisc._status import Status, Verdict, show_result
 
 
@@ -144,7 +144,6 @@ def _bracket(
     shape = batch_shape(rows)
     rows = jax.tree.map(lambda a: lax.broadcast_to_rank(a, len(shape) + 1), rows)
     x, finite, used = cleaned(x, rows)
-    data = None if rtol is None else soft_margin.prepare(lax.stop_gradient(x), used, fit_intercept)
     rtol = None if rtol is None else rtol.astype(x.dtype)
     needs_both = fit_intercept and rtol is not None
     status = broadcast_map(lambda rows: input_status(rows, finite, None, needs_both), shape)(rows)
@@ -153,14 +152,17 @@ def _bracket(
         rows.signs(x.dtype), kept if rows.where is None else kept & rows.where, status == 0
     )
 
-    def run(
-        common: tuple[Array, soft_margin.Data | None, Array | None, Array], labels: Labels
-    ) -> Finding:
-        return bracket_all(*common, labels, fit_intercept)
-
-    common = lax.stop_gradient((x, data, rtol, max_steps.astype(jnp.int32)))
+    fixed, max_steps = lax.stop_gradient(x), max_steps.astype(jnp.int32)
     lanes = max(newton.lanes(*x.shape) // math.prod(shape), 1)
-    found = grouped(run, lanes, batches=True)(common, labels)
+    decide = grouped(functools.partial(decide_all, fit_intercept), lanes, batches=True)
+    found, data = decide((fixed, max_steps), labels), None
+    if rtol is not None:
+        if x.shape[1] > len(x):
+            # Waiting for the verdicts keeps two spans of wide data from being held at once.
+            used = (finite if used is None else used) & (batch_max(jnp.max(found.steps)) >= 0)
+        data = soft_margin.prepare(fixed, used, fit_intercept)
+        maximise = grouped(functools.partial(maximise_all, fit_intercept), lanes, batches=True)
+        found = maximise((data, lax.stop_gradient(rtol), max_steps), (labels, found))
 
     def conclude(found: Finding, labels: Labels, status: Array) -> MarginBounds:
         primal, dual, _ = found

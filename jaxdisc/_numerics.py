@@ -95,14 +95,14 @@ def pinned(tree: Any) -> Any:
 
     The compiler may otherwise compute a value again for each use, with or without a fused
     multiply-add, and a proof must be about the very numbers that it returns.
-    The compiler can't look through a loop, here one that runs only to spread a NaN.
+    The compiler can't look through a loop, here one that runs only if all is lost to a NaN.
     """
     broken = jnp.isnan(jax.tree.leaves(tree)[0].ravel()[0])
 
-    def spread(loop: tuple[Array, Any]) -> tuple[Array, Any]:
-        return ~loop[0], jax.tree.map(lambda a: a * jnp.nan, loop[1])
+    def spoil(loop: tuple[Array, Any]) -> tuple[Array, Any]:
+        return ~loop[0], jax.tree.map(lambda a: a * a, loop[1])
 
-    return lax.while_loop(lambda loop: loop[0], spread, (broken, tree))[1]
+    return lax.while_loop(lambda loop: loop[0], spoil, (broken, tree))[1]
 
 
 @jax.custom_jvp

@@ -26,16 +26,9 @@ class Labels(NamedTuple):
     valid: Array
 
 
-def bracket_all(
-    x: Array,
-    data: Data | None,
-    rtol: Array | None,
-    max_steps: Array,
-    labels: Labels,
-    fit_intercept: bool,
-) -> Finding:
-    """Settle each verdict. Given `data` and `rtol`, go on to maximise the margin."""
-    shape = jnp.broadcast_shapes(labels.sign.shape[:-1], labels.kept.shape[:-1], labels.valid.shape)
+def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Labels) -> Finding:
+    """Settle each verdict. `common` holds x and the most steps to take."""
+    (x, max_steps), shape = common, _shape(labels)
     # Which separating plane is found depends on the frame, so folds don't share one.
     outer = varying_axes(labels.kept, len(shape))
     inner = tuple(size for axis, size in enumerate(shape) if axis not in outer)
@@ -46,17 +39,31 @@ def bracket_all(
 
         def one(labels: Labels) -> Finding:
             classes = Classes(x, labels.sign, labels.kept, fit_intercept)
-            found = feasibility.decide(classes, frame, max_steps, labels.valid)
-            return (
-                found
-                if data is None or rtol is None
-                else _maximise(classes, data, found, rtol, max_steps)
-            )
+            return feasibility.decide(classes, frame, max_steps, labels.valid)
 
         return map_axes(one, labels, inner, range(len(inner)), lanes)
 
     frames = min(lanes // math.prod(inner), group_size(3 * x.size))
     return map_axes(with_same_rows, labels, shape, outer, max(frames, 1))
+
+
+def maximise_all(
+    fit_intercept: bool, common: tuple[Data, Array, Array], problems: tuple[Labels, Finding]
+) -> Finding:
+    """Tighten each problem's bounds. `common` holds the data, `rtol` and the most steps to take."""
+    data, rtol, max_steps = common
+    shape = jnp.broadcast_shapes(_shape(problems[0]), problems[1].steps.shape)
+
+    def one(problem: tuple[Labels, Finding]) -> Finding:
+        labels, found = problem
+        classes = Classes(data.x, labels.sign, labels.kept, fit_intercept)
+        return _maximise(classes, data, found, rtol, max_steps)
+
+    return map_axes(one, problems, shape, range(len(shape)), newton.lanes(*data.x.shape))
+
+
+def _shape(labels: Labels) -> tuple[int, ...]:
+    return jnp.broadcast_shapes(labels.sign.shape[:-1], labels.kept.shape[:-1], labels.valid.shape)
 
 
 def _maximise(
