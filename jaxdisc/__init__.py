@@ -1,6 +1,6 @@
 """Linear discriminants in JAX: geometry, margins, losses and solvers."""
 
-from jaxdisc import losses
+from jaxdisc import _export, losses  # noqa: F401
 from jaxdisc._fit import Fit, fit
 from jaxdisc._geometry import (
     augment,

@@ -35,6 +35,10 @@ OUTPUT = {
     ),
     "minibatches": r"held-out accuracy 0\.9[5-9]",
     "joint_network": r"accuracy 1\.000, margin 0\.\d+",
+    "few_shot": r"before 0\.[78]\d+\n.*after 0\.9[3-9]",
+    "tune_c": r"(?s)loss 0\.44.*step 60: C 0\.3[89]\d, held-out loss 0\.12\d, slope .0\.000",
+    "many_hosts": r"holds 8192 of 8192 rows\nCONVERGED.*\naccuracy 0\.8[6-9]",
+    "streaming": r"margin 0\.[34]\d+ over 100000 rows",
 }
 
 
@@ -67,6 +71,7 @@ def test_links_lead_to_files(page):
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_example(script, capsys):
+def test_example(script, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", [str(script)])
     runpy.run_path(str(script), run_name="__main__")
     assert re.search(OUTPUT[script.stem], capsys.readouterr().out)

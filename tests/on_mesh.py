@@ -1,0 +1,115 @@
+"""Run by `test_mesh.py`: shard problems over 8 simulated devices, and pickle what happened."""
+
+import math
+import pickle
+import re
+import sys
+import traceback
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxdisc as jd
+
+from helpers import f32, normal, overlapping, separable
+
+PLANES = jd.Hyperplane(normal(5, 8, 6), normal(6, 8))
+X, Y = overlapping(4000, 6)
+APART = separable(4000, 6)
+CS = f32(np.logspace(-3, 0, 8))
+
+SGD = optax.sgd(0.5)
+# Both sizes are cut into blocks, so their programs have the same form. Neither is allocated.
+SIZES = 8_000_008, 80_000_008
+COLLECTIVE = re.compile(
+    r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+)
+
+
+def evaluate(x, y, planes=PLANES):
+    search = jd.search(SGD)
+    return {
+        "margin": jd.margin(planes, x, y),
+        "loss": jd.margin_loss(planes, x, y),
+        "accuracy": jd.accuracy(planes, x, y),
+        "distances": jd.signed_distance(planes, x),
+        "stepped": search.step(search.init(planes), x, y)[0].plane,
+    }
+
+
+def fit(x, y, C=0.1):
+    return jd.fit(x, y, C=C)
+
+
+def solve(x, y, C=0.1):
+    return jd.solve(x, y, C=C)
+
+
+def sharded(kind, tree):
+    mesh = jax.make_mesh((8,), ("i",), axis_types=(getattr(AxisType, kind),))
+    sharding = NamedSharding(mesh, PartitionSpec("i"))
+    if isinstance(tree, int):
+        return [jax.ShapeDtypeStruct(s, "f4", sharding=sharding) for s in [(tree, 6), (tree,)]]
+    return jax.device_put(tree, sharding)
+
+
+def traffic(kind, function):
+    """Return how many values the collectives of the compiled program hold, at each size."""
+    texts = (jax.jit(function).lower(*sharded(kind, n)).compile().as_text() for n in SIZES)
+    return [
+        sum(
+            math.prod(map(int, re.findall(r"\d+", shape)))
+            for result in COLLECTIVE.findall(text)
+            for shape in re.findall(r"\[([\d,]*)\]", result)
+        )
+        for text in texts
+    ]
+
+
+def by_rows(kind, function, data=(X, Y)):
+    return function(*sharded(kind, data))
+
+
+def by_problem(kind, function, batch=CS):
+    """Return the result, and how many problems of it each device holds."""
+    result = function(X, Y, sharded(kind, batch))
+    leaf = result["margin"] if isinstance(result, dict) else result.plane.w
+    return result, len(leaf.addressable_shards[0].data)
+
+
+def mapped(x, y, Cs):
+    return jax.vmap(lambda C: solve(x, y, C))(Cs)
+
+
+CASES = {
+    "evaluate alone": (evaluate, X, Y),
+    "evaluate rows Explicit": (by_rows, "Explicit", evaluate),
+    "evaluate rows Auto": (by_rows, "Auto", evaluate),
+    "evaluate problems Explicit": (by_problem, "Explicit", evaluate, PLANES),
+    "evaluate problems Auto": (by_problem, "Auto", evaluate, PLANES),
+    "evaluate traffic": (traffic, "Auto", evaluate),
+    "fit rows": (by_rows, "Explicit", fit),
+    "solve rows": (by_rows, "Auto", solve),
+    "max_margin rows": (by_rows, "Explicit", jd.max_margin, APART),
+    "solve traffic": (traffic, "Explicit", solve),
+    "fit problems": (by_problem, "Auto", fit),
+    "solve problems": (by_problem, "Explicit", solve),
+    "vmap problems": (by_problem, "Explicit", mapped),
+}
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+    jax.config.update("jax_numpy_dtype_promotion", "strict")
+    jax.config.update("jax_disable_most_optimizations", True)
+    results = {}
+    for name, (case, *arguments) in CASES.items():
+        try:
+            results[name] = jax.device_get(case(*arguments))
+        except Exception:
+            results[name] = RuntimeError(traceback.format_exc())
+    with open(sys.argv[1], "wb") as file:
+        pickle.dump(results, file)

@@ -1,0 +1,117 @@
+"""Many devices and many processes. Both are simulated on the CPU, in processes of their own."""
+
+import contextlib
+import os
+import pickle
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+from on_mesh import APART, CS, PLANES, X, Y
+
+import jaxdisc as jd
+
+from helpers import (
+    assert_close,
+    f64,
+    largest_margin,
+    logistic_optimum,
+    margin64,
+    objective64,
+    pick,
+)
+
+ROOT = Path(__file__).parent.parent
+KINDS = ["Explicit", "Auto"]
+# The processes talk over loopback, which must not go through a proxy.
+ENVIRONMENT = {
+    **{name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")},
+    "JAX_PLATFORMS": "cpu",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+}
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    file = tmp_path_factory.mktemp("mesh") / "results.pickle"
+    command = [sys.executable, ROOT / "tests/on_mesh.py", file]
+    run = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=280)
+    assert run.returncode == 0, run.stderr
+    results = pickle.loads(file.read_bytes())
+
+    def get(name):
+        if isinstance(results[name], Exception):
+            raise results[name]
+        return results[name]
+
+    return get
+
+
+def assert_optimal(result, C):
+    assert result.status == jd.Status.CONVERGED
+    best = objective64(logistic_optimum(X, Y, C=float(C)), X, Y, C=C)
+    assert_close(objective64(result.plane, X, Y, C=C), best, 1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_evaluation_and_search_match_one_device(outcome, kind):
+    by_problem, held = outcome(f"evaluate problems {kind}")
+    assert held == 1
+    for found in (outcome(f"evaluate rows {kind}"), by_problem):
+        assert_close(found["margin"], margin64(PLANES, X, Y))
+        expected = jax.tree.leaves(outcome("evaluate alone"))
+        assert_close(tuple(jax.tree.leaves(found)), expected, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("solver", ["fit", "solve"])
+def test_sharded_rows_give_the_optimum(outcome, solver):
+    assert_optimal(outcome(f"{solver} rows"), 0.1)
+
+
+def test_sharded_rows_give_the_largest_margin(outcome):
+    result = outcome("max_margin rows")
+    assert (result.status, result.verdict) == (jd.Status.CONVERGED, jd.Verdict.SEPARABLE)
+    assert_close(margin64(result.plane, *APART), largest_margin(*APART), 1e-4)
+
+
+@pytest.mark.parametrize("how", ["fit", "solve", "vmap"])
+def test_sharded_problems_stay_sharded_and_reach_their_optima(outcome, how):
+    results, held = outcome(f"{how} problems")
+    assert held == 1
+    for i, C in enumerate(CS):
+        assert_optimal(pick(results, i), C)
+
+
+@pytest.mark.parametrize("name", ["evaluate traffic", "solve traffic"])
+def test_the_messages_between_devices_do_not_grow_with_the_rows(outcome, name):
+    few, many = outcome(name)
+    assert 0 < many <= few
+
+
+def test_two_processes_with_half_of_the_rows_each_find_the_optimum():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = ROOT / "examples/many_hosts.py"
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for index in "01":
+            command = [sys.executable, script, "--coordinator", address, "--processes", "2"]
+            process = subprocess.Popen(
+                [*command, "--index", index], env=ENVIRONMENT, stdout=subprocess.PIPE, text=True
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        outputs = [process.communicate(timeout=200)[0] for process in processes]
+    assert [process.returncode for process in processes] == [0, 0]
+
+    x, y = runpy.run_path(str(script))["load"](0, 8192)
+    best = objective64(logistic_optimum(x, y, C=1.0), x, y)
+    for output in outputs:
+        assert "holds 4096 of 8192 rows" in output and "CONVERGED" in output
+        assert_close(f64(re.search(r"objective ([\d.]+)", output)[1]), best, 1e-4)
