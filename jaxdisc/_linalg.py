@@ -133,7 +133,8 @@ def row_span(
         q, r = _qr(matmul(a.T, turn))
         return span.at[block].set(q, mode="drop"), r
 
-    span, r = lax.scan(factor, jnp.zeros((d, n), turn.dtype), blocks)
+    # Plain zeros would be shared with any other span in the program, and so kept beside it.
+    span, r = lax.scan(factor, jnp.full((d, n), 0 * turn[0, 0]), blocks)
     top, r = (None, r[0]) if count == 1 else _qr(r.reshape(-1, n))
 
     def span_times(square: Array | None) -> Array:
