@@ -13,7 +13,7 @@ from jaxdisc._batch import if_mapped, stripes
 # A CPU wants a block to stay in cache. An accelerator wants few, large kernels.
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**25
 # A sweep holds several arrays like its block, for each of several problems.
-_CPU_SWEEP = 2**17
+_CPU_SWEEP = 2**16
 # The size of an outer `vmap` is unknown while tracing, so blocks leave room for this many planes.
 _MAPPED_PLANES = 4096
 # Below this many rows a matrix product no longer runs at full speed.

@@ -109,6 +109,8 @@ def descend(
     as_good = point.loss <= run.best_loss + _TIE * epsilon(f) * jnp.abs(run.best_loss)
     last = (run.status == int(Status.CONVERGED)) & as_good & jnp.any(point.plane.w != 0)
     last |= (run.status == int(Status.SEPARATED)) | (task.rtol == 0)
+    # If every iterate had w = 0, b may still have moved.
+    last |= jnp.isinf(run.best_loss) & jnp.isfinite(point.loss)
     best, best_loss = select(last, (point.plane, point.loss), (run.best, run.best_loss))
     return run._replace(best=best, best_loss=best_loss)
 

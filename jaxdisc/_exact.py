@@ -15,7 +15,6 @@ from jaxdisc._batch import stripes
 from jaxdisc._blocks import sweep_rows
 from jaxdisc._numerics import epsilon, matmul, power_of_two
 from jaxdisc._plane import Hyperplane
-from jaxdisc._products import products
 
 # Two coarse factors take a third of the digits each. The last third holds a sum of this many.
 _RUN = 256
@@ -77,14 +76,14 @@ def exact_sums(plane: Hyperplane, x: Array, r: Array, centre: Array) -> Sums:
 
     def run(x: Array, r: Array) -> tuple[Array, ...]:
         z, lost = _two_sum(x, -centre[None])
-        coarse, rest, grid = _split(z, 0)
-        middle, rest = _on_grid(rest, grid / finer)
+        coarse, fine, grid = _split(z, 0)
+        middle, rest = _on_grid(fine, grid / finer)
         rest, grid = rest + lost, grid[0]
         w = _split(plane.w * grid, 0)[0] / grid
-        small = products(plane.w - w, coarse) + products(plane.w, middle) + products(plane.w, rest)
-        scores = (products(w, coarse) + at_centre) + small
+        main, small = matmul(coarse, jnp.column_stack([w, plane.w - w])).T
+        scores = (main + at_centre) + (small + matmul(middle, plane.w) + matmul(rest, plane.w))
         # What is rounded is no larger than the grid, and no larger than the row itself.
-        inexact = jnp.minimum(matmul(size, grid), products(size, jnp.abs(z)))
+        inexact = jnp.minimum(matmul(size, grid), matmul(jnp.abs(z), size))
         errors = epsilon(z) * (inexact + jnp.abs(scores) + jnp.abs(at_centre))
 
         # C multiplies the error of these sums twice over, so they keep a second level exact.

@@ -32,6 +32,7 @@ from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._problem import (
     as_data,
+    batch_rows,
     finite_rows,
     input_status,
     kept_weights,
@@ -196,7 +197,7 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
     init = None if init is None else jax.tree.map(lambda a: a.astype(dtype), float_plane(init))
     shape = batch_shape(rows, None if init is None else init.w, C)
     rank = len(shape)
-    rows = jax.tree.map(lambda a: lax.broadcast_to_rank(a, rank + 1), rows)
+    rows = batch_rows(rows, rank, dtype)
     C = None if C is None else lax.broadcast_to_rank(C.astype(dtype), rank)
     init = None if init is None else Hyperplane(*map(lax.broadcast_to_rank, init, (rank + 1, rank)))
 
@@ -251,7 +252,7 @@ def _fit_one(
     if init is not None:
         finite = finite & jnp.all(jnp.isfinite(init.w)) & jnp.isfinite(init.b)
     status = input_status(rows, finite, C, settings.fit_intercept)
-    share, total = shares(kept_weights(rows._replace(y=None), finite, dtype))
+    share, total = shares(kept_weights(rows, finite, dtype))
     l2 = None if C is None else 1 / (C * total)
     needs_target = target is not None
     if target is None and C is None:

@@ -123,13 +123,13 @@ class _Rows(NamedTuple):
     def summed(self, alpha: Array) -> tuple[Array, Array]:
         r = self.task.sign * alpha
         total = jnp.sum(r) if self.task.fit_intercept else 0 * r[0]
-        return row_sum(r, self.x) - total * self.task.data.centre, total
+        return matmul(r, self.x) - total * self.task.data.centre, total
 
     def moved(self, change: _Change, w: Array, alpha: Array) -> tuple[Array, Array]:
         """Return what a change of x alone does to the margins, and to Σαyx."""
         if change.x is None:
             return 0 * change.cost, jnp.zeros_like(w)
-        return self.task.sign * products(w, change.x), row_sum(self.task.sign * alpha, change.x)
+        return self.task.sign * products(w, change.x), matmul(self.task.sign * alpha, change.x)
 
 
 def _through_span(

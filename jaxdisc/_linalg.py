@@ -22,7 +22,7 @@ _MOST_BLOCKS = 16
 _RANK_ROUNDINGS = 32
 
 
-def _in_turn(factor: Callable[[Array], Any]) -> Callable[[Array], Any]:
+def _in_turn(factor: Callable[..., Any]) -> Callable[..., Any]:
     """Make a `vmap` of a factorisation take its matrices in turn on a CPU.
 
     There a batched factorisation waits for workers from the pool that it runs in, so two that the
@@ -30,8 +30,8 @@ def _in_turn(factor: Callable[[Array], Any]) -> Callable[[Array], Any]:
     """
 
     @functools.wraps(factor)
-    def run(matrix: Array) -> Any:
-        return (sequential_vmap(factor) if jax.default_backend() == "cpu" else factor)(matrix)
+    def run(*arrays: Array) -> Any:
+        return (sequential_vmap(factor) if jax.default_backend() == "cpu" else factor)(*arrays)
 
     return run
 
@@ -45,11 +45,11 @@ principal_axes = _in_turn(lambda a: tuple(jnp.linalg.svd(a)[1:]))
 def gram(z: Array, weight: Array, mean: Array) -> Array:
     """Return `Σ weightᵢ (zᵢ − mean)(zᵢ − mean)ᵀ`."""
 
-    def term(z: Array, weight: Array) -> Array:
-        a = jnp.sqrt(weight)[:, None] * (z - mean[None])
+    def term(z: Array, root: Array) -> Array:
+        a = root[:, None] * (z - mean[None])
         return matmul(a.T, a)
 
-    return sum_rows(term, z, weight, fewest=_ROWS_PER_COLUMN * z.shape[1])
+    return sum_rows(term, z, pinned(jnp.sqrt(weight)), fewest=_ROWS_PER_COLUMN * z.shape[1])
 
 
 def triangle(z: Array, weight: Array, mean: Array) -> Array:
@@ -65,26 +65,28 @@ def triangle(z: Array, weight: Array, mean: Array) -> Array:
     return r[0] if count == 1 else _qr_triangle(r.reshape(-1, k))
 
 
-@_in_turn
-def inverse_root(matrix: Array) -> Array:
+def inverse_root(matrix: Array, wanted: Array | bool = True) -> Array:
     """Return `W` with `Wᵀ matrix W ≈ I`, for a matrix that is semidefinite up to rounding.
 
     Directions too weak to stand out from rounding get the least ridge that can be factored.
+    A lane of a `vmap` that is not `wanted` may skip the work, and gets anything.
     """
     scale = lax.rsqrt(positive_or_one(jnp.diagonal(matrix)))
-    matrix = matrix * scale[:, None] * scale[None]
+    ridge = jnp.where(wanted, 4 * epsilon(matrix), jnp.ones((), matrix.dtype))
+    return scale[:, None] * _inverse_factor(matrix * scale[:, None] * scale[None], ridge)
+
+
+@_in_turn
+def _inverse_factor(matrix: Array, ridge: Array) -> Array:
     eye = jnp.eye(len(matrix), dtype=matrix.dtype)
 
-    def failed(state: tuple[Array, Array]) -> Array:
-        ridge, lower = state
-        return ~jnp.isfinite(lower[-1, -1]) & (ridge < 1)
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        ridge = state[0]
+        lower = lax.linalg.cholesky((matrix + ridge * eye).T, symmetrize_input=False)
+        inverse = solve_triangular(lower, eye, lower=True)
+        return jnp.where(jnp.isfinite(inverse[-1, -1]), 1, 16 * ridge), inverse.T
 
-    def factor(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        return 16 * state[0], jnp.linalg.cholesky(matrix + state[0] * eye, symmetrize_input=False)
-
-    start = jnp.asarray(4 * epsilon(matrix), matrix.dtype), jnp.full_like(matrix, jnp.nan)
-    lower = lax.while_loop(failed, factor, start)[1]
-    return scale[:, None] * solve_triangular(lower, eye, lower=True).T
+    return lax.while_loop(lambda state: state[0] < 1, attempt, (ridge, matrix))[1]
 
 
 def null_space_and_root(z: Array, weight: Array, scale_columns: bool) -> tuple[Array, Array]:

@@ -13,11 +13,12 @@ from jaxdisc._batch import batch_max, broadcast_map, grouped
 from jaxdisc._implicit import Known, Optimum, attach
 from jaxdisc._inputs import Rows, as_count, batch_shape
 from jaxdisc._mesh import joined, leading, on_mesh
-from jaxdisc._numerics import moving, opaque, poison
+from jaxdisc._numerics import float_dtype, moving, opaque, poison
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._problem import (
     as_data,
     as_rtol,
+    batch_rows,
     cleaned,
     input_status,
     refuse_large_square,
@@ -119,7 +120,6 @@ def separability(
 def _arguments(x: ArrayLike, y: ArrayLike, where: ArrayLike) -> tuple[Array, Rows]:
     x, rows = as_data(x, y, None, where)
     refuse_large_square(x)
-    batch_shape(rows)
     return x, rows
 
 
@@ -142,7 +142,7 @@ def _bracket(
             x,
         )
     shape = batch_shape(rows)
-    rows = jax.tree.map(lambda a: lax.broadcast_to_rank(a, len(shape) + 1), rows)
+    rows = batch_rows(rows, len(shape), float_dtype(x))
     x, finite, used = cleaned(x, rows)
     rtol = None if rtol is None else rtol.astype(x.dtype)
     needs_both = fit_intercept and rtol is not None

@@ -14,13 +14,13 @@ from jaxdisc._inputs import (
     as_rows,
     as_scalar,
     as_table,
+    batch_shape,
     fault_status,
     refuse_bad_input,
     row_flags,
 )
-from jaxdisc._numerics import float_dtype, positive_or_one, power_of_two
+from jaxdisc._numerics import float_dtype, matmul, positive_or_one, power_of_two
 from jaxdisc._plane import ArrayLike
-from jaxdisc._products import products
 from jaxdisc._status import ConvergenceWarning, Status, describe_failure
 
 # A column whose range spans fewer float32 steps than this has lost its spread.
@@ -36,6 +36,7 @@ def as_data(
     given = as_numbers("x", x)
     table = as_table(given)
     rows = as_rows(table, y, sample_weight, where)
+    batch_shape(rows)
     narrowed = float_dtype(table) == jnp.float32 and given.dtype != jnp.float32
     if narrowed and given.dtype.itemsize >= 4 and not any(map(is_hidden, (given, *rows[1:]))):
         _refuse_lost_spread(np.asarray(given), jax.device_get(rows._replace(y=None)))
@@ -43,8 +44,14 @@ def as_data(
 
 
 def _refuse_lost_spread(x: np.ndarray, rows: Rows) -> None:
-    if rows.kept is not None:
-        x = x[rows.kept.reshape(-1, len(x)).any(axis=0)]
+    if rows.kept is None:
+        return _check_spread(x)
+    masks = {mask.tobytes(): mask for mask in rows.kept.reshape(-1, len(x))}
+    for mask in masks.values():
+        _check_spread(x[mask])
+
+
+def _check_spread(x: np.ndarray) -> None:
     if not len(x):
         return
     low, high = np.fmin.reduce(x).astype(float), np.fmax.reduce(x).astype(float)
@@ -85,8 +92,15 @@ def finite_rows(x: Array) -> Array:
     """Return which rows hold neither NaN nor inf."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return jnp.ones(len(x), bool)
+    dtype = float_dtype(x)
     # A product reads x several times faster than a test of each entry. This one can't overflow.
-    return jnp.isfinite(products(jnp.full(x.shape[1], 2.0**-40, float_dtype(x)), x))
+    return jnp.isfinite(matmul(x.astype(dtype), jnp.full(x.shape[1], 2.0**-40, dtype)))
+
+
+def batch_rows(rows: Rows, rank: int, dtype: jnp.dtype) -> Rows:
+    """Return the rows with `rank` leading axes, and the weights as the arithmetic will see them."""
+    rows = rows if rows.weight is None else rows._replace(weight=rows.weight.astype(dtype))
+    return jax.tree.map(lambda a: lax.broadcast_to_rank(a, rank + 1), rows)
 
 
 def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array | None]:

@@ -13,7 +13,7 @@ from jaxdisc._batch import if_mapped
 from jaxdisc._numerics import HIGHEST, matmul
 
 # From this size on, one plane's product is limited by reading x from memory.
-_MANY_VALUES = 2**22
+_MANY_VALUES, _LONG_ROW = 2**22, 256
 
 
 def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
@@ -26,8 +26,11 @@ def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
 
 
 def row_sum(r: Array, x: Array) -> Array:
-    """Return `Σ rᵢ xᵢ` for `r: [n]`."""
-    return matmul(r, x)
+    """Return `Σ rᵢ xᵢ` for `r: [n]`. A `vmap` over its tangents would copy x, so take none."""
+    if x.size < _MANY_VALUES or x.shape[1] < _LONG_ROW or jax.default_backend() != "cpu":
+        return matmul(r, x)
+    # A CPU reads long rows faster in a fused sum than in its vector-matrix kernel.
+    return if_mapped((r, x), lambda: matmul(r, x), lambda: jnp.sum(r[:, None] * x, axis=0))
 
 
 def _dot(precision: PrecisionLike, w: Array, x: Array) -> Array:

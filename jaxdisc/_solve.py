@@ -18,6 +18,7 @@ from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._problem import (
     as_data,
     as_rtol,
+    batch_rows,
     cleaned,
     input_status,
     kept_weights,
@@ -118,7 +119,7 @@ def _solve(
     fit_intercept: bool,
 ) -> Solution:
     dtype, shape = float_dtype(x), batch_shape(rows, C=C)
-    rows = jax.tree.map(lambda a: lax.broadcast_to_rank(a, len(shape) + 1), rows)
+    rows = batch_rows(rows, len(shape), dtype)
     C = lax.broadcast_to_rank(C.astype(dtype), len(shape))
     x, finite, used = cleaned(x, rows)
     status = broadcast_map(lambda rows, C: input_status(rows, finite, C, fit_intercept), shape)(
@@ -127,7 +128,9 @@ def _solve(
     weight = kept_weights(rows, lax.broadcast_to_rank(finite, len(shape) + 1), dtype)
     problems = Problems(rows.signs(dtype), C[..., None] * weight, status)
 
-    data = soft_margin.prepare(lax.stop_gradient(x), used, fit_intercept)
+    # Rows of weight 0 have a derivative, but must not touch the solver's sums.
+    fixed = x if rows.weight is None or used is None else jnp.where(used[:, None], x, 0)
+    data = soft_margin.prepare(lax.stop_gradient(fixed), used, fit_intercept)
     limits = lax.stop_gradient(rtol.astype(dtype)), max_steps.astype(jnp.int32)
 
     def run(common: tuple[soft_margin.Data, Array, Array], problems: Problems) -> Outcome:

@@ -328,3 +328,15 @@ def test_the_program_has_full_precision_no_callback_and_no_large_square(n, d):
     assert "callback" not in program
     assert f"<{n}x{d}x" in program
     assert f"{max(n, d)}x{max(n, d)}x" not in program
+
+
+def test_constant_features_still_fit_the_intercept():
+    result = jd.fit(np.zeros((4, 1), np.float32), [1, 1, 1, 0])
+    assert result.status == jd.Status.CONVERGED
+    np.testing.assert_allclose(result.plane.b, np.log(3), rtol=1e-3)
+
+
+def test_spread_lost_in_one_problem_of_a_batch_is_refused():
+    x, where = np.array([[0], [1], [1e9], [1e9 + 1]]), np.array([[1, 1, 0, 0], [0, 0, 1, 1]]) > 0
+    with pytest.raises(ValueError, match="centre the data"):
+        jd.fit(x, [0, 1, 0, 1], where=where)

@@ -381,3 +381,10 @@ def test_a_second_call_compiles_nothing_and_gives_the_same_bits():
         assert_same(solve(x, y, "logistic"), first)
     assert events == []
     assert "status=CONVERGED" in repr(first)
+
+
+def test_a_huge_filler_row_of_weight_zero_has_no_effect():
+    x = np.float32([[-1], [1], [np.finfo(np.float32).max]])
+    result = jd.solve(x, [0, 1, 1], sample_weight=[1, 1, 0])
+    assert result.status == jd.Status.CONVERGED
+    np.testing.assert_allclose(result.plane.w, [0.6748316], rtol=1e-2)

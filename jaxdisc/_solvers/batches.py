@@ -16,7 +16,7 @@ _SHARING = 8
 # On a CPU they go in groups of this size, which is enough for matrix products at full speed.
 _CPU_LANES = 64
 # After each leg of this many steps, the unfinished labelings close ranks.
-_LEG = 10
+_LEG = 14
 
 
 class Problems(NamedTuple):

@@ -124,8 +124,7 @@ def _descend(
         return Progress(state.it, state.steps, done, mark, idle)
 
     def cycle(state: Progress) -> Progress:
-        weight = newton.curvatures(model, state.it)
-        metric = newton.metric_of(model, weight, state.it.reach, state.steps, _DAMPING * eps)
+        metric = newton.metric_at(model, state.it, state.steps, going(state), _DAMPING * eps)
         state = newton.descend(model, metric, state, period, going, judge)
         return state._replace(idle=state.idle + 1)
 
@@ -144,9 +143,8 @@ def _weigh(
 
     def attempt(loop: tuple[Finding, Dual, Array]) -> tuple[Finding, Dual, Array]:
         found, dual, tries = loop
-        alpha = when(
-            going(loop) & (tries > 0), lambda: _corrected(classes, frame, dual), dual.witness
-        )
+        again = going(loop) & (tries > 0)
+        alpha = when(again, lambda: _corrected(classes, frame, dual, again), dual.witness)
         primal, dual = examine(classes, plane, alpha)
         return Finding(*tightest(found[:2], (primal, dual)), found.steps), dual, tries + 1
 
@@ -167,7 +165,7 @@ def _plane_of(classes: Classes, frame: Frame, it: Iterate, m: Array) -> Hyperpla
     return Hyperplane(w, -score_at(Hyperplane(w, -c), frame.centre))
 
 
-def _corrected(classes: Classes, frame: Frame, dual: Dual) -> Array:
+def _corrected(classes: Classes, frame: Frame, dual: Dual, wanted: Array) -> Array:
     """Return the nearest weights, in relative terms, whose class means agree.
 
     The change is in proportion to each weight, so a far outlier keeps the tiny weight that it
@@ -176,7 +174,7 @@ def _corrected(classes: Classes, frame: Frame, dual: Dual) -> Array:
     mean = jnp.zeros_like(frame.z[0])
     if classes.fit_intercept:
         mean = matmul(dual.witness, frame.z) / 2
-    root = inverse_root(gram(frame.z, dual.witness, mean))
+    root = inverse_root(gram(frame.z, dual.witness, mean), wanted)
     direction = matmul(root, matmul(frame.along(dual.excess), root))
     factor = 1 - classes.sign * (matmul(frame.z, direction) - matmul(mean, direction))
     return jnp.where((factor > _VANISHING) & classes.kept, dual.witness * factor, 0)

@@ -28,6 +28,8 @@ _ROWS_PER_COLUMN = 6
 _STEP_COST = 18
 # And a step has this overhead, however small z is.
 _STEP_OVERHEAD = 2e5
+# Products with a short side run as if it were this much longer.
+_SHORT_SIDE = 200
 # In a batch, the work on each margin takes as long as this many multiplications.
 _ROW_COST = 400
 # No row is favoured by more than this, so that a sample still has room for the others.
@@ -176,7 +178,8 @@ def hessian_rows(n: int, k: int) -> int:
 
 def hessian_cost(n: int, k: int) -> float:
     """Return the time of building and inverting a Hessian, in steps."""
-    return (hessian_rows(n, k) + 2 * k) * k * k / (_STEP_COST * n * k + _STEP_OVERHEAD)
+    work = (hessian_rows(n, k) + 2 * k) * k * (k + _SHORT_SIDE)
+    return work / (_STEP_COST * n * k + _STEP_OVERHEAD)
 
 
 def lanes(n: int, d: int) -> int:
@@ -193,19 +196,28 @@ def shared_hessian_cost(n: int, k: int) -> float:
     return (hessian_rows(n, k) + 2 * k) * k * k / (n * (2 * k + _ROW_COST))
 
 
-def metric_of(
-    model: Model, weight: Array, reach: Array | None, draw: Array, damping: Array | float = 0.0
+def metric_at(
+    model: Model, it: Iterate, draw: Array, wanted: Array, damping: float = 0.0
 ) -> Metric:
+    """Return the inverse Hessian at an iterate, from a sample of the rows if there are many."""
+    z, weight = model.z, curvatures(model, it)
+    mass = jnp.sum(weight)
+    if it.reach is not None:
+        z, weight = sample_rows(z, weight, 1 + it.reach, hessian_rows(*z.shape), draw)
+    return metric_of(model._replace(z=z), weight, wanted, damping)._replace(
+        mass=positive_or_one(mass)
+    )
+
+
+def metric_of(model: Model, weight: Array, wanted: Array, damping: float = 0.0) -> Metric:
     """Return the inverse of the Hessian with these row weights, and `damping` on its diagonal."""
-    z, mass = model.z, positive_or_one(jnp.sum(weight))
-    if (size := hessian_rows(*z.shape)) < len(z):
-        z, weight = sample_rows(z, weight, 1 + (0 * weight if reach is None else reach), size, draw)
+    z, total = model.z, jnp.sum(weight)
     mean = model.offset
     if model.fit_intercept:
-        total = jnp.sum(weight)
         mean = jnp.where(total > 0, matmul(weight, z) / total, mean)
     diagonal = jnp.diag(jnp.full(len(mean), model.penalty + damping))
-    return Metric(mean - model.offset, inverse_root(gram(z, weight, mean) + diagonal), mass)
+    root = inverse_root(gram(z, weight, mean) + diagonal, wanted)
+    return Metric(mean - model.offset, root, positive_or_one(total))
 
 
 def heading(model: Model, metric: Metric, it: Iterate, last: Heading | None = None) -> Heading:

@@ -49,7 +49,7 @@ def smooth_optimum(task: Task, reached: Reached) -> tuple[Iterate, Metric]:
         e = jnp.where(reached.converged & (share < 0.5), known, e)
     state = soft_margin.begin(task, Start(u, c, e, jnp.int32(0), jnp.array(False)))
     it = newton.refreshed(model, state.it)
-    metric = newton.metric_of(model, newton.curvatures(model, it), it.reach, reached.steps)
+    metric = newton.metric_at(model, it, reached.steps, jnp.array(True))
     state = state._replace(it=it, eased=jnp.array(True))
     return soft_margin.take_steps(task, state, metric, 2**30).it, metric
 

@@ -118,12 +118,13 @@ def zero_start(task: Task) -> Start:
 def first_metric(task: Task) -> Metric:
     """Return the inverse Hessian at the zero plane, which is the same for all labels."""
     weight = task.cost * task.model.curve.bend(zero_start(task).e)
-    return newton.metric_of(task.model, weight, None, jnp.int32(0))
+    return newton.metric_of(task.model, weight, jnp.array(True))
 
 
 def head_start(task: Task, metric: Metric, start: Start, steps: int) -> Start:
     """Take some steps with a given Hessian. They are `done` if they reach the goal."""
     state = begin(task, start)
+    state = state._replace(it=state.it._replace(reach=None))
     it = when(is_going(task, state), lambda: newton.refreshed(task.model, state.it), state.it)
     state = take_steps(task, state._replace(it=it), metric, steps)
     it = state.it
@@ -173,7 +174,7 @@ def cycle(task: Task, state: Progress) -> Progress:
     # Steps keep the sums current, so they are stale only in a new round or a new stage.
     stale = is_going(task, state) & (state.over | jnp.isinf(state.marks[0]))
     it = when(stale, lambda: newton.refreshed(model, it), it)
-    metric = newton.metric_of(model, newton.curvatures(model, it), it.reach, state.steps)
+    metric = newton.metric_at(model, it, state.steps, is_going(task, state))
     period = min(newton.hessian_cost(*model.z.shape), _LONGEST_CYCLE) / (
         1 if task.loss.smooth else 2
     )
