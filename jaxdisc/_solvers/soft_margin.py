@@ -24,6 +24,8 @@ from jaxdisc._status import RUNNING, Status
 # A round ends when its own estimate of the gap is this share of the tolerance. Each further
 # round aims lower by a factor.
 _AIM, _TIGHTER = 0.7, 0.5
+# On data this small a further step is free, and gives the plane another digit or two.
+_SMALL, _SMALL_AIM = 4096, 0.01
 # A cycle's steps take about as long as its Hessian, but conjugacy fades after this many.
 _LONGEST_CYCLE = 24
 # A round has stalled after this many cycles without progress, and a solve after so many rounds.
@@ -156,8 +158,9 @@ def begin(task: Task, start: Start) -> Progress:
     excess = None if task.loss.smooth else e - 1 - corner.clearance(task.rtol)
     it = newton.iterate_at(task.model, u, c, e if excess is None else excess, excess)
     no = jnp.array(False)
+    aim = _SMALL_AIM if task.loss.smooth and task.data.z.size <= _SMALL else _AIM
     return Progress(
-        it, steps, done, jnp.full(2, jnp.inf, u.dtype), jnp.int32(0), no, no, _AIM * task.rtol
+        it, steps, done, jnp.full(2, jnp.inf, u.dtype), jnp.int32(0), no, no, aim * task.rtol
     )
 
 
