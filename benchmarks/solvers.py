@@ -1,4 +1,4 @@
-"""The solvers against scikit-learn, LIBLINEAR, Snap ML and SciPy, in about ten minutes.
+"""The solvers against scikit-learn, LIBLINEAR, Snap ML and SciPy, in about twenty minutes.
 
 An error is the worst problem's float64 objective over the optimum, less 1. jaxdisc runs with
 default arguments. Each peer gets every core and the loosest tolerance that brings it within 1e-4.

@@ -22,8 +22,14 @@ _FEWEST_ROWS = 64
 Step = Callable[..., Any]
 
 
+def summed(totals: Any) -> Any:
+    """Merge sums."""
+    return jax.tree.map(lambda a: jnp.sum(a, axis=0, dtype=a.dtype), totals)
+
+
 def fold_rows(
     step: Step,
+    merge: Step,
     start: Any,
     x: Array,
     per_row: Any,
@@ -37,7 +43,8 @@ def fold_rows(
 
     Args:
         step: Folds in one block. Blocks come in no particular order.
-        start: The first total. The first step may broadcast it.
+        merge: Joins totals that are stacked along a first axis.
+        start: The total of no rows. The first step may broadcast it.
         x: `[n, d]`.
         per_row: A pytree of `[..., n]` arrays.
         operands: The arrays that `step` closes over, in case a `vmap` runs over them.
@@ -52,89 +59,57 @@ def fold_rows(
     alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
     mapped = min(alone, max(values // (planes * _MAPPED_PLANES), fewest))
     indexed = step if numbered else lambda total, x, per_row, _: step(total, x, per_row)
-    fold = functools.partial(_fold, indexed, start, x, per_row)
+    fold = functools.partial(_fold, indexed, merge, start, x, per_row)
     if mapped == alone:
         return fold(alone)
     return if_mapped((operands, x, per_row), lambda: fold(mapped), lambda: fold(alone))
 
 
-def sweep_rows(
-    step: Step, start: Any, x: Array, weight: Array, *, fewest: int = 4
-) -> tuple[Any, Any]:
-    """Run `total, out[block] = step(total, x[block], weight[block])`, and return both.
-
-    This is `fold_rows` for one problem and no derivatives, and it compiles `step` once: the last
-    block overlaps the one before it. So `step` must ignore rows of weight 0, and keep the shape of
-    `start`. Its second result is None or holds `[rows]` arrays.
-    """
-    (n, d), count = x.shape, stripes(len(x))
-    values = _CPU_SWEEP if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
-    length = n // count
-    blocks = -(-length // max(values // d, fewest))
-    if blocks == 1:
-        return step(start, x, weight)
-    depth = -(-length // blocks)
-    blocks = -(-length // depth)
-    x, weight = x.reshape(count, length, d), weight.reshape(count, length)
-
-    def body(total: Any, block: Array) -> Any:
-        first = jnp.minimum(block * depth, length - depth)
-        rows, weights = (lax.dynamic_slice_in_dim(a, first, depth, 1) for a in (x, weight))
-        unseen = (first + jnp.arange(depth) >= block * depth)[None]
-        weights = jnp.where(unseen, weights, jnp.zeros_like(weights))
-        return step(total, rows.reshape(-1, d), weights.ravel())
-
-    def joined(out: Array) -> Array:
-        out = jnp.moveaxis(out.reshape(blocks, count, depth), 1, 0).reshape(count, -1)
-        last = (blocks - 1) * depth
-        return jnp.concatenate([out[:, :last], out[:, last - length :]], axis=1).ravel()
-
-    total, out = lax.scan(body, start, jnp.arange(blocks))
-    return total, jax.tree.map(joined, out)
-
-
-def sum_rows(term: Callable[[Array, Array], Array], x: Array, weight: Array, **how: Any) -> Array:
-    """Return the sum of `term(x[block], weight[block])`, to which rows of weight 0 add nothing."""
-    zero = jnp.zeros_like(jax.eval_shape(term, x, weight))
-    return sweep_rows(lambda total, *block: (total + term(*block), None), zero, x, weight, **how)[0]
-
-
-def _fold(step: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
-    n = len(x)
+def _fold(step: Step, merge: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
+    n, count = len(x), stripes(len(x))
     if size >= n:
         return step(start, x, per_row, jnp.arange(n, dtype=jnp.uint32))
-    # A block takes `depth` rows from each stripe, so a sharded x is read where it lies.
-    count = stripes(n)
-    depth = max(size // count, 1)
-    blocks, head = divmod(n // count - 1, depth)
+    if count == 1:
+        return _fold_stripe(step, start, size, x, per_row, 0)
+    # Each stripe keeps its own total, so a sharded x sends one message and not one a block. For
+    # the same reason it gets its own copy of what `step` closes over, to gather gradients in.
+    per_row = jax.tree.map(
+        lambda a: jnp.moveaxis(a.reshape(*a.shape[:-1], count, -1), -2, 0), per_row
+    )
+    parts = x.reshape(count, n // count, x.shape[1]), per_row, jnp.arange(0, n, n // count)
+    fold = functools.partial(_fold_stripe, step, start, max(size // count, 1))
+    closed, shared = jax.closure_convert(fold, *jax.tree.map(lambda a: a[0], parts))
+    return merge(jax.vmap(closed)(*parts, *(lax.broadcast(a, (count,)) for a in shared)))
+
+
+def _fold_stripe(
+    step: Step, start: Any, size: int, x: Array, per_row: Any, offset: Array | int
+) -> Any:
+    blocks, head = divmod(len(x) - 1, size)
     head += 1
     leaves, structure = jax.tree.flatten(per_row)
-    arrays = [x, *leaves]
-    axes = [0, *(a.ndim - 1 for a in leaves)]
-
-    def split(a: Array, axis: int, *sizes: int) -> Array:
-        return a.reshape(a.shape[:axis] + sizes + a.shape[axis + 1 :])
+    arrays = [(x, 0), *((a, a.ndim - 1) for a in leaves)]
 
     def apply(total: Any, parts: list[Array], first: Array | int) -> Any:
-        merged = [lax.collapse(a, k, k + 2) for a, k in zip(parts, axes, strict=True)]
-        within = first + jnp.arange(parts[0].shape[1])
-        index = (jnp.arange(0, n, n // count)[:, None] + within[None]).astype(jnp.uint32)
-        return step(total, merged[0], jax.tree.unflatten(structure, merged[1:]), index.ravel())
+        index = (offset + first + jnp.arange(len(parts[0]))).astype(jnp.uint32)
+        return step(total, parts[0], jax.tree.unflatten(structure, parts[1:]), index)
 
-    striped = [(split(a, k, count, n // count), k + 1) for a, k in zip(arrays, axes, strict=True)]
-    stacked = [
-        jnp.moveaxis(split(lax.slice_in_dim(a, head, None, axis=k), k, blocks, depth), k, 0)
-        for a, k in striped
-    ]
+    def stacked(a: Array, axis: int) -> Array:
+        shape = a.shape[:axis] + (blocks, size) + a.shape[axis + 1 :]
+        return jnp.moveaxis(lax.slice_in_dim(a, head, None, axis=axis).reshape(shape), axis, 0)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def body(total: Any, block: tuple[Array, list[Array]]) -> Any:
         first, sources = block
-        cut = [lax.dynamic_slice_in_dim(lax.stop_gradient(a), first, depth, k) for a, k in striped]
+        cut = [lax.dynamic_slice_in_dim(lax.stop_gradient(a), first, size, k) for a, k in arrays]
         return apply(total, list(map(_read, cut, sources)), first), None
 
-    total = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in striped], 0)
-    return lax.scan(body, total, (head + depth * jnp.arange(blocks), stacked))[0]
+    total = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in arrays], 0)
+    if not blocks:
+        return total
+    return lax.scan(body, total, (head + size * jnp.arange(blocks), [stacked(*a) for a in arrays]))[
+        0
+    ]
 
 
 @jax.custom_jvp
@@ -151,3 +126,53 @@ def _read(cut: Array, source: Array) -> Array:
 @_read.defjvp
 def _read_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     return _read(*primals), tangents[1]
+
+
+def sweep_rows(
+    step: Step, start: Any, x: Array, weight: Array, *, fewest: int = 4
+) -> tuple[Any, Any]:
+    """Run `total, out[block] = step(total, x[block], weight[block])` on each stripe of the rows.
+
+    This is `fold_rows` for one problem and no derivatives, and it compiles `step` once: the last
+    block overlaps the one before it. So `step` must ignore rows of weight 0, and keep the shape of
+    `start`. Its second result is None or holds `[rows]` arrays.
+
+    Returns:
+        The stripes' totals, stacked, and `out` for all rows.
+    """
+    (n, d), count = x.shape, stripes(len(x))
+    values = _CPU_SWEEP if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
+    length = n // count
+    depth = -(-length // -(-length // max(values // d, fewest)))
+    blocks = -(-length // depth)
+
+    def sweep(x: Array, weight: Array) -> tuple[Any, Any]:
+        if blocks == 1:
+            return step(start, x, weight)
+
+        def body(total: Any, block: Array) -> Any:
+            first = jnp.minimum(block * depth, length - depth)
+            rows, weights = (lax.dynamic_slice_in_dim(a, first, depth) for a in (x, weight))
+            unseen = first + jnp.arange(depth) >= block * depth
+            return step(total, rows, jnp.where(unseen, weights, jnp.zeros_like(weights)))
+
+        def joined(out: Array) -> Array:
+            return jnp.concatenate([out[:-1].ravel(), out[-1, blocks * depth - length :]])
+
+        total, out = lax.scan(body, start, jnp.arange(blocks))
+        return total, jax.tree.map(joined, out)
+
+    if count == 1:
+        total, out = sweep(x, weight)
+        return jax.tree.map(lambda a: a[None], total), out
+    totals, out = jax.vmap(sweep)(x.reshape(count, length, d), weight.reshape(count, length))
+    return totals, jax.tree.map(jnp.ravel, out)
+
+
+def sum_rows(term: Callable[[Array, Array], Array], x: Array, weight: Array, **how: Any) -> Array:
+    """Return the sum of `term(x[block], weight[block])`, to which rows of weight 0 add nothing."""
+    zero = jnp.zeros_like(jax.eval_shape(term, x, weight))
+    totals, _ = sweep_rows(
+        lambda total, *block: (total + term(*block), None), zero, x, weight, **how
+    )
+    return jnp.sum(totals, axis=0)

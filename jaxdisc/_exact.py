@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdisc._batch import stripes
 from jaxdisc._blocks import sweep_rows
 from jaxdisc._numerics import epsilon, matmul, power_of_two
 from jaxdisc._plane import Hyperplane
@@ -71,7 +70,7 @@ def exact_sums(plane: Hyperplane, x: Array, r: Array, centre: Array) -> Sums:
 
     The plane and the size of `r` must be `pinned`.
     """
-    at_centre, count, size = score_at(plane, centre), stripes(len(x)), jnp.abs(plane.w)
+    at_centre, size = score_at(plane, centre), jnp.abs(plane.w)
     finer = 2.0 ** ((jnp.finfo(x.dtype).nmant + 1) // 3)
 
     def run(x: Array, r: Array) -> tuple[Array, ...]:
@@ -97,19 +96,17 @@ def exact_sums(plane: Hyperplane, x: Array, r: Array, centre: Array) -> Sums:
         return parts, slip, scores, errors
 
     def step(totals: tuple[Array, ...], x: Array, r: Array) -> Any:
-        depth = len(x) // count
-        runs = -(-depth // _RUN)
-        length = -(-depth // runs)
+        runs = -(-len(x) // _RUN)
+        length = -(-len(x) // runs)
 
         def in_runs(a: Array, fill: Array) -> Array:
-            a = a.reshape(count, depth, -1)
-            spare = jnp.broadcast_to(fill, (count, runs * length - depth, a.shape[2]))
-            return jnp.concatenate([a, spare], axis=1).reshape(count * runs, length, -1)
+            spare = jnp.broadcast_to(fill, (runs * length - len(a), *a.shape[1:]))
+            return jnp.concatenate([a, spare]).reshape(runs, length, *a.shape[1:])
 
-        parts, slip, *per_row = jax.vmap(run)(in_runs(x, centre), in_runs(r, zero[0])[..., 0])
+        parts, slip, *per_row = jax.vmap(run)(in_runs(x, centre), in_runs(r, zero[0]))
         main, small = _sum(lax.collapse(parts, 0, 2))
         total, lost = _two_sum(totals[0], main)
-        per_row = [a.reshape(count, -1)[:, :depth].ravel() for a in per_row]
+        per_row = [a.ravel()[: len(x)] for a in per_row]
         small = totals[1] + lost + small
         # The runs round independently, so their errors add in squares.
         return (total, small, totals[2] + jnp.sum(slip * slip, axis=0)), per_row
@@ -117,5 +114,6 @@ def exact_sums(plane: Hyperplane, x: Array, r: Array, centre: Array) -> Sums:
     zero = jnp.zeros(x.shape[1] + 1, x.dtype)
     fewest = min(_RUN, max(_WIDEST_RUN // x.shape[1], 4))
     (total, small, square), per_row = sweep_rows(step, (zero, zero, zero[1:]), x, r, fewest=fewest)
-    total = total + small
+    total, rest = _sum(total) if len(total) > 1 else (total[0], 0)
+    total, square = total + (rest + jnp.sum(small, axis=0)), jnp.sum(square, axis=0)
     return Sums(per_row[0], per_row[1], total[:-1], jnp.sqrt(square), total[-1])

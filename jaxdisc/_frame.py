@@ -86,7 +86,7 @@ def describe_columns(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> 
     def step(peak: Array, x: Array, kept: Array) -> tuple[Array, None]:
         return jnp.maximum(peak, jnp.max(jnp.abs(_centred(x, kept, centre)), axis=0)), None
 
-    peak = sweep_rows(step, jnp.zeros_like(centre), x, kept)[0]
+    peak = jnp.max(sweep_rows(step, jnp.zeros_like(centre), x, kept)[0], axis=0)
     usual = rough_median(jnp.abs(sample - centre[None]))
     return Columns(centre, jnp.where(usual > 0, jnp.maximum(usual, peak / _LARGEST), peak), peak)
 

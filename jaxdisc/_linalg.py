@@ -55,12 +55,13 @@ def gram(z: Array, weight: Array, mean: Array) -> Array:
 def triangle(z: Array, weight: Array, mean: Array) -> Array:
     """Return a square `R` with `RᵀR = gram(z, weight, mean)`, without squaring the condition."""
     count, k = stripes(len(z)), z.shape[1]
+    # Stripes on different devices can't take turns.
+    factor: Any = _qr_triangle if count == 1 else functools.partial(jnp.linalg.qr, mode="r")
 
     def step(r: Array, z: Array, weight: Array) -> tuple[Array, None]:
-        a = jnp.sqrt(weight)[:, None] * (z - mean[None])
-        return _qr_triangle(jnp.concatenate([r, a.reshape(count, -1, k)], axis=1)), None
+        return factor(jnp.concatenate([r, jnp.sqrt(weight)[:, None] * (z - mean[None])])), None
 
-    start = jnp.zeros((count, k, k), z.dtype)
+    start = jnp.zeros((k, k), z.dtype)
     r = sweep_rows(step, start, z, weight, fewest=_ROWS_PER_COLUMN * k)[0]
     return r[0] if count == 1 else _qr_triangle(r.reshape(-1, k))
 

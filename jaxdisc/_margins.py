@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
+from jaxdisc._blocks import summed
 from jaxdisc._geometry import rescaled, scores, signed_distances
 from jaxdisc._inputs import (
     Rows,
@@ -191,7 +192,7 @@ def _accuracy(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike)
         flags = (kept & ((f > 0) == (rows.signs(dtype) > 0)), kept & jnp.isnan(f), kept)
         return tuple(c + jnp.sum(a, axis=-1) for c, a in zip(counts, flags, strict=True))
 
-    right, undefined, total = fold_planes(step, (0, 0, 0), plane, x, rows)
+    right, undefined, total = fold_planes(step, summed, (0, 0, 0), plane, x, rows)
     share = jnp.where(right == total, 1, right.astype(dtype) / total.astype(dtype))
     return poison(share, (undefined > 0) | (total == 0))
 

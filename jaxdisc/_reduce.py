@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxdisc._blocks import Step, fold_rows
+from jaxdisc._blocks import Step, fold_rows, summed
 from jaxdisc._geometry import rescaled, scores
 from jaxdisc._inputs import Rows, fault_status, row_flags
 from jaxdisc._numerics import HIGHEST, dot_rounding, least, poison, ranked, same_rank
 from jaxdisc._plane import Hyperplane
 from jaxdisc._products import guarded_products
+
+_least = functools.partial(jnp.min, axis=0)
 
 
 def aligned(plane: Hyperplane, rows: Rows) -> tuple[Hyperplane, Rows]:
@@ -26,6 +28,7 @@ def aligned(plane: Hyperplane, rows: Rows) -> tuple[Hyperplane, Rows]:
 
 def fold_planes(
     step: Step,
+    merge: Step,
     start: Any,
     plane: Hyperplane,
     x: Array,
@@ -36,7 +39,9 @@ def fold_planes(
     """Run `fold_rows` with blocks that suit the number of planes and problems."""
     planes = _count((plane.w, rows))
     copies = copies or x.dtype != plane.w.dtype
-    return fold_rows(step, start, x, rows, operands=plane, planes=planes, copies=copies, **how)
+    return fold_rows(
+        step, merge, start, x, rows, operands=plane, planes=planes, copies=copies, **how
+    )
 
 
 def _count(tree: Any) -> int:
@@ -53,7 +58,14 @@ def rows_status(rows: Rows) -> Array:
         return faults | jnp.stack(jnp.broadcast_arrays(*found), axis=-1)
 
     no_features = jnp.zeros((rows.y.shape[-1], 0))
-    faults = fold_rows(step, False, no_features, same_rank(rows), planes=_count(rows))
+    faults = fold_rows(
+        step,
+        lambda found: jnp.any(found, axis=0),
+        False,
+        no_features,
+        same_rank(rows),
+        planes=_count(rows),
+    )
     return fault_status(faults)
 
 
@@ -77,7 +89,7 @@ def _lowest(precision: PrecisionLike, plane: Hyperplane, x: Array, rows: Rows) -
     def step(lowest: Array, x: Array, rows: Rows) -> Array:
         return jnp.minimum(lowest, least(_oriented(scores(plane, x, precision), rows), rows.kept))
 
-    return fold_planes(step, jnp.inf, plane, x, rows)
+    return fold_planes(step, _least, jnp.inf, plane, x, rows)
 
 
 @_lowest.defjvp
@@ -109,7 +121,11 @@ def _nearest_row(
         code = jnp.min(jnp.where(m == lowest[..., None], code, ~jnp.uint32(0)), axis=-1)
         return jnp.minimum(best[0], lowest), jnp.where(lowest < best[0], code, best[1])
 
-    lowest, code = fold_planes(step, (jnp.inf, 0), plane, x, rows, numbered=True)
+    def merge(best: tuple[Array, Array]) -> tuple[Array, Array]:
+        lowest = _least(best[0])
+        return lowest, _least(jnp.where(best[0] == lowest[None], best[1], ~jnp.uint32(0)))
+
+    lowest, code = fold_planes(step, merge, (jnp.inf, 0), plane, x, rows, numbered=True)
     return lowest, code // 2, 1 - 2 * (code % 2).astype(lowest.dtype)
 
 
@@ -124,7 +140,7 @@ def sure_margin(plane: Hyperplane, x: Array, rows: Rows) -> Array:
         error = dot_rounding(length, x.shape[1]) * scores(sizes, jnp.abs(x))
         return jnp.minimum(lowest, least(_oriented(scores(plane, x), rows) - error, rows.kept))
 
-    return fold_planes(step, jnp.inf, plane, x, rows, copies=True) / length
+    return fold_planes(step, _least, jnp.inf, plane, x, rows, copies=True) / length
 
 
 def weighted_sum(
@@ -158,7 +174,7 @@ def weighted_sum(
         return totals[0] + jnp.sum(terms, axis=-1), totals[1] + jnp.sum(weights, axis=-1)
 
     zero = jnp.zeros((), dtype)
-    total, weight = fold_planes(step, (zero, zero), plane, x, rows, copies=masked)
+    total, weight = fold_planes(step, summed, (zero, zero), plane, x, rows, copies=masked)
     return poison(total, jnp.isnan(total)), weight
 
 

@@ -1,5 +1,6 @@
 """Run by `test_mesh.py`: shard problems over 8 simulated devices, and pickle what happened."""
 
+import functools
 import math
 import pickle
 import re
@@ -56,16 +57,26 @@ def sharded(kind, tree):
 
 
 def traffic(kind, function):
-    """Return how many values the collectives of the compiled program hold, at each size."""
-    texts = (jax.jit(function).lower(*sharded(kind, n)).compile().as_text() for n in SIZES)
-    return [
-        sum(
-            math.prod(map(int, re.findall(r"\d+", shape)))
-            for result in COLLECTIVE.findall(text)
-            for shape in re.findall(r"\[([\d,]*)\]", result)
-        )
-        for text in texts
-    ]
+    """Return how many values cross devices, at each size. A loop over blocks counts every trip."""
+    return [crossing(jax.jit(function).lower(*sharded(kind, n)).compile().as_text()) for n in SIZES]
+
+
+def crossing(program):
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", program, re.M | re.S))
+
+    @functools.cache
+    def values(name):
+        total = 0
+        for line in bodies[name].splitlines():
+            for result in COLLECTIVE.findall(line):
+                shapes = re.findall(r"\[([\d,]*)\]", result)
+                total += sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
+            trips = re.search(r'known_trip_count":\{"n":"(\d+)"', line)
+            called = [other for other in re.findall(r"%([\w.-]+)", line) if other in bodies]
+            total += (int(trips[1]) if trips else 1) * sum(map(values, called))
+        return total
+
+    return values(re.search(r"^ENTRY %(\S+)", program, re.M)[1])
 
 
 def by_rows(kind, function, data=(X, Y)):
