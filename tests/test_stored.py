@@ -1,0 +1,96 @@
+"""What users stored with an earlier release still opens. `stored/write.py` made the samples."""
+
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from sklearn.base import clone
+
+import jaxdisc as jd
+
+from helpers import assert_close, assert_same, logistic_optimum, margin64
+
+FOLDER = Path(__file__).parent / "stored/version_1"
+with np.load(FOLDER / "expected.npz") as file:
+    EXPECTED = dict(file)
+X, Y = EXPECTED["x"], EXPECTED["y"]
+
+# scikit-learn warns of any pickle from another of its versions.
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
+
+def load(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+def stored(name):
+    """Return the values that were recorded under a name, by the rest of their keys."""
+    return {k.removeprefix(name): v for k, v in EXPECTED.items() if k.startswith(f"{name}.")}
+
+
+def test_a_saved_plane():
+    with np.load(FOLDER / "plane.npz") as file:
+        assert_close(jd.Hyperplane(**file), logistic_optimum(X, Y, C=1.0), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("solution", "Solution"),
+        ("bounds", "MarginBounds"),
+        ("overlap", "MarginBounds"),
+        ("fit", "Fit"),
+        ("search_state", "SearchState"),
+        ("search_info", "SearchInfo"),
+    ],
+)
+def test_a_record_keeps_every_field(name, kind):
+    record = load(name)
+    leaves = {jax.tree_util.keystr(path): a for path, a in jax.tree.leaves_with_path(record)}
+    assert repr(record).startswith(kind) and leaves.keys() == stored(name).keys()
+    assert_same(leaves, stored(name))
+
+
+def test_statuses_and_verdicts_keep_their_meaning():
+    assert load("solution").status == load("fit").status == jd.Status.CONVERGED
+    assert load("bounds").verdict == jd.Verdict.SEPARABLE
+    assert load("overlap").verdict == jd.Verdict.NOT_SEPARABLE
+
+
+def test_a_search_goes_on_from_a_stored_state():
+    search = jd.search(optax.adam(0.1))
+    fresh, _ = search.step(search.init(([0.0, 0.0], 0.0)), X, Y)
+    assert_close(search.step(load("search_state"), X, Y)[0].plane, search.step(fresh, X, Y)[0][0])
+
+
+@pytest.mark.parametrize(
+    "name", ["logistic", "hinge", "three_classes", "cross_validated", "max_margin"]
+)
+def test_an_estimator_prints_clones_and_predicts_as_it_did(name):
+    model, outputs = load(name), stored(name)
+    x = outputs.pop(".x")
+    assert repr(clone(model)) == repr(model)
+    np.testing.assert_array_equal(model.predict(x), outputs.pop(".predict"))
+    for method, expected in outputs.items():
+        assert_close(getattr(model, method[1:])(x), expected, 1e-12)
+
+
+def test_losses():
+    assert load("built_in_loss") is jd.losses.squared_hinge
+    own = jd.losses.Loss("mine", optax.l2_loss, convex=True, smooth=True, dual_limit=2.0)
+    assert load("own_loss") == own and load("own_loss")([3.0]) == 4.5
+
+
+def test_exported_programs_run():
+    margin, solve = (
+        jax.export.deserialize(bytearray((FOLDER / f"{name}.export").read_bytes()))
+        for name in ("margin", "solve")
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        result = solve.call(X, Y > 0)
+        assert isinstance(result, jd.Solution) and result.status == jd.Status.CONVERGED
+        assert_close(result.plane, logistic_optimum(X, Y, C=1.0), 1e-2)
+        assert_close(margin.call(result.plane, X, Y > 0), margin64(result.plane, X, Y))
