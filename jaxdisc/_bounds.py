@@ -5,10 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._blocks import sum_rows
-from jaxdisc._exact import exact_sums
+from jaxdisc._exact import exact_sums, plane_scores
 from jaxdisc._inputs import Rows
-from jaxdisc._numerics import epsilon, least, matmul, norm, pinned, positive_or_one, select
+from jaxdisc._numerics import epsilon, least, norm, pinned, positive_or_one, select
 from jaxdisc._plane import Hyperplane
 from jaxdisc._products import row_sum
 from jaxdisc._reduce import sure_margin
@@ -71,14 +70,15 @@ def examine(classes: Classes, plane: Hyperplane, alpha: Array) -> tuple[Primal, 
     centre = jnp.zeros_like(plane.w)
     if fit_intercept:
         centre = row_sum(witness / positive_or_one(jnp.sum(witness)), x)
-    sums = exact_sums(plane, x, sign * witness, centre)
+    sums = exact_sums(plane.w, x, sign * witness, centre)
+    scores, errors = plane_scores(plane, centre, sums)
 
-    lower = least(sign * sums.scores - sums.errors, kept) / norm(plane.w)
+    lower = least(sign * scores - errors, kept) / norm(plane.w)
     lower = jnp.where(jnp.isnan(lower), -jnp.inf, lower * (1 - _ROUNDING * eps * jnp.sign(lower)))
     separates = sure_margin(plane, x, Rows(sign, None, kept)) > 0
 
     # Measured from the witness's own mean, neither a unit nor an unweighted outlier can help.
-    spread = sum_rows(lambda x, witness: matmul(witness, jnp.abs(x - centre[None])), x, witness)
+    spread = sums.spread
     both = jnp.any(kept & (sign > 0)) & jnp.any(kept & (sign < 0)) | (not fit_intercept)
     overlaps = both & jnp.all(
         (jnp.abs(sums.rows) <= _AGREEMENT * eps * spread) & jnp.isfinite(spread)

@@ -6,77 +6,116 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._exact import Sums, exact_sums, square_norm
-from jaxdisc._numerics import epsilon, kept_sum, positive_or_one
+from jaxdisc._exact import Sums, exact_sum, plane_scores, score_at
+from jaxdisc._numerics import epsilon, kept_sum, norm, positive_or_one
 from jaxdisc._plane import Hyperplane
 from jaxdisc._products import row_sum
 from jaxdisc.losses import Loss
 
 # Sums of many terms are taken to be right to this many eps.
 _ROUNDING = 4
+# Σαyx is 0 to rounding if each feature's sum is under this many eps of its terms.
+_VANISHING = 8
+
+
+class Problem(NamedTuple):
+    """Finite rows and a point near their middle, labels as ±1, and `cost = C·s` for each row."""
+
+    x: Array
+    centre: Array
+    sign: Array
+    cost: Array
+    loss: Loss
+    fit_intercept: bool
+
+    def plane(self, w: Array, at_centre: Array) -> Hyperplane:
+        """Return the plane with this score at the centre."""
+        return Hyperplane(w, -score_at(Hyperplane(w, -at_centre), self.centre))
 
 
 class Certificate(NamedTuple):
-    """A plane, multipliers, the objective, and a bound on its excess over the optimum.
+    """A plane and multipliers, with what they prove.
 
-    `mismatch` is the part of the gap that comes from α not being the loss's slope at the plane.
+    Attributes:
+        gap: A bound on the objective's excess over the optimum.
+        error: A bound on `‖w − w*‖ / ‖w*‖`.
+        violations: How many conditions on the hinge's support points fail by more than rounding.
     """
 
     plane: Hyperplane
     alpha: Array
     objective: Array
     gap: Array
-    mismatch: Array
+    error: Array
+    violations: Array
+
+    def shortfall(self) -> Array:
+        """Return the least `rtol` that the certificate meets."""
+        ratio = jnp.where(self.gap == 0, 0, self.gap / self.objective)
+        return jnp.where(ratio >= 0, jnp.maximum(ratio, self.error * self.error), jnp.inf)
 
 
-def balanced(alpha: Array, sign: Array, limit: Array, give: Array, imbalance: Array) -> Array:
-    """Return α within `[0, limit]` with Σαy = 0, given that sum. Rows move as they can `give`."""
-    alpha = jnp.clip(alpha - sign * give * (imbalance / positive_or_one(jnp.sum(give))), 0, limit)
-    # Far from the optimum that can fail. Then the heavier class shrinks.
-    positive, negative = (
-        jnp.sum(jnp.where(sign > 0, alpha, 0)),
-        jnp.sum(jnp.where(sign > 0, 0, alpha)),
-    )
-    lighter = jnp.minimum(positive, negative)
-    shrink = jnp.where(
-        sign > 0, lighter / positive_or_one(positive), lighter / positive_or_one(negative)
-    )
-    off = jnp.abs(positive - negative) > _ROUNDING * epsilon(alpha) * (positive + negative)
-    return jnp.where(off, alpha * shrink, alpha)
+def balanced(problem: Problem, alpha: Array) -> Array:
+    """Return α within its bounds, with the heavier class shrunk until Σαy = 0 to rounding."""
+    limit = jnp.where(problem.cost > 0, problem.cost * problem.loss.dual_limit, 0)
+    alpha = jnp.clip(alpha, 0, limit)
+    if not problem.fit_intercept:
+        return alpha
+    imbalance, total = exact_sum(problem.sign * alpha), jnp.sum(alpha)
+    excess = 2 * jnp.abs(imbalance) / positive_or_one(total + jnp.abs(imbalance))
+    heavy = (problem.sign * imbalance > 0) & (excess > 2 * _ROUNDING * epsilon(alpha))
+    return jnp.where(heavy, alpha * jnp.maximum(1 - excess, 0), alpha)
+
+
+def with_low_part(problem: Problem, sums: Sums, low: Array) -> Sums:
+    """Return the sums of `α + low`, given those of α. `low` is too small to need exact sums."""
+    r = problem.sign * low
+    total = jnp.sum(r)
+    rows = row_sum(r, problem.x) - total * problem.centre
+    return sums._replace(rows=sums.rows + rows, total=sums.total + total)
+
+
+def vanishes(sums: Sums) -> Array:
+    """Return whether rounding x could make Σαyx exactly 0."""
+    small = jnp.abs(sums.rows) <= _VANISHING * epsilon(sums.rows) * sums.spread
+    return jnp.all(small & jnp.isfinite(sums.spread))
 
 
 def certify(
-    loss: Loss,
-    plane: Hyperplane,
-    alpha: Array,
-    x: Array,
-    sign: Array,
-    cost: Array,
-    centre: Array,
-    fit_intercept: bool,
-) -> tuple[Certificate, Sums]:
-    """Return the certificate, and the sums that it rests on. `plane.w` and α are `pinned`."""
+    problem: Problem, plane: Hyperplane, alpha: Array, sums: Sums, distance: Array
+) -> Certificate:
+    """Return the certificate, given the exact sums and any bound on `‖w − w*‖`."""
+    objective, gap = _objective_and_gap(problem, plane, alpha, sums)
+    # P is strongly convex in w, so the gap gives a bound as well.
+    distance = jnp.fmin(distance, jnp.sqrt(2 * gap))
+    length = norm(plane.w) - distance
+    error = jnp.where(distance == 0, 0, jnp.where(length > 0, distance / length, jnp.inf))
+    return Certificate(plane, alpha, objective, gap, error, jnp.int32(0))
+
+
+def _objective_and_gap(
+    problem: Problem, plane: Hyperplane, alpha: Array, sums: Sums
+) -> tuple[Array, Array]:
     # With v = Σαyx over centred rows and f̄ the score at their mean, P − D is
     #   Σ c (φ(m) + u m − ψ(u)) + ½‖w − v‖² − f̄ Σαy,   u = α / c,
     # whose first two parts are sums of terms ≥ 0, so that nothing large cancels.
+    x, centre, sign, cost, loss, fit_intercept = problem
     assert loss.conjugate is not None
-    sums = exact_sums(plane, x, sign * alpha, centre)
-    kept = cost > 0
-    m, u = jnp.where(kept, sign * sums.scores, 1), alpha / positive_or_one(cost)
+    kept, (scores, errors) = cost > 0, plane_scores(plane, centre, sums)
+    m, u = jnp.where(kept, sign * scores, 1), alpha / positive_or_one(cost)
     value = loss.value(m)
-    slack = value + (u * m - loss.conjugate(jnp.minimum(u, loss.dual_limit)))
-    mismatch = kept_sum(cost * slack, kept)
-    residual, unbalanced = plane.w - sums.rows, jnp.zeros_like(mismatch)
+    fenchel_young = value + (u * m - loss.conjugate(jnp.minimum(u, loss.dual_limit)))
+    gap = jnp.maximum(kept_sum(cost * fenchel_young, kept), 0)
+    residual = plane.w - sums.rows
     if fit_intercept:
         share = kept.astype(x.dtype) / positive_or_one(jnp.sum(kept.astype(x.dtype)))
         residual += sums.total * (row_sum(share, x) - centre)
-        unbalanced = jnp.abs(sums.total * kept_sum(share * sign * m, kept))
-    residual = jnp.abs(residual) + sums.rows_error
-    objective = square_norm(plane.w) / 2 + kept_sum(cost * value, kept)
-    gap = jnp.maximum(mismatch, 0) + square_norm(residual) / 2 + unbalanced
+        gap += jnp.abs(sums.total * kept_sum(share * sign * m, kept))
+    gap += exact_sum(jnp.square(jnp.abs(residual) + sums.rows_error)) / 2
     # A large C multiplies whatever error the margins still have. A convex loss rises over that
     # range by no more than its slope at the far end.
-    rise = jax.jvp(loss.value, (m - sums.errors,), (-sums.errors,))[1]
-    gap += kept_sum(cost * rise + alpha * sums.errors, kept)
+    rise = jax.jvp(loss.value, (m - errors,), (-errors,))[1]
+    gap += kept_sum(cost * rise + alpha * errors, kept)
+    objective = exact_sum(plane.w * plane.w) / 2 + kept_sum(cost * value, kept)
     gap += 2 * epsilon(gap) * objective
-    return Certificate(plane, alpha, objective, jnp.where(gap >= 0, gap, jnp.inf), mismatch), sums
+    return objective, jnp.where(gap >= 0, gap, jnp.inf)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdisc._blocks import sweep_rows
-from jaxdisc._numerics import epsilon, matmul, power_of_two, short_sums
+from jaxdisc._numerics import dot_rounding, epsilon, matmul, norm, power_of_two, short_sums
 from jaxdisc._plane import Hyperplane
 
 # Two coarse factors take a third of the digits each. The last third holds a sum of this many.
@@ -23,16 +23,30 @@ _WIDEST_RUN = 2**19
 
 
 class Sums(NamedTuple):
-    """`f(xᵢ)` for each row, `Σ rᵢ (xᵢ − centre)`, how far each of those may be off, and `Σ rᵢ`."""
+    """Sums over the centred rows `zᵢ = xᵢ − centre`, for a vector w and row weights r.
+
+    Attributes:
+        scores: `w·zᵢ` for each row.
+        errors: How far each score may be off.
+        sizes: `Σⱼ |wⱼ zᵢⱼ|` for each row. Rounding w or z moves a score by eps times this.
+        lengths: `‖zᵢ‖` for each row.
+        rows: `Σ rᵢ zᵢ`.
+        rows_error: How far each entry of that may be off.
+        spread: `Σ |rᵢ zᵢ|` for each feature.
+        total: `Σ rᵢ`.
+    """
 
     scores: Array
     errors: Array
+    sizes: Array
+    lengths: Array
     rows: Array
     rows_error: Array
+    spread: Array
     total: Array
 
 
-def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """Return the rounded sum and exactly what it lost."""
     total = a + b
     from_b = total - a
@@ -70,7 +84,7 @@ def _on_grid(a: Array, grid: Array) -> tuple[Array, Array]:
 
 def _add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
     """Add numbers that each have a main part and a small one."""
-    total, lost = _two_sum(a[0], b[0])
+    total, lost = two_sum(a[0], b[0])
     return total, lost + (a[1] + b[1])
 
 
@@ -79,37 +93,49 @@ def _sum(main: Array, small: Array) -> tuple[Array, Array]:
     return lax.reduce((main, small), (np.zeros((), main.dtype),) * 2, _add, (0,))
 
 
-def square_norm(v: Array) -> Array:
-    """Return `‖v‖²`, with no rounding in the sum."""
-    return jnp.add(*_sum(v * v, jnp.zeros_like(v)))
+def exact_sum(terms: Array) -> Array:
+    """Return the sum of a vector, as if it were added in twice the precision."""
+    return jnp.add(*_sum(terms, jnp.zeros_like(terms)))
 
 
 def score_at(plane: Hyperplane, point: Array) -> Array:
     """Return `f(point)`, where `b` may cancel nearly all of `w·point`."""
+    # Dekker's product: halves of the digits multiply without rounding.
     (w, w_rest, _), (x, x_rest, _) = (_split(a, jnp.abs(a), parts=2) for a in (plane.w, point))
-    main, small = _sum(w * x, w * x_rest + w_rest * point)
+    main, small = _sum(*_add(two_sum(w * x, w * x_rest), two_sum(w_rest * x, w_rest * x_rest)))
     return (main + plane.b) + small
 
 
-def exact_sums(plane: Hyperplane, x: Array, r: Array, centre: Array) -> Sums:
-    """Return the plane's scores and the `r`-weighted sums, in one pass over finite rows.
+def plane_scores(plane: Hyperplane, centre: Array, sums: Sums) -> tuple[Array, Array]:
+    """Return `f(xᵢ)` from the sums of `plane.w`, and how far each may be off.
 
-    The plane and the size of `r` must be `pinned`.
+    At w = 0 the scores are exactly b, and the sums may be those of any w.
     """
-    at_centre, size = score_at(plane, centre), jnp.abs(plane.w)
-    finer = 2.0 ** ((jnp.finfo(x.dtype).nmant + 1) // 3)
+    eps, at_centre = epsilon(centre), score_at(plane, centre)
+    cancelled = len(centre) * eps * matmul(jnp.abs(plane.w), jnp.abs(centre))
+    scores = sums.scores + at_centre
+    errors = sums.errors + eps * (cancelled + jnp.abs(at_centre) + jnp.abs(scores) / 2)
+    tilted = jnp.any(plane.w != 0)
+    return jnp.where(tilted, scores, plane.b), jnp.where(tilted, errors, 0)
+
+
+def exact_sums(w: Array, x: Array, r: Array, centre: Array) -> Sums:
+    """Return the sums, in one pass over finite rows. `w` and the size of `r` must be `pinned`."""
+    size, finer = jnp.abs(w), 2.0 ** ((jnp.finfo(x.dtype).nmant + 1) // 3)
 
     def run(x: Array, r: Array) -> tuple[Array, ...]:
-        z, lost = _two_sum(x, -centre[None])
-        coarse, fine, grid = _split(z, jnp.max(jnp.abs(z), axis=0, keepdims=True))
+        z, lost = two_sum(x, -centre[None])
+        peak = jnp.max(jnp.abs(z), axis=0)
+        coarse, fine, grid = _split(z, peak[None])
         middle, rest = _on_grid(fine, grid / finer)
         rest, grid = rest + lost, grid[0]
-        w = _split(plane.w * grid, _size(plane.w * grid))[0] / grid
-        main, small = matmul(coarse, jnp.column_stack([w, plane.w - w])).T
-        scores = (main + at_centre) + (small + matmul(middle, plane.w) + matmul(rest, plane.w))
-        # What is rounded is no larger than the grid, and no larger than the row itself.
-        inexact = jnp.minimum(matmul(size, grid), matmul(jnp.abs(z), size))
-        errors = epsilon(z) * (inexact + jnp.abs(scores) + jnp.abs(at_centre))
+        w_coarse = _split(w * grid, _size(w * grid))[0] / grid
+        main, small = matmul(coarse, jnp.column_stack([w_coarse, w - w_coarse])).T
+        scores = main + (small + matmul(middle, w) + matmul(rest, w))
+        # Only the small parts' products are rounded, and they are no larger than the row's own.
+        sizes = matmul(jnp.abs(z), size)
+        rounded = jnp.minimum(jnp.sum(size * grid + jnp.abs(w - w_coarse) * peak), sizes)
+        errors = dot_rounding(z, len(w)) * rounded + epsilon(z) * jnp.abs(scores)
 
         # C multiplies the error of these sums twice over, so they keep a second level exact.
         r_coarse, r_rest, r_grid = _split(r, _size(r))
@@ -118,9 +144,9 @@ def exact_sums(plane: Hyperplane, x: Array, r: Array, centre: Array) -> Sums:
         parts = jnp.column_stack([matmul(jnp.stack(r_parts), coarse), jnp.stack(r_sums)])
         others = matmul(jnp.stack([r_coarse, r_rest]), middle), matmul(r, rest)[None]
         parts = jnp.concatenate([parts, jnp.pad(jnp.concatenate(others), ((0, 0), (0, 1)))])
-        inexact = 8 * r_size * grid / finer
-        slip = epsilon(z) * jnp.minimum(inexact, matmul(jnp.abs(r), jnp.abs(z)))
-        return parts, slip, scores, errors
+        spread = matmul(jnp.abs(r), jnp.abs(z))
+        slip = epsilon(z) * jnp.minimum(8 * r_size * grid / finer, spread)
+        return parts, slip, spread, scores, errors, sizes, jnp.sqrt(jnp.sum(z * z, axis=1))
 
     def step(totals: tuple[Array, ...], x: Array, r: Array) -> Any:
         runs = -(-len(x) // _RUN)
@@ -130,15 +156,18 @@ def exact_sums(plane: Hyperplane, x: Array, r: Array, centre: Array) -> Sums:
             spare = jnp.broadcast_to(fill, (runs * length - len(a), *a.shape[1:]))
             return jnp.concatenate([a, spare]).reshape(runs, length, *a.shape[1:])
 
-        parts, slip, *per_row = jax.vmap(run)(in_runs(x, centre), in_runs(r, zero[0]))
+        parts, slip, spread, *per_row = jax.vmap(run)(in_runs(x, centre), in_runs(r, zero[0]))
         parts = lax.collapse(parts, 0, 2)
         total, small = _add((totals[0], totals[1]), _sum(parts, jnp.zeros_like(parts)))
-        per_row = [a.ravel()[: len(x)] for a in per_row]
         # The runs round independently, so their errors add in squares.
-        return (total, small, totals[2] + jnp.sum(slip * slip, axis=0)), per_row
+        slip = jnp.hypot(totals[2], norm(slip.T))
+        per_row = [a.ravel()[: len(x)] for a in per_row]
+        return (total, small, slip, totals[3] + jnp.sum(spread, axis=0)), per_row
 
     zero = jnp.zeros(x.shape[1] + 1, x.dtype)
     fewest = min(_RUN, max(_WIDEST_RUN // x.shape[1], 4))
-    (total, small, square), per_row = sweep_rows(step, (zero, zero, zero[1:]), x, r, fewest=fewest)
-    total, square = jnp.add(*_sum(total, small)), jnp.sum(square, axis=0)
-    return Sums(per_row[0], per_row[1], total[:-1], jnp.sqrt(square), total[-1])
+    start = zero, zero, zero[1:], zero[1:]
+    (total, small, slip, spread), per_row = sweep_rows(step, start, x, r, fewest=fewest)
+    total = jnp.add(*_sum(total, small))
+    rows_error = norm(slip.T) + epsilon(x) / 2 * jnp.abs(total[:-1])
+    return Sums._make([*per_row, total[:-1], rows_error, jnp.sum(spread, axis=0), total[-1]])

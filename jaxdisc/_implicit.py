@@ -16,17 +16,22 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxdisc._batch import grouped
-from jaxdisc._numerics import epsilon, matmul, moving, poison, positive_or_one
+from jaxdisc._exact import score_at
+from jaxdisc._numerics import epsilon, matmul, moving, norm, poison, positive_or_one, undefined
 from jaxdisc._plane import Hyperplane
-from jaxdisc._products import row_sum
-from jaxdisc._solvers import costs, polish, support
+from jaxdisc._products import products, row_sum
+from jaxdisc._solvers import costs, hinges, polish, support
 from jaxdisc._solvers.newton import Metric, Model
 from jaxdisc._solvers.polish import Reached
-from jaxdisc._solvers.soft_margin import Data, Task
+from jaxdisc._solvers.task import Data, Task
 from jaxdisc.losses import Loss
 
 # Conjugate gradients stop once the residual is down to this power of eps, or after so many steps.
 _ACCURACY, _MOST_STEPS = 0.45, 200
+# They have failed if the true residual is then above this power of eps.
+_FAILURE = 0.25
+# In a solve that ended short, a row is free if its freedom is this many times its excess.
+_SHARPNESS = 10
 
 
 class Optimum(NamedTuple):
@@ -42,7 +47,8 @@ class Known(NamedTuple):
 
     Attributes:
         sound: Rows that count, or that would if their weight were not 0.
-        bad: Whether the derivatives are undefined.
+        exact: Whether α marks the hinge's support points, to rounding.
+        bad: Whether the derivatives are undefined. The other fields must still be finite.
     """
 
     optimum: Optimum
@@ -50,6 +56,7 @@ class Known(NamedTuple):
     sound: Array
     steps: Array
     converged: Array
+    exact: Array
     bad: Array
 
 
@@ -77,7 +84,7 @@ def _attach_jvp(
     dx, dcost = tangents[:2]
     # Reverse mode needs every part of a linear system's right side to come from some tangent.
     dcost = 0 * dx[:, 0] if isinstance(dcost, SymbolicZero) else dcost
-    change = _Change(None if isinstance(dx, SymbolicZero) else dx, poison(dcost, known.bad))
+    change = _Change(None if isinstance(dx, SymbolicZero) else dx, dcost)
     task = Task(
         data,
         loss,
@@ -87,26 +94,25 @@ def _attach_jvp(
         jnp.zeros((), x.dtype),
         known.steps,
     )
-    reached = Reached(known.optimum.plane, known.optimum.alpha, known.steps, known.converged)
     rule = _smooth_rule if loss.smooth else _hinge_rule
-    dw, dc, dalpha, dobjective = rule(task, reached, optimum, x, cost, known.sound, change)
-    db = dc - matmul(data.centre, dw)
-    tangent = Optimum(Hyperplane(dw, db), dalpha, dobjective)
-    return optimum, jax.tree.map(lambda a: poison(a, known.bad), tangent)
+    (dw, dc, dalpha, dobjective), unsure = rule(task, known, optimum, x, cost, change)
+    # This carries a NaN back to every row, though its cotangent may be 0.
+    everything = 0 * jnp.sum(dcost if change.x is None else dcost + matmul(dx, 0 * data.centre))
+    dw, dc, dalpha = (undefined(a + everything, known.bad | unsure) for a in (dw, dc, dalpha))
+    dplane = Hyperplane(dw, dc - matmul(data.centre, dw))
+    return optimum, Optimum(dplane, dalpha, undefined(dobjective + everything, known.bad))
 
 
-def _in_groups(run: Callable[[Task, Reached], Any], task: Task, reached: Reached) -> Any:
-    """Return `run(task, reached)`, in groups of problems under a `vmap`."""
+def _in_groups(run: Callable[[Task, Any], Any], task: Task, operand: Any) -> Any:
+    """Return `run(task, operand)`, in groups of problems under a `vmap`."""
 
-    def rebuilt(data: Data, own: tuple[Array, Array, Reached]) -> Any:
-        sign, cost, reached = own
-        zero = jnp.zeros_like(cost[0])
-        return run(
-            Task(data, task.loss, sign, cost, task.fit_intercept, zero, reached.steps), reached
-        )
+    def rebuilt(data: Data, own: tuple[Array, Array, Any]) -> Any:
+        sign, cost, operand = own
+        limits = jnp.zeros_like(cost[0]), jnp.int32(0)
+        return run(Task(data, task.loss, sign, cost, task.fit_intercept, *limits), operand)
 
     return grouped(rebuilt, costs.lanes(*task.data.x.shape))(
-        task.data, (task.sign, task.cost, reached)
+        task.data, (task.sign, task.cost, operand)
     )
 
 
@@ -146,22 +152,14 @@ def _through_span(
     return g + matmul(data.span, du - within), *rest
 
 
-def _lifted(data: Data, u: Array, plane: Hyperplane) -> Array:
-    return moving(u if data.span is None else matmul(data.span, u), plane.w)
-
-
 def _smooth_rule(
-    task: Task,
-    reached: Reached,
-    optimum: Optimum,
-    x: Array,
-    cost: Array,
-    sound: Array,
-    change: _Change,
-) -> tuple[Array, ...]:
-    it, metric = _in_groups(polish.smooth_optimum, task, reached)
-    rows, model, curve = _Rows(x, task), task.model, task.model.curve
-    w = _lifted(task.data, it.u, optimum.plane)
+    task: Task, known: Known, optimum: Optimum, x: Array, cost: Array, change: _Change
+) -> tuple[tuple[Array, ...], Array]:
+    """Return the tangents of w, c, α and the objective, and whether the first three are unsure."""
+    reached = Reached(known.optimum.plane, known.optimum.alpha, known.steps, known.converged)
+    it, metric, unsure = _in_groups(polish.smooth_optimum, task, reached)
+    rows, model, curve, sound = _Rows(x, task), task.model, task.model.curve, known.sound
+    w = moving(task.data.lift(it.u), optimum.plane.w)
     m = rows.times(w, moving(it.c, optimum.plane.b + matmul(task.data.centre, w)))
     e = jnp.where(task.cost > 0, it.e, lax.stop_gradient(m) - curve.knee)
     sound = sound & jnp.isfinite(e) & jnp.isfinite(curve.value(e))
@@ -188,59 +186,90 @@ def _smooth_rule(
         return _through_span(task.data, b[0], inner)
 
     dw, dc = lax.custom_linear_solve(hessian, (g + dv, g0), solve, symmetric=True)
-    dalpha = direct - bend * jnp.where(sound, rows.times(dw, dc), 0)
-    return dw, dc, dalpha, jnp.sum(dcost * curve.value(e)) - jnp.sum(alpha * dm)
+    dmargins = jnp.where(sound, rows.times(dw, dc), 0)
+    if task.loss.softness is not None and task.loss.dual_limit < jnp.inf:
+        # With no row on the rounded part, b keeps to the middle between two others.
+        bound = it.alpha > task.cost / 2
+        ends = hinges.interval_ends(model, bound, jnp.where(bound, it.e + task.loss.softness, it.e))
+        dc -= jnp.sum(jnp.where(jnp.any(bend > 0), 0, ends) * task.sign * (dmargins + dm))
+    dobjective = jnp.sum(dcost * curve.value(e)) - jnp.sum(alpha * dm)
+    return (dw, dc, direct - bend * dmargins, dobjective), unsure
 
 
 def _conjugate_gradients(
     model: Model, metric: Metric, bend: Array, g0: Array, g: Array
 ) -> tuple[Array, Array]:
-    """Solve with the Hessian of these row weights, in the coordinates that `metric` whitens."""
-    gain = lax.rsqrt(metric.mass) if model.fit_intercept else jnp.zeros_like(g0)
+    """Solve with the Hessian of these row weights, or return NaN if that fails.
 
-    def plane_of(v: Array) -> tuple[Array, Array]:
-        u = matmul(metric.root, v[:-1])
-        return u, gain * v[-1] - matmul(metric.mean, u)
-
-    def whitened(g: Array, g0: Array) -> Array:
-        return jnp.append(matmul(g - g0 * metric.mean, metric.root), gain * g0)
+    The intercept is eliminated first, since its part of a residual could hide all of w's.
+    """
+    mass, mean, level = jnp.sum(bend), model.offset, jnp.zeros_like(g0)
+    if model.fit_intercept:
+        mean = jnp.where(mass > 0, row_sum(bend, model.z) / mass, mean)
+        level, g = jnp.where(mass > 0, g0 / mass, 0), g - g0 * (mean - model.offset)
 
     def hessian(v: Array) -> Array:
-        u, c = plane_of(v)
-        r = model.sign * bend * model.margins(u, c)
-        return whitened(u + row_sum(r, model.z) - jnp.sum(r) * model.offset, jnp.sum(r))
+        u = matmul(metric.root, v)
+        r = jnp.where(bend > 0, bend * (products(u, model.z) - matmul(mean, u)), 0)
+        return matmul(u + (row_sum(r, model.z) - jnp.sum(r) * mean), metric.root)
 
-    b = whitened(g, g0)
-    size = positive_or_one(jnp.max(jnp.abs(b)))
-    v, _ = jax.scipy.sparse.linalg.cg(
-        hessian, b / size, tol=epsilon(g) ** _ACCURACY, maxiter=_MOST_STEPS
+    b = matmul(g, metric.root)
+    size, eps = norm(b), epsilon(g)
+    b /= positive_or_one(size)
+    v, _ = jax.scipy.sparse.linalg.cg(hessian, b, tol=eps**_ACCURACY, maxiter=_MOST_STEPS)
+    du = matmul(metric.root, poison(v * size, ~(norm(hessian(v) - b) <= eps**_FAILURE)))
+    return du, level - matmul(mean - model.offset, du)
+
+
+class _Support(NamedTuple):
+    """The factored free rows, the rows at their bound, and each row's α and m − 1.
+
+    If no row is free, b is midway between the two rows that `ends` weights.
+    """
+
+    system: support.System
+    bound: Array
+    ends: Array
+    alpha: Array
+    excess: Array
+
+
+def _support(task: Task, known: Known) -> _Support:
+    """Read the support points from the multipliers."""
+    model, (plane, alpha, _) = task.model, known.optimum
+    u = task.data.project(plane.w)
+    scores = products(u, model.z) - matmul(model.offset, u)
+    base = hinges.base_intercept(model)
+    excess = task.sign * (scores + score_at(plane, task.data.centre)) - 1
+    # A solve that is cut short early proves nothing, and returns no multipliers.
+    alpha = jnp.where(jnp.any(alpha > 0) | (excess >= 0), alpha, task.cost)
+    near = hinges.freedom(alpha, task.cost) > _SHARPNESS * jnp.abs(excess)
+    free = (alpha > 0) & (alpha < task.cost) & (known.exact | near)
+    bound = ~free & (alpha > task.cost / 2)
+    # The free rows give the intercept to more digits than b holds.
+    level = task.sign - base - scores
+    c = hinges.weighted_mean(level, free.astype(u.dtype)) if task.fit_intercept else 0
+    excess = jnp.where(known.exact & jnp.any(free), task.sign * (c - level), excess)
+    ends = jnp.where(jnp.any(free), 0, hinges.interval_ends(model, bound, excess))
+    return _Support(
+        support.factor(model, free, task.data.span is not None), bound, ends, alpha, excess
     )
-    # A NaN would end the iteration at its start, and come back as a clean 0.
-    return plane_of(poison(v * size, ~jnp.all(jnp.isfinite(b))))
-
-
-def _exact_support(task: Task, reached: Reached) -> support.Support:
-    point = polish.hinge_optimum(task, reached)
-    return support.find_support(task.model, point, task.data.span is not None, reached.converged)
 
 
 def _hinge_rule(
-    task: Task,
-    reached: Reached,
-    optimum: Optimum,
-    x: Array,
-    cost: Array,
-    sound: Array,
-    change: _Change,
-) -> tuple[Array, ...]:
-    found = _in_groups(_exact_support, task, reached)
-    rows, free, point = _Rows(x, task), found.system.free, found.point
-    w, alpha = _lifted(task.data, point.u, optimum.plane), moving(point.alpha, optimum.alpha)
+    task: Task, known: Known, optimum: Optimum, x: Array, _: Array, change: _Change
+) -> tuple[tuple[Array, ...], Array]:
+    """Return the tangents of w, c, α and the objective, and whether the first three are unsure."""
+    found = _in_groups(_support, task, known)
+    rows, free, w = _Rows(x, task), found.system.free, optimum.plane.w
+    alpha = moving(found.alpha, optimum.alpha)
     m = rows.times(w, optimum.plane.b + matmul(task.data.centre, w))
-    sound = sound & jnp.isfinite(m)
+    sound = known.sound & jnp.isfinite(m)
     m = jnp.where(sound, m, 1)
-    excess = jnp.where(task.cost > 0, moving(point.excess, m), m - 1)
-    direct = jnp.where(sound & jnp.where(task.cost > 0, found.full, excess < 0), change.cost, 0)
+    excess = jnp.where(task.cost > 0, moving(found.excess, m), m - 1)
+    direct = jnp.where(
+        sound & jnp.where(task.cost > 0, found.bound, found.excess < 0), change.cost, 0
+    )
     dm, dv = rows.moved(change, w, alpha)
     g, g0 = rows.summed(direct)
 
@@ -258,6 +287,6 @@ def _hinge_rule(
         conditions, (g + dv, g0, jnp.where(free, dm, 0)), solve, symmetric=True
     )
     # With no free row, b keeps to the middle between two others.
-    dc -= jnp.sum(found.edges * task.sign * jnp.where(sound, rows.times(dw, dc) + dm, 0))
+    dc -= jnp.sum(found.ends * task.sign * jnp.where(sound, rows.times(dw, dc) + dm, 0))
     dloss = -jnp.sum(jnp.where(sound & (excess < 0), change.cost, 0) * excess)
-    return dw, dc, direct + a, dloss - jnp.sum(alpha * dm)
+    return (dw, dc, direct + a, dloss - jnp.sum(alpha * dm)), known.converged & ~known.exact

@@ -9,10 +9,11 @@ from jax import Array, lax
 
 from jaxdisc import losses
 from jaxdisc._batch import batch_max, broadcast_map, group_size, grouped
+from jaxdisc._certificate import Certificate
 from jaxdisc._implicit import Known, Optimum, attach
 from jaxdisc._inputs import Rows, as_count, batch_shape
 from jaxdisc._mesh import joined, leading, on_mesh
-from jaxdisc._numerics import float_dtype, moving, opaque, poison
+from jaxdisc._numerics import float_dtype, moving, opaque, poison, positive_or_one
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._problem import (
     as_data,
@@ -23,9 +24,10 @@ from jaxdisc._problem import (
     refuse_large_square,
     report,
 )
-from jaxdisc._solvers import costs, soft_margin
+from jaxdisc._solvers import costs
 from jaxdisc._solvers.feasibility import Finding
 from jaxdisc._solvers.hard_margin import Labels, decide_all, maximise_all
+from jaxdisc._solvers.task import Data, prepare
 from jaxdisc._status import Status, Verdict, show_result
 
 
@@ -157,50 +159,67 @@ def _bracket(
         return min(costs.crowd(x.shape, labels.shape), group_size(3 * x.size))
 
     decide = grouped(functools.partial(decide_all, fit_intercept), lanes, batches=True)
-    found, data = decide((fixed, max_steps), labels), None
+    found, hinge, data = decide((fixed, max_steps), labels), None, None
     if rtol is not None:
         if x.shape[1] > len(x):
             # Waiting for the verdicts keeps two spans of wide data from being held at once.
             used = (finite if used is None else used) & (batch_max(jnp.max(found.steps)) >= 0)
-        data = soft_margin.prepare(fixed, used, fit_intercept)
+        data = prepare(fixed, used, fit_intercept)
         maximise = grouped(
             functools.partial(maximise_all, fit_intercept),
             lambda pair: lanes(pair[0]),
             batches=True,
         )
-        found = maximise((data, lax.stop_gradient(rtol), max_steps), (labels, found))
+        found, hinge = maximise((data, lax.stop_gradient(rtol), max_steps), (labels, found))
 
-    def conclude(found: Finding, labels: Labels, status: Array) -> MarginBounds:
+    def conclude(found: Finding, hinge: Certificate, labels: Labels, status: Array) -> MarginBounds:
         primal, dual, _ = found
         closed = primal.separates & (
             True if rtol is None else primal.lower >= (1 - rtol) * dual.upper
         )
         result = _result(found, closed, status, max_steps)
-        return result if data is None else _differentiable(result, x, data, labels, fit_intercept)
+        if data is None:
+            return result
+        return _differentiable(result, hinge, x, data, labels, fit_intercept)
 
-    return broadcast_map(conclude, shape)(found, labels, status)
+    return broadcast_map(conclude, shape)(found, hinge, labels, status)
 
 
 def _differentiable(
-    result: MarginBounds, x: Array, data: soft_margin.Data, labels: Labels, fit_intercept: bool
+    result: MarginBounds,
+    hinge: Certificate,
+    x: Array,
+    data: Data,
+    labels: Labels,
+    fit_intercept: bool,
 ) -> MarginBounds:
     """Give the result the derivatives of a hinge whose C no multiplier reaches."""
-    square = jnp.sum(result.plane.w**2)
+    bad = result.verdict != int(Verdict.SEPARABLE)
+    converged, exact = result.status == int(Status.CONVERGED), hinge.violations == 0
+    plane, lower = jax.tree.map(lambda a: jnp.where(bad, 0, a), (result.plane, result.lower))
+    square = positive_or_one(jnp.sum(plane.w**2))
     mass = square / (2 if fit_intercept else 1)
-    optimum = Optimum(result.plane, result.witness * mass, square / 2)
-    bad, converged = (
-        result.verdict != int(Verdict.SEPARABLE),
-        result.status == int(Status.CONVERGED),
+    alpha = jnp.where(bad, 0, jnp.where(exact & converged, hinge.alpha, result.witness * mass))
+    known = Known(
+        Optimum(plane, alpha, square / 2),
+        labels.sign,
+        labels.kept,
+        result.steps,
+        converged,
+        exact & converged,
+        bad,
     )
-    known = Known(optimum, labels.sign, labels.kept, result.steps, converged, bad)
     cost = jnp.where(labels.kept, 4 * square, 0)
     plane, alpha, objective = attach(losses.hinge, fit_intercept, x, cost, data, known)
     # The margin is (2P)^-½, and the multipliers sum to 2P.
-    growth = objective / optimum.objective
+    growth = objective / (square / 2)
+    margin = lower * lax.rsqrt(growth)
+    # A product with a bound of 0 would hide that a bad problem's result is used.
+    margin = jnp.where(bad, objective, margin)
     return result._replace(
-        plane=plane,
-        lower=moving(result.lower, result.lower * lax.rsqrt(growth)),
-        upper=moving(result.upper, result.lower * lax.rsqrt(growth)),
+        plane=jax.tree.map(moving, result.plane, plane),
+        lower=moving(result.lower, margin),
+        upper=moving(result.upper, margin),
         witness=moving(result.witness, alpha / (mass * growth)),
     )
 

@@ -133,6 +133,19 @@ def moving(value: Array, like: Array) -> Array:
 moving.defjvp(lambda primals, tangents: (moving(*primals), tangents[1]))
 
 
+def undefined(tangent: Array, bad: Array) -> Array:
+    """Return a tangent, or NaN if `bad`. In reverse mode a cotangent of 0 stays 0.
+
+    So a result that nothing uses adds nothing to a gradient.
+    """
+    return lax.custom_linear_solve(
+        lambda t: t,
+        tangent,
+        solve=lambda _, t: jnp.where(bad, jnp.nan, t),
+        transpose_solve=lambda _, t: jnp.where(bad & (t != 0), jnp.nan, t),
+    )
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def opaque(message: str, tree: Any) -> Any:
     """Return `tree`. Differentiating through it raises a `TypeError` with the message."""

@@ -57,6 +57,15 @@ def sample_rows(
     return rows.reshape(-1, z.shape[1]), weights.ravel()
 
 
+def lots(n: int, draw: Array, dtype: jnp.dtype) -> Array:
+    """Return n numbers that look uniform on (0, 1]. Each `draw` gives others."""
+    tickets = jnp.arange(n, dtype=jnp.uint32) + (draw.astype(jnp.uint32) << 20)
+    # Multiplying twice with a shift between breaks the lattice that multiples alone would form.
+    mixed = tickets * jnp.uint32(_GOLDEN * 2**32)
+    mixed = (mixed ^ mixed >> 15) * jnp.uint32(_GOLDEN * 2**32)
+    return (mixed.astype(dtype) + 1) / 2.0**32
+
+
 def _capped(chance: Array, size: int) -> Array:
     """Return `min(t · chance, 1)` for the t, up to a limit, at which that sums to `size`."""
     chance = chance / positive_or_one(jnp.sum(chance)) * size

@@ -12,7 +12,7 @@ from jaxdisc._batch import broadcast_map, grouped
 from jaxdisc._implicit import Known, Optimum, attach
 from jaxdisc._inputs import Rows, as_count, as_loss, as_parameter, batch_shape
 from jaxdisc._mesh import joined, leading, on_mesh
-from jaxdisc._numerics import float_dtype, poison, trailing
+from jaxdisc._numerics import float_dtype, moving, poison, trailing
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._problem import (
     as_data,
@@ -24,9 +24,10 @@ from jaxdisc._problem import (
     refuse_large_square,
     report,
 )
-from jaxdisc._solvers import costs, soft_margin
+from jaxdisc._solvers import costs
 from jaxdisc._solvers.batches import Problems, minimise_all
-from jaxdisc._solvers.soft_margin import Outcome, Task
+from jaxdisc._solvers.soft_margin import Outcome
+from jaxdisc._solvers.task import Data, Task, prepare
 from jaxdisc._status import Status, show_result
 
 
@@ -98,7 +99,7 @@ def solve(
     C = as_parameter("C", C)
     batch_shape(rows, C=C)
     limits = as_rtol(rtol, x), as_count("max_steps", max_steps)
-    result = _solve(x, rows, C, *limits, loss, bool(fit_intercept))
+    result = _solve(x, rows, C, *limits, loss, bool(fit_intercept), True)
     report(result, x, rows, "The objective is still within the gap of its optimum.")
     return result
 
@@ -108,7 +109,7 @@ def _layout(x: Array, rows: Rows, C: Array, *_: Any) -> Any:
     return Solution._make([joined(batch)] * 6)._replace(dual=cast(Any, joined(batch, leading(x))))
 
 
-@functools.partial(jax.jit, static_argnames=("loss", "fit_intercept"))
+@functools.partial(jax.jit, static_argnames=("loss", "fit_intercept", "rounded_dual"))
 @on_mesh(_layout)
 def _solve(
     x: Array,
@@ -118,6 +119,7 @@ def _solve(
     max_steps: Array,
     loss: losses.Loss,
     fit_intercept: bool,
+    rounded_dual: bool,
 ) -> Solution:
     dtype, shape = float_dtype(x), batch_shape(rows, C=C)
     rows = batch_rows(rows, len(shape), dtype)
@@ -127,18 +129,19 @@ def _solve(
         rows, C
     )
     weight = kept_weights(rows, lax.broadcast_to_rank(finite, len(shape) + 1), dtype)
+    C = moving(jnp.where((C > 0) & jnp.isfinite(C), C, 1), C)
     problems = Problems(rows.signs(dtype), C[..., None] * weight, status)
 
     # Rows of weight 0 have a derivative, but must not touch the solver's sums.
     fixed = x if rows.weight is None or used is None else jnp.where(used[:, None], x, 0)
-    data = soft_margin.prepare(lax.stop_gradient(fixed), used, fit_intercept)
+    data = prepare(lax.stop_gradient(fixed), used, fit_intercept)
     limits = lax.stop_gradient(rtol.astype(dtype)), max_steps.astype(jnp.int32)
 
-    def run(common: tuple[soft_margin.Data, Array, Array], problems: Problems) -> Outcome:
+    def run(common: tuple[Data, Array, Array], problems: Problems) -> Outcome:
         data, rtol, max_steps = common
         unset = data.x[:, 0]
         return minimise_all(
-            Task(data, loss, unset, unset, fit_intercept, rtol, max_steps), problems
+            Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, rounded_dual), problems
         )
 
     best, steps, ending, _ = grouped(run, lambda p: costs.crowd(x.shape, p.shape), batches=True)(
@@ -150,11 +153,13 @@ def _solve(
     sound = lax.broadcast_to_rank(finite, y.ndim) & ((y == 0) | (jnp.abs(y) == 1))
     sound = sound if rows.where is None else sound & rows.where
     optimum, converged = Optimum(best.plane, alpha, best.objective), ending == int(Status.CONVERGED)
-    known = Known(optimum, problems.sign, sound, steps, converged, status != 0)
+    known = Known(
+        optimum, problems.sign, sound, steps, converged, best.violations == 0, status != 0
+    )
     optimum = broadcast_map(
         lambda cost, known: attach(loss, fit_intercept, x, cost, data, known), shape
     )(problems.cost, known)
     values = (*optimum, jnp.minimum(best.gap, best.objective))
-    values = jax.tree.map(lambda a: poison(a, trailing(status != 0, a.ndim)), values)
+    values = jax.tree.map(lambda a: moving(poison(a, trailing(status != 0, a.ndim)), a), values)
     plane, dual, objective, gap = values
     return Solution(plane, dual, objective, gap, steps, ending)

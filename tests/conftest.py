@@ -24,3 +24,12 @@ def rtol(request):
     """Run a test in each precision, and give it the solvers' default tolerance there."""
     with jax.enable_x64(request.param):
         yield 1e-8 if request.param else 1e-4
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """Compile a file's tests as users' programs are, since LLVM's passes change the rounding."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

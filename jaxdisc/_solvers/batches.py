@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxdisc._batch import map_axes
 from jaxdisc._solvers import costs, soft_margin, spectrum
-from jaxdisc._solvers.soft_margin import Outcome, Task
+from jaxdisc._solvers.soft_margin import Outcome
+from jaxdisc._solvers.task import Task
 
 # From this many problems on, they start with a Hessian in common.
 _SHARING = 8

@@ -8,6 +8,8 @@ from jaxdisc._batch import group_size
 
 # A sample of this many rows a column gives a Hessian that cuts the error sixfold a step.
 _ROWS_PER_COLUMN = 6
+# A working set has this many rows a column, one row in so many, or so many: whichever is most.
+_WORKING_PER_COLUMN, _WORKING_SHARE, _FEWEST_WORKING = 3, 20, 256
 # A step is limited by memory: it takes as long as this many multiplications for each entry of z.
 _STEP_COST = 18
 # And a step has this overhead, however small z is.
@@ -29,6 +31,12 @@ def hessian_rows(n: int, k: int) -> int:
     """Return how many rows a Hessian is built from: more where they cost little beside a step."""
     size = max(_ROWS_PER_COLUMN * k, 2 * _STEP_COST * n // k)
     return n if 2 * size > n else size
+
+
+def working_rows(n: int, k: int) -> int:
+    """Return on how many rows the hinge is finished."""
+    size = max(_WORKING_PER_COLUMN * k, n // _WORKING_SHARE, _FEWEST_WORKING)
+    return n if 4 * size > 3 * n else size
 
 
 def hessian_cost(n: int, k: int) -> float:

@@ -15,13 +15,14 @@ from jax import Array, lax
 from jaxdisc import losses
 from jaxdisc._batch import batch_max, queued, when
 from jaxdisc._bounds import Classes, Dual, Primal, examine, tightest
+from jaxdisc._curve import Curve
 from jaxdisc._exact import score_at
 from jaxdisc._frame import Frame, affine_frame, scaled_frame
 from jaxdisc._linalg import gram, inverse_root
 from jaxdisc._numerics import epsilon, least, matmul, positive_or_one
 from jaxdisc._plane import Hyperplane
 from jaxdisc._solvers import costs, newton
-from jaxdisc._solvers.newton import Curve, Iterate, Metric, Model
+from jaxdisc._solvers.newton import Iterate, Metric, Model
 
 # Each round asks for this margin, and for a decrement of this many eps of the loss. The first asks
 # for little, since that nearly always decides.
@@ -102,9 +103,8 @@ def decide(classes: Classes, frame: Frame, max_steps: Array, valid: Array) -> Fi
         loop: tuple[Finding, Array, Array, Array],
     ) -> tuple[Finding, Array, Array, Array]:
         found, u, c, round_ = loop
-        it = newton.refreshed(
-            model, newton.iterate_at(model, u, c, model.margins(u, c) - _aims(model))
-        )
+        it = newton.iterate_at(model, u, c, model.margins(u, c) - _aims(model))
+        it = newton.refreshed(model, it, zeros[0])
         state = Progress(it, found.steps, ~going(loop), zeros[0] + jnp.inf, jnp.int32(0))
         goal = Goal(model, max_steps, *jnp.array([_MARGINS, _DECREMENTS], dtype)[:, round_])
         it, steps = queued(_is_going, _cycle, goal, state, lanes)[:2]

@@ -15,7 +15,7 @@ from jaxdisc._numerics import least, positive_or_one
 from jaxdisc._plane import Hyperplane
 from jaxdisc._solvers import costs, feasibility, soft_margin
 from jaxdisc._solvers.feasibility import Finding
-from jaxdisc._solvers.soft_margin import Data, Task
+from jaxdisc._solvers.task import Data, Task
 from jaxdisc._status import Status
 
 
@@ -53,12 +53,15 @@ def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Labels)
 
 def maximise_all(
     fit_intercept: bool, common: tuple[Data, Array, Array], problems: tuple[Labels, Finding]
-) -> Finding:
-    """Tighten each problem's bounds. `common` holds the data, `rtol` and the most steps to take."""
+) -> tuple[Finding, Certificate]:
+    """Tighten each problem's bounds. `common` holds the data, `rtol` and the most steps to take.
+
+    The certificate is that of a hinge with the same optimum, and marks the support points.
+    """
     data, rtol, max_steps = common
     shape = jnp.broadcast_shapes(problems[0].shape, problems[1].steps.shape)
 
-    def one(problem: tuple[Labels, Finding]) -> Finding:
+    def one(problem: tuple[Labels, Finding]) -> tuple[Finding, Certificate]:
         labels, found = problem
         classes = Classes(data.x, labels.sign, labels.kept, fit_intercept)
         return _maximise(classes, data, found, rtol, max_steps)
@@ -68,19 +71,19 @@ def maximise_all(
 
 def _maximise(
     classes: Classes, data: Data, found: Finding, rtol: Array, max_steps: Array
-) -> Finding:
+) -> tuple[Finding, Certificate]:
     """Tighten the bounds of a problem whose plane separates."""
-    # The hard margin's multipliers sum to ‖w*‖² ≤ 1 / lower², so the hinge with that C has the
-    # same optimum. A relative gap in P = ‖w‖² / 2 is twice the gap in the margin.
+    # The hard margin's multipliers sum to ‖w*‖² ≤ 1 / lower², so the hinge with twice that C has
+    # the same optimum. A relative gap in P = ‖w‖² / 2 is twice the gap in the margin.
     wanted = (found.primal.lower > 0) & ~found.dual.overlaps
-    cost = jnp.where(classes.kept & wanted, found.primal.lower**-2, 0)
+    cost = jnp.where(classes.kept & wanted, 2 * found.primal.lower**-2, 0)
     task = Task(data, losses.hinge, classes.sign, cost, classes.fit_intercept, rtol, max_steps)
     start = soft_margin.zero_start(task)._replace(steps=found.steps)
     status = jnp.where(wanted, 0, jnp.int32(Status.STALLED))
     best, steps, _, _ = soft_margin.minimise(task, start, status)
     lanes = costs.lanes(*data.x.shape)
     state = found._replace(steps=steps), wanted
-    return queued(lambda _, state: state[1], _tighten, (classes, best), state, lanes)[0]
+    return queued(lambda _, state: state[1], _tighten, (classes, best), state, lanes)[0], best
 
 
 def _tighten(

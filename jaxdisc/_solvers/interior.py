@@ -1,177 +1,124 @@
-"""Finish a hinge on the rows near its margin, by Mehrotra's interior-point method.
+"""Tell which rows support the hinge's plane, by Mehrotra's interior-point method.
 
-The other rows keep their multipliers. With the excess e = m − 1, the optimum satisfies
+With the excess e = m − 1, the optimum satisfies
 
     u = Σ αᵢyᵢzᵢ,    Σ αᵢyᵢ = 0,    e = p − q,    α p = 0,    (cost − α) q = 0,
 
 where α, cost − α, p and q are all at least 0. The method keeps the two products near a small μ,
 and drives that down. About a dozen steps do, however many rows change sides on the way.
 
-Only changes are ever summed, so the residuals fall far below the rounding of the sums above.
+Which factor of a product is bound for 0 shows in the share of it that a Newton step would remove:
+nearly all, or nearly none. These shares are Tapia's indicators, and no unit enters them.
 """
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdisc._linalg import gram, inverse_root
-from jaxdisc._numerics import epsilon, matmul, positive_or_one, select
+from jaxdisc._numerics import epsilon, matmul
+from jaxdisc._solvers import hinges, kkt
+from jaxdisc._solvers.kkt import Direction, Factor, Point, Rows
 
-# μ starts no lower than this, since a start that hugs the bounds allows only short steps.
-_LEAST_START = 1e-3
+# Against the scale of the scores, μ starts no lower than the first, since a start that hugs the
+# bounds allows only short steps. The indicators are trusted once it is below the second.
+_LEAST_START, _TRUSTED = 1e-3, 1e-4
 # A step goes this share of the way to the nearest bound.
 _SHARE = 0.99
-# A run that takes three times the usual steps has met rounding.
-_MOST_STEPS = 40
+# A run that takes four times the usual steps has met rounding.
+_MOST_STEPS = 50
+# An indicator this near to 0 or 1 is clear. Where both factors vanish each tends to ½, and such a
+# row counts as at its bound.
+_CLEAR, _VANISHING = 0.1, 0.3
 
 
-class Subproblem(NamedTuple):
-    """Centred rows, of which those that cost 0 are ignored, and where they stand.
-
-    Attributes:
-        unit: The size that each multiplier is measured against.
-        residual: u − Σ αᵢyᵢzᵢ, with the rows that are left out.
-        imbalance: Σ αᵢyᵢ likewise, or None without an intercept.
-    """
-
-    z: Array
-    sign: Array
-    cost: Array
-    unit: Array
-    alpha: Array
-    excess: Array
-    residual: Array
-    imbalance: Array | None
-
-
-class _State(NamedTuple):
-    """The change of the plane so far, and the rows' variables.
+class State(NamedTuple):
+    """An interior point.
 
     Attributes:
-        room: `[2, n]`: α and cost − α, in units.
+        room: `[2, n]`: α and cost − α, in each row's unit.
         slack: `[2, n]`: p and q.
-        root: `root rootᵀ` inverts the last step's matrix.
-        left: The share of the first residuals that no step has yet removed.
+        indicator: `[2, n]`: the share of each room that the last Newton step would have removed.
+        solved: Whether the indicators tell every row's side, as far as rounding allows.
     """
 
-    du: Array
-    dc: Array
-    excess: Array
+    point: Point
     room: Array
     slack: Array
-    residual: Array
-    imbalance: Array
-    root: Array
-    left: Array
+    factor: Factor
+    indicator: Array
+    solved: Array
+    steps: Array
+
+    def bounds(self) -> Array:
+        """Return `[2, n]` flags: the rows whose α is bound for 0, and for its cost."""
+        return (self.indicator > _VANISHING) & (self.room <= self.room[::-1])
 
 
-class _Direction(NamedTuple):
-    du: Array
-    dc: Array
-    excess: Array
-    room: Array
-    slack: Array
+def minimise(rows: Rows, start: Point, thorough: Array, budget: Array) -> State:
+    """Take at most `budget` steps. A `thorough` run goes on until only rounding is left."""
+    unit, eps = hinges.units(start.alpha, rows.cost), epsilon(rows.z)
 
+    def scale(point: Point) -> Array:
+        return hinges.score_scale(matmul(rows.z, point.u), point.alpha)
 
-def finish(rows: Subproblem, wanted: Array) -> tuple[Array, Array, Array, Array]:
-    """Return the change of u and of c, the multipliers, and whether they are optimal."""
+    first, mu = _centred(rows, unit, start, jnp.where(scale(start) > 0, scale(start), eps))
     # A row is told from a support point if its excess is above √μ.
-    goal = max(epsilon(rows.z) ** 1.3, 1e-15)
+    floor = mu / _LEAST_START * jnp.where(thorough, eps**1.7, max(eps**1.3, 1e-15))
 
-    def solved(state: _State, within: float) -> Array:
-        return (_mu(rows, state.room, state.slack) <= within) & (state.left**2 <= within)
+    def going(loop: tuple[State, Array]) -> Array:
+        state, sound = loop
+        return sound & ~state.solved & (state.steps < jnp.minimum(budget, _MOST_STEPS))
 
-    def advance(loop: tuple[_State, Array]) -> tuple[_State, Array]:
-        state, steps = loop
-        new = _step(rows, state, wanted)
-        sound = jnp.isfinite(jnp.sum(new.room * new.slack) + jnp.sum(new.residual))
-        return select(sound, new, state), jnp.where(sound, steps + 1, _MOST_STEPS)
+    def advance(loop: tuple[State, Array]) -> tuple[State, Array]:
+        state = loop[0]
+        new, mu = _step(rows, unit, state, going(loop)), _mu(rows, state.room, state.slack)
+        clear = jnp.all(jnp.minimum(jnp.abs(new.indicator), jnp.abs(1 - new.indicator)) < _CLEAR)
+        solved = (clear & ~thorough & (mu <= _TRUSTED * scale(new.point))) | (mu <= floor)
+        sound = jnp.isfinite(jnp.sum(new.room * new.slack) + jnp.sum(new.point.residual))
+        return new._replace(solved=solved & sound), sound
 
-    state, _ = lax.while_loop(
-        lambda loop: wanted & ~solved(loop[0], goal) & (loop[1] < _MOST_STEPS),
-        advance,
-        (_start(rows), jnp.int32(0)),
-    )
-    low, high = state.room * rows.unit[None]
-    alpha = jnp.where(rows.cost > 0, jnp.where(low < high, low, rows.cost - high), 0)
-    return state.du, state.dc, alpha, wanted & solved(state, epsilon(low) ** 0.7)
+    return lax.while_loop(going, advance, (first, jnp.array(True)))[0]
 
 
-def _mu(rows: Subproblem, room: Array, slack: Array) -> Array:
-    kept = (rows.cost > 0).astype(room.dtype)
-    return jnp.sum(kept * jnp.sum(room * slack, axis=0)) / positive_or_one(2 * jnp.sum(kept))
+def _mu(rows: Rows, room: Array, slack: Array) -> Array:
+    return hinges.weighted_mean(jnp.mean(room * slack, axis=0), (rows.cost > 0).astype(room.dtype))
 
 
-def _start(rows: Subproblem) -> _State:
-    """Return a point near the given one at which all products are equal."""
-    kept = rows.cost > 0
-    room = jnp.stack([rows.alpha, rows.cost - rows.alpha]) / positive_or_one(rows.unit)[None]
-    undecided, distance = jnp.clip(jnp.min(room, axis=0), 0, 1), jnp.abs(rows.excess)
-    miss = jnp.sum(undecided * distance) / positive_or_one(jnp.sum(undecided))
-    mu = jnp.clip(miss, _LEAST_START, 1)
-    lift = jnp.maximum((mu / (distance + 4 * mu))[None] - room, 0)
-    inside = jnp.where(kept[None], room + lift - lift[::-1], 1)
-    r, zero = rows.sign * rows.unit * (lift[0] - lift[1]), jnp.zeros_like(mu)
-    return _State(
-        du=jnp.zeros_like(rows.residual),
-        dc=zero,
-        excess=rows.excess,
-        room=inside,
-        slack=mu / inside,
-        residual=rows.residual - matmul(r, rows.z),
-        imbalance=zero if rows.imbalance is None else rows.imbalance + jnp.sum(r),
-        root=jnp.eye(len(rows.residual), dtype=mu.dtype),
-        left=zero + 1,
-    )
+def _centred(rows: Rows, unit: Array, point: Point, scale: Array) -> tuple[State, Array]:
+    """Return a state near the point at which all products are equal, and that product."""
+    kept, distance = rows.cost > 0, jnp.abs(point.excess)
+    room = jnp.stack([point.alpha, rows.cost - point.alpha]) / unit[None]
+    # A row counts by the room that it should not have, on its side of the margin.
+    doubt = jnp.where(kept, jnp.clip(jnp.where(point.excess > 0, room[0], room[1]), 0, 1), 0)
+    mu = jnp.clip(hinges.weighted_mean(distance, doubt), _LEAST_START * scale, 1)
+    lift = jnp.where(kept[None], jnp.maximum((mu / (distance + 4 * mu))[None] - room, 0), 0)
+    room = jnp.where(kept[None], room + lift - lift[::-1], 1)
+    point = kkt.with_multipliers(rows, point, point.alpha + unit * (lift[0] - lift[1]))
+    factor, no = kkt.unfactored(rows), jnp.array(False)
+    return State(point, room, mu / room, factor, jnp.zeros_like(room), no, jnp.int32(0)), mu
 
 
-def _step(rows: Subproblem, state: _State, wanted: Array) -> _State:
+def _step(rows: Rows, unit: Array, state: State, wanted: Array) -> State:
     room, slack, kept = state.room, state.slack, rows.cost > 0
-    give = jnp.where(kept, 1 / jnp.sum(slack / room, axis=0), 0)
-    weight = rows.unit * give
-    mass = positive_or_one(jnp.sum(weight))
-    share = jnp.zeros_like(weight) if rows.imbalance is None else weight / mass
-    # The matrix I + Σ weightᵢ zᵢzᵢᵀ grows too stiff to form, but changes little from step to
-    # step. So it is formed in the coordinates that whitened it last.
-    mean = matmul(share, rows.z)
-    white = matmul(rows.z - mean[None], state.root)
-    # The weights would multiply the rounding of the mean, so the rows are centred once more.
-    rest = matmul(share, white)
-    white -= rest[None]
-    turn = inverse_root(
-        gram(white, weight, jnp.zeros_like(mean)) + matmul(state.root.T, state.root), wanted
-    )
-    pull = matmul(state.residual + state.imbalance * mean, state.root) + state.imbalance * rest
+    weight = jnp.where(kept, unit / jnp.sum(slack / room, axis=0), 0)
+    factor = kkt.refactor(rows, state.factor, weight, wanted)
 
-    def towards(products: Array) -> _Direction:
+    def towards(products: Array) -> tuple[Direction, Array, Array]:
         aims = products / room
-        miss = aims[0] - aims[1] - state.excess
-        r = rows.sign * weight * miss
-        v = matmul(turn, matmul(matmul(r, white) - pull, turn))
-        level = 0 * mass if rows.imbalance is None else (jnp.sum(r) + state.imbalance) / mass
-        du, dm = matmul(state.root, v), rows.sign * (matmul(white, v) + level)
-        droom = jnp.stack([give * (miss - dm), give * (dm - miss)])
-        dslack = jnp.where(kept[None], aims - slack - slack * droom / room, 0)
-        return _Direction(du, level - matmul(mean, du) - matmul(rest, v), dm, droom, dslack)
+        step = kkt.direction(rows, factor, state.point, aims[0] - aims[1] - state.point.excess)
+        droom = jnp.stack([step.alpha, -step.alpha]) / unit[None]
+        return step, droom, jnp.where(kept[None], aims - slack - slack * droom / room, 0)
 
-    def longest(d: _Direction, share: float) -> Array:
-        return share / jnp.maximum(jnp.max(jnp.maximum(-d.room / room, -d.slack / slack)), share)
+    def longest(droom: Array, dslack: Array, share: float) -> Array:
+        return share / jnp.maximum(jnp.max(jnp.maximum(-droom / room, -dslack / slack)), share)
 
-    mu, guess = _mu(rows, room, slack), towards(jnp.zeros_like(room))
-    t = longest(guess, 1)
-    centring = (_mu(rows, room + t * guess.room, slack + t * guess.slack) / mu) ** 3
-    d = towards(jnp.minimum(centring, 1) * mu - t * guess.room * guess.slack)
-    t = longest(d, _SHARE)
-    r = t * rows.sign * rows.unit * d.room[0]
-    return _State(
-        du=state.du + t * d.du,
-        dc=state.dc + t * d.dc,
-        excess=state.excess + t * d.excess,
-        room=room + t * d.room,
-        slack=slack + t * d.slack,
-        residual=state.residual + t * d.du - matmul(r, rows.z),
-        imbalance=state.imbalance + (0 if rows.imbalance is None else jnp.sum(r)),
-        root=matmul(state.root, turn),
-        left=state.left * (1 - t),
-    )
+    _, droom, dslack = towards(jnp.zeros_like(room))
+    indicator, mu, t = -droom / room, _mu(rows, room, slack), longest(droom, dslack, 1)
+    centring = (_mu(rows, room + t * droom, slack + t * dslack) / mu) ** 3
+    step, droom, dslack = towards(jnp.minimum(centring, 1) * mu - t * droom * dslack)
+    t = longest(droom, dslack, _SHARE)
+    point = kkt.moved(rows, state.point, jax.tree.map(lambda a: t * a, step))
+    room, slack = room + t * droom, slack + t * dslack
+    return State(point, room, slack, factor, indicator, state.solved, state.steps + 1)

@@ -3,24 +3,24 @@
     ½ penalty ‖u‖² + Σ (costᵢ / κ) φ(eᵢ),    where e moves as κ·y·(z·u + c) does.
 
 With a fresh and exact Hessian a step is Newton's. Each step reads z twice, and its line search not
-at all. e is carried along and never recomputed, so the multipliers α = −cost·φ′(e) can meet the
-optimality conditions far more closely than those of the rounded plane would.
+at all. e is carried along and never recomputed, and the multipliers α = −cost·φ′(e) are carried in
+twice the precision. So they can meet the optimality conditions far more closely than those of the
+rounded plane would.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdisc._curve import SLOPE_ROUNDING, Curve
+from jaxdisc._exact import two_sum
 from jaxdisc._linalg import gram, inverse_root, plus_diagonal
-from jaxdisc._numerics import kept_sum, matmul, positive_or_one, short_sums
+from jaxdisc._numerics import epsilon, kept_sum, matmul, positive_or_one, short_sums
 from jaxdisc._products import products, row_sum
 from jaxdisc._sampling import sample_rows
 from jaxdisc._solvers.costs import hessian_rows
-from jaxdisc.losses import Loss
 
 # No row is favoured by more than this, so that a sample still has room for the others.
 _FARTHEST = 100.0
@@ -28,37 +28,6 @@ _FARTHEST = 100.0
 _FAST = 0.2
 # A line search ends once the slope is down to this share, or after so many tries.
 _FLAT, _TRIES = 0.1, 40
-
-
-@dataclasses.dataclass(frozen=True)
-class Curve:
-    """A smooth loss as a function of e = m − knee.
-
-    The rounded hinges are measured from their corner, where a large C needs every digit.
-    """
-
-    loss: Loss
-
-    @property
-    def knee(self) -> float:
-        return 0.0 if self.loss.softness is None else 1.0
-
-    def value(self, e: Array) -> Array:
-        if self.loss.softness is None:
-            return self.loss.value(e)
-        u = self.pull(e)
-        return -u * (e + self.loss.softness * u / 2)
-
-    def pull(self, e: Array) -> Array:
-        """Return −φ′."""
-        if self.loss.softness is None:
-            return jax.jvp(self.loss.value, (e,), (jnp.full_like(e, -1),))[1]
-        u, limit = -e / self.loss.softness, self.loss.dual_limit
-        return jnp.where(u <= 0, 0, jnp.where(u > limit, limit, u))
-
-    def bend(self, e: Array) -> Array:
-        """Return φ″."""
-        return jax.jvp(self.pull, (e,), (jnp.full_like(e, -1),))[1]
 
 
 class Model(NamedTuple):
@@ -84,6 +53,7 @@ class Iterate(NamedTuple):
     """A plane `(u, c)` with its multipliers.
 
     Attributes:
+        low: What `alpha` lost in rounding, or None if that is not kept.
         v: Σ αᵢyᵢ (zᵢ − offset).
         imbalance: Σ αᵢyᵢ, or 0 without an intercept.
         drift: The total change of α since those two sums were last formed anew.
@@ -99,6 +69,7 @@ class Iterate(NamedTuple):
     kappa: Array
     excess: Array | None
     alpha: Array
+    low: Array | None
     v: Array
     imbalance: Array
     drift: Array
@@ -124,26 +95,59 @@ class Heading(NamedTuple):
     decrement: Array
 
 
-def iterate_at(model: Model, u: Array, c: Array, e: Array, excess: Array | None = None) -> Iterate:
+def iterate_at(
+    model: Model, u: Array, c: Array, e: Array, excess: Array | None = None, low: bool = False
+) -> Iterate:
     """Return the iterate with these values and κ = 1. Its sums are unset until `refreshed`."""
-    zero, alpha = jnp.zeros_like(c), model.cost * model.curve.pull(e)
-    reach = jnp.zeros_like(e) if hessian_rows(*model.z.shape) < len(e) else None
-    return Iterate(u, c, e, zero + 1, excess, alpha, jnp.zeros_like(u), zero, zero + jnp.inf, reach)
+    zero, zeros = jnp.zeros_like(c), jnp.zeros_like(e)
+    return Iterate(
+        u=u,
+        c=c,
+        e=e,
+        kappa=zero + 1,
+        excess=excess,
+        alpha=model.cost * model.curve.pull(e),
+        low=zeros if low else None,
+        v=jnp.zeros_like(u),
+        imbalance=zero,
+        drift=zero + jnp.inf,
+        reach=zeros if hessian_rows(*model.z.shape) < len(e) else None,
+    )
 
 
-def refreshed(model: Model, it: Iterate) -> Iterate:
-    """Bring α and its sums up to date with e.
+def _multipliers(model: Model, it: Iterate, de: Array) -> tuple[Array, Array | None, Array]:
+    """Return α after e has moved by `de`, its low part, and its change.
+
+    A new slope has new rounding errors, which would drown a small step. So α follows its tangent
+    for as long as that stays within rounding of the slope.
+    """
+    e = it.e + de
+    slope = model.cost * model.curve.pull(e)
+    if it.low is None:
+        return slope, None, slope - it.alpha
+    curvature = model.cost * model.curve.bend(it.e)
+    alpha, low = two_sum(it.alpha, it.low - curvature * de)
+    near = jnp.abs(alpha - slope) < SLOPE_ROUNDING * epsilon(e) * (slope + curvature * jnp.abs(e))
+    near &= alpha <= model.cost * model.curve.loss.dual_limit
+    alpha, low = jnp.where(near, alpha, slope), jnp.where(near, low, 0)
+    return alpha, low, (alpha - it.alpha) + (low - it.low)
+
+
+def refreshed(model: Model, it: Iterate, de: Array) -> Iterate:
+    """Move e by `de`, and bring α and its sums up to date with it.
 
     While α changes little, the sums take only its change. Their rounding then stands still and
     doesn't disturb convergence, and sums that were set exactly stay exact.
     """
-    alpha = model.cost * model.curve.pull(it.e)
-    drift = it.drift + jnp.sum(jnp.abs(alpha - it.alpha))
+    alpha, low, change = _multipliers(model, it, de)
+    drift = it.drift + jnp.sum(jnp.abs(change))
     anew = ~(drift < jnp.sum(alpha) / 2)
-    r = model.sign * (alpha - jnp.where(anew, 0, it.alpha))
+    r = model.sign * jnp.where(anew, alpha, change)
     total = jnp.sum(r) if model.fit_intercept else jnp.zeros_like(drift)
     return it._replace(
+        e=it.e + de,
         alpha=alpha,
+        low=low,
         v=jnp.where(anew, 0, it.v) + (row_sum(r, model.z) - total * model.offset),
         imbalance=jnp.where(anew, 0, it.imbalance) + total,
         drift=jnp.where(anew, 0, drift),
@@ -215,8 +219,8 @@ def step(model: Model, metric: Metric, it: Iterate, way: Heading, wanted: Array)
     stiffness = model.penalty * square
 
     def slope(t: Array) -> Array:
-        alpha = model.cost * model.curve.pull(it.e + t * it.kappa * q)
-        return way.slope + t * stiffness - model.total((alpha - it.alpha) * q)
+        change = _multipliers(model, it, t * it.kappa * q)[2]
+        return way.slope + t * stiffness - model.total(change * q)
 
     def bend(t: Array) -> Array:
         return model.total(curvatures(model, it._replace(e=it.e + t * it.kappa * q)) * q * q)
@@ -232,10 +236,9 @@ def step(model: Model, metric: Metric, it: Iterate, way: Heading, wanted: Array)
     it = it._replace(
         u=moved(it.u, t, du),
         c=moved(it.c, t, dc),
-        e=moved(it.e, t * it.kappa, q),
         excess=None if it.excess is None else moved(it.excess, t, q),
     )
-    return refreshed(model, it)
+    return refreshed(model, it, jnp.where(t > 0, t * it.kappa * q, 0))
 
 
 def descend(

@@ -10,60 +10,29 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdisc import losses
 from jaxdisc._batch import batch_max, queued
-from jaxdisc._certificate import Certificate, balanced, certify
-from jaxdisc._exact import score_at
-from jaxdisc._frame import metric_frame, sample_centre
-from jaxdisc._numerics import epsilon, matmul, pinned, select, short_sums
+from jaxdisc._certificate import Certificate
+from jaxdisc._numerics import epsilon, select, short_sums
 from jaxdisc._plane import Hyperplane
-from jaxdisc._solvers import corner, costs, newton, spectrum
-from jaxdisc._solvers.newton import Curve, Heading, Iterate, Metric, Model
-from jaxdisc._solvers.spectrum import Spectrum
+from jaxdisc._solvers import corner, costs, hinges, newton, smooth, spectrum, working_set
+from jaxdisc._solvers.corner import Schedule
+from jaxdisc._solvers.newton import Heading, Iterate, Metric
+from jaxdisc._solvers.task import Task
 from jaxdisc._status import RUNNING, Status
 
-# A round ends when its own estimate of the gap is this share of the tolerance. Each further
-# round aims lower by a factor.
-_AIM, _TIGHTER = 0.7, 0.5
-# On data this small a further step is free, and gives the plane another digit or two.
-_SMALL, _SMALL_AIM = 4096, 0.01
+# A round ends when its own estimates are this share of the tolerance. Each further round aims
+# lower by a factor.
+_AIM, _TIGHTER = 0.7, 0.25
 # A cycle's steps take about as long as its Hessian, but conjugacy fades after this many.
 _LONGEST_CYCLE = 24
 # A round has stalled after this many cycles without progress, and a solve after so many rounds.
 _IDLE_CYCLES, _IDLE_ROUNDS = 8, 2
+# A round gains if it cuts the gap or the error in w to this share.
+_GAIN = 0.7
 # A batch's Hessian is fitted to a problem again after this many steps.
 _LEG = 5
 # It is given up after so many such legs with the gap standing still, or at this part of the steps.
 _IDLE_LEGS, _SHARED_PART = 3, 8
-
-
-class Data(NamedTuple):
-    """Finite rows x, and the rows `z − offset = (x − centre) span` that the solver works on."""
-
-    x: Array
-    centre: Array
-    z: Array
-    offset: Array
-    span: Array | None
-
-
-class Task(NamedTuple):
-    """One problem, when to stop, and the `spectrum` of z if a batch shares one."""
-
-    data: Data
-    loss: losses.Loss
-    sign: Array
-    cost: Array
-    fit_intercept: bool
-    rtol: Array
-    max_steps: Array
-    spectrum: Spectrum | None = None
-
-    @property
-    def model(self) -> Model:
-        curve = Curve(self.loss if self.loss.smooth else losses.logistic)
-        z, offset, one = self.data.z, self.data.offset, jnp.ones_like(self.rtol)
-        return Model(z, offset, self.sign, self.cost, one, curve, self.fit_intercept)
 
 
 class Start(NamedTuple):
@@ -82,8 +51,9 @@ class Progress(NamedTuple):
         marks: The objective and the gap when each last improved.
         idle: The number of cycles begun since then.
         over: Whether the stage of a hinge loss is over.
-        eased: Whether an earlier stage was.
-        aim: The relative gap that ends the round.
+        rounds: The number of rounds before this one.
+        trace: The trace of the last inverse Hessian, or 1 in the first round, where that may be
+            from far away.
     """
 
     it: Iterate
@@ -92,8 +62,9 @@ class Progress(NamedTuple):
     marks: Array
     idle: Array
     over: Array
-    eased: Array
-    aim: Array
+    schedule: Schedule
+    rounds: Array
+    trace: Array
 
 
 class Outcome(NamedTuple):
@@ -103,17 +74,6 @@ class Outcome(NamedTuple):
     steps: Array
     status: Array
     idle: Array
-
-
-def prepare(x: Array, kept: Array | None, fit_intercept: bool) -> Data:
-    """Return the data of all problems that keep only these rows. Tall data is not copied."""
-    if x.shape[1] <= len(x):
-        centre = sample_centre(x, kept, fit_intercept, x.dtype)[0]
-        return Data(x, centre, x, centre, None)
-    frame = metric_frame(
-        x, jnp.ones(len(x), bool) if kept is None else kept, fit_intercept, x.dtype
-    )
-    return Data(x, frame.centre, frame.z * frame.unit[0], jnp.zeros_like(frame.z[0]), frame.span)
 
 
 def zero_start(task: Task) -> Start:
@@ -132,11 +92,12 @@ def minimise(task: Task, start: Start, status: Array) -> Outcome:
         if task.spectrum is not None:
             state = _descend_together(task, state, wide)
         state = queued(is_going, cycle, task, state, lanes)
-        return queued(_is_unproved, _end_round, task, (state, outcome), wide)
+        proofs = wide if task.loss.smooth else lanes
+        return queued(_is_unproved, _end_round, task, (state, outcome), proofs)
 
     state = begin(task, start)._replace(done=status != 0)
     inf, plane = state.marks[0], Hyperplane(jnp.zeros_like(task.data.centre), start.c)
-    blank = Certificate(plane, jnp.zeros_like(task.cost), inf, inf, inf)
+    blank = Certificate(plane, jnp.zeros_like(task.cost), inf, inf, inf, jnp.int32(2**31 - 1))
     outcome = Outcome(blank, start.steps, jnp.where(status == 0, RUNNING, status), jnp.int32(0))
     return lax.while_loop(
         lambda loop: batch_max(loop[1].status == RUNNING), round_, (state, outcome)
@@ -153,7 +114,7 @@ def _descend_together(task: Task, state: Progress, lanes: int) -> Progress:
 
     def going(task: Task, loop: tuple[Progress, Heading]) -> Array:
         state, limit = loop[0], jnp.minimum(patience, task.max_steps // _SHARED_PART)
-        first_stage = ~state.over & ~state.eased
+        first_stage = ~state.over & ~state.schedule.later & (state.rounds == 0)
         return (
             is_going(task, state) & first_stage & (state.steps < limit) & (state.idle < _IDLE_LEGS)
         )
@@ -169,9 +130,10 @@ def _descend_together(task: Task, state: Progress, lanes: int) -> Progress:
 
     way = newton.nowhere(state.it)
     steps = state.steps - going(task, (state, way)).astype(jnp.int32)
-    start = state._replace(it=state.it._replace(reach=None), steps=steps)
+    start = state._replace(it=state.it._replace(reach=None, low=None), steps=steps)
     end = queued(going, leg, task, (start, way), lanes)[0]
-    return end._replace(it=end.it._replace(reach=state.it.reach), idle=state.idle)
+    it = end.it._replace(reach=state.it.reach, low=state.it.low)
+    return end._replace(it=it, idle=state.idle)
 
 
 def _is_unproved(task: Task, loop: tuple[Progress, Outcome]) -> Array:
@@ -181,29 +143,38 @@ def _is_unproved(task: Task, loop: tuple[Progress, Outcome]) -> Array:
 def _end_round(task: Task, loop: tuple[Progress, Outcome]) -> tuple[Progress, Outcome]:
     """Take a certificate, and set up the next round in case it falls short."""
     state, outcome = loop
-    new, it = _prove(task, state.it)
-    outcome = _conclude(task, outcome._replace(steps=state.steps), new)
+    if task.loss.smooth:
+        new, it = smooth.prove(task, state.it, state.trace)
+        steps, solved = state.steps, jnp.array(False)
+    else:
+        budget = jnp.where(outcome.status == RUNNING, task.max_steps - state.steps, 0)
+        new, it, steps, solved = working_set.finish(
+            task, state.it, state.rounds, outcome.idle > 0, budget
+        )
+        steps += state.steps
+    outcome = _conclude(task, outcome._replace(steps=steps), new)
     state = state._replace(
         it=it,
-        done=outcome.status != RUNNING,
+        steps=steps,
+        # Once a working set has been solved, the hinge goes on from there with the next.
+        done=solved | (outcome.status != RUNNING),
         marks=jnp.full_like(state.marks, jnp.inf),
         idle=jnp.int32(0),
-        over=jnp.array(False),
-        aim=state.aim * _TIGHTER,
+        over=jnp.array(not task.loss.smooth),
+        rounds=state.rounds + 1,
     )
     return state, outcome
 
 
 def begin(task: Task, start: Start) -> Progress:
     """Return the state at the start of the first round."""
-    u, c, e, steps = start
-    excess = None if task.loss.smooth else e - 1 - corner.leeway(task.rtol)
-    it = newton.iterate_at(task.model, u, c, e if excess is None else excess, excess)
-    no = jnp.array(False)
-    aim = _SMALL_AIM if task.loss.smooth and task.data.z.size <= _SMALL else _AIM
-    return Progress(
-        it, steps, no, jnp.full(2, jnp.inf, u.dtype), jnp.int32(0), no, no, aim * task.rtol
-    )
+    (u, c, e, steps), no, zero = start, jnp.array(False), jnp.int32(0)
+    if task.loss.smooth:
+        it = newton.iterate_at(task.model, u, c, e, low=True)
+    else:
+        it = newton.iterate_at(task.model, u, c - hinges.base_intercept(task.model), e - 1, e - 1)
+    marks, schedule = jnp.full(2, jnp.inf, u.dtype), Schedule(no, no, jnp.zeros_like(c))
+    return Progress(it, steps, no, marks, zero, no, schedule, zero, jnp.ones_like(c))
 
 
 def is_going(task: Task, state: Progress) -> Array:
@@ -213,9 +184,9 @@ def is_going(task: Task, state: Progress) -> Array:
 
 def cycle(task: Task, state: Progress) -> Progress:
     """Enter the next stage if it is due, build a Hessian, and step with it."""
-    model, it = task.model, state.it
+    model, it, schedule = task.model, state.it, state.schedule
     if task.loss.softness is not None:
-        it = select(state.over, corner.next_stage(model, it, state.eased), it)
+        it, schedule = select(state.over, corner.next_stage(model, it, schedule), (it, schedule))
     # Steps keep the sums current, so they are stale only in a new round or a new stage.
     stale = is_going(task, state) & (state.over | jnp.isinf(state.marks[0]))
     metric = newton.metric_at(model, it, state.steps, is_going(task, state))
@@ -224,8 +195,9 @@ def cycle(task: Task, state: Progress) -> Progress:
     )
     # A new stage may first make things worse, so its progress is counted from there.
     marks = jnp.where(state.over & (it.kappa != state.it.kappa), jnp.inf, state.marks)
+    trace = jnp.where(state.rounds > 0, jnp.sum(metric.root * metric.root), 1)
     state = state._replace(
-        it=it, marks=marks, over=jnp.array(False), eased=state.eased | state.over
+        it=it, marks=marks, over=jnp.array(False), schedule=schedule, trace=trace
     )
     state = take_steps(task, state, metric, max(round(period), 1), stale)
     return state._replace(idle=state.idle + 1)
@@ -248,60 +220,46 @@ def take_steps(task: Task, state: Progress, metric: Metric, period: int, stale: 
 
 
 def _judge(task: Task, state: Progress, metric: Metric, decrement: Array) -> Progress:
-    """Estimate the gap from what the steps carry along, and decide what comes next."""
-    it = state.it
+    """Estimate the errors from what the steps carry along, and decide what comes next."""
+    it, eps = state.it, epsilon(decrement)
     # Balancing the classes will move the multipliers, and with them the gradient, along the mean.
-    g = it.u - it.v + metric.mean * it.imbalance
+    g, dc = it.u - it.v + metric.mean * it.imbalance, it.imbalance / metric.mass
     square, residual = short_sums(it.u * it.u, g * g)
-    stage = corner.assess(task.model, it, square / 2, decrement, task.rtol, state.aim, state.eased)
+    stage = corner.assess(task.model, it, square / 2, decrement, state.schedule)
     objective = square / 2 + stage.loss
-    gap = residual / 2 + it.imbalance * (it.imbalance / metric.mass) + stage.mismatch
+    # This bounds ½‖w − w*‖². Its last term is the second-order part of that balancing.
+    error = residual / 2 + stage.mismatch + jnp.square(4 * dc) * dc * it.imbalance
+    gap = error + dc * it.imbalance
+    aim = jnp.maximum(_AIM * task.rtol * _TIGHTER ** state.rounds.astype(g.dtype), 4 * eps * eps)
+    met = (error <= aim * square / 2) & (gap <= aim * objective) & ~jnp.isinf(decrement)
+
     now = jnp.stack([objective, gap])
-    gains = jnp.stack([jnp.maximum(task.rtol / 64, 4 * epsilon(gap)), jnp.full_like(gap, 0.1)])
+    gains = jnp.stack([jnp.maximum(task.rtol / 64, 4 * eps), jnp.full_like(gap, 0.1)])
     improved = now < state.marks * (1 - gains)
     return state._replace(
-        done=state.done | ((gap <= state.aim * objective) & ~jnp.isinf(decrement)),
+        done=state.done | (met if task.loss.smooth else stage.final),
         marks=jnp.where(improved, now, state.marks),
         idle=jnp.where(improved[0] | improved[1], 0, state.idle),
         over=stage.over,
     )
 
 
-def _prove(task: Task, it: Iterate) -> tuple[Certificate, Iterate]:
-    """Return the iterate's certificate, and the iterate with its sums and margins made exact."""
-    data, model, loss = task.data, task.model, task.loss
-    alpha, shift = it.alpha, jnp.zeros_like(it.c)
-    if task.fit_intercept:
-        limit = jnp.where(task.cost > 0, task.cost * loss.dual_limit, 0)
-        alpha = balanced(alpha, task.sign, limit, newton.curvatures(model, it), it.imbalance)
-        if loss.softness is not None and loss.dual_limit < jnp.inf:
-            shift = corner.midpoint_shift(model, it, loss.softness, task.rtol)
-    scale = corner.clearing_scale(model, it, task.rtol)
-    w = scale * (it.u if data.span is None else matmul(data.span, it.u))
-    w, alpha = pinned((w, alpha))
-    plane = Hyperplane(w, -score_at(Hyperplane(w, -scale * (it.c + shift)), data.centre))
-    new, sums = certify(
-        loss, plane, alpha, data.x, task.sign, task.cost, data.centre, task.fit_intercept
-    )
-
-    m = jnp.where(task.cost > 0, task.sign * (sums.scores / scale - shift), 0)
-    if it.excess is None:
-        drifted = (new.mismatch > task.rtol * new.objective / 8) & (scale == 1)
-        it = it._replace(e=jnp.where(drifted, it.kappa * (m - model.curve.knee), it.e))
-    else:
-        it = it._replace(excess=m - 1 - corner.leeway(task.rtol))
-    v = sums.rows if data.span is None else matmul(sums.rows, data.span)
-    imbalance = sums.total if task.fit_intercept else it.imbalance
-    return new, it._replace(alpha=alpha, v=v, imbalance=imbalance, drift=jnp.zeros_like(it.c))
-
-
 def _conclude(task: Task, outcome: Outcome, new: Certificate) -> Outcome:
     """Keep the better certificate, and set the status."""
-    best = outcome.best
+    best, proves = outcome.best, new.shortfall() <= task.rtol
     lower = new.objective < best.objective * (1 - task.rtol)
-    idle = jnp.where(lower | (new.gap < 0.7 * best.gap), 0, outcome.idle + 1)
-    best = lax.cond(lower | (new.gap <= best.gap), lambda: new, lambda: outcome.best)
+    gained = lower | (new.gap < _GAIN * best.gap) | (new.error < _GAIN * best.error)
+    gained |= new.violations < best.violations
+    # Among proofs, support points that hold count first. Where w is unknown, the gap counts.
+    better = lower | jnp.where(
+        best.error < 1, new.shortfall() <= best.shortfall(), (new.error < 1) | (new.gap <= best.gap)
+    )
+    better = jnp.where(
+        best.shortfall() <= task.rtol, proves & (new.violations <= best.violations), better | proves
+    )
+    idle = jnp.where(gained & better, 0, outcome.idle + 1)
+    best = lax.cond(better, lambda: new, lambda: outcome.best)
     status = jnp.where(idle >= _IDLE_ROUNDS, int(Status.STALLED), jnp.int32(RUNNING))
     status = jnp.where(outcome.steps >= task.max_steps, int(Status.MAX_STEPS), status)
-    proved = (best.gap <= task.rtol * best.objective) & jnp.isfinite(best.gap)
+    proved = (best.shortfall() <= task.rtol) & ((best.violations == 0) | (status != RUNNING))
     return Outcome(best, outcome.steps, jnp.where(proved, int(Status.CONVERGED), status), idle)

@@ -1,0 +1,55 @@
+"""The certificate of an iterate of a smooth loss."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdisc._certificate import Certificate, balanced, certify, vanishes, with_low_part
+from jaxdisc._distance import is_level, smooth_distance
+from jaxdisc._exact import exact_sums
+from jaxdisc._numerics import epsilon, norm, pinned
+from jaxdisc._solvers import corner, hinges, newton
+from jaxdisc._solvers.newton import Iterate
+from jaxdisc._solvers.task import Task
+
+
+def prove(task: Task, it: Iterate, trace: Array) -> tuple[Certificate, Iterate]:
+    """Return the certificate, and the iterate with its sums and margins made exact.
+
+    `trace` is that of the inverse Hessian, as `smooth_distance` takes it.
+    """
+    assert it.low is not None
+    data, problem, model, loss = task.data, task.problem, task.model, task.loss
+    # A Newton step in the intercept balances α.
+    curvature = newton.curvatures(model, it)
+    dc = jnp.where(jnp.sum(curvature) > 0, it.imbalance / jnp.sum(curvature), 0)
+    change, scale = it.low - curvature * task.sign * dc, corner.clearing_scale(model, it, task.rtol)
+    w, alpha = pinned((scale * data.lift(it.u), balanced(problem, it.alpha + change)))
+    low = (it.alpha - alpha) + change
+    low = jnp.where(jnp.abs(low) <= epsilon(low) * alpha, low, 0)
+    sums = exact_sums(w, data.x, task.sign * alpha, data.centre)
+    refined = with_low_part(problem, sums, low)
+
+    kept, level = task.cost > 0, task.sign * it.c - model.curve.knee
+    exact = jnp.where(kept, task.sign * sums.scores / scale + level, it.e)
+    drift = jnp.abs(exact - it.e) + sums.errors + epsilon(w) * jnp.abs(level)
+    # Undoing the scale rounds w anew.
+    drift += jnp.where(scale > 1, epsilon(w) * sums.sizes, 0)
+    e = it.e + it.kappa * task.sign * dc
+    distance = smooth_distance(problem, w / scale, alpha, refined, e, drift, trace)
+    zero = vanishes(sums) & is_level(problem, alpha, level + task.sign * dc)
+
+    c = jnp.where(zero, it.c + dc, scale * it.c)
+    if loss.softness is not None and loss.dual_limit < jnp.inf:
+        c += scale * hinges.midpoint_shift(model, alpha, exact, loss.softness)
+    plane = problem.plane(*pinned((jnp.where(zero, 0, w), c)))
+    distance = jnp.where(zero, 0, distance + (scale - 1) * norm(w))
+    certificate = certify(problem, plane, alpha, sums if task.rounded_dual else refined, distance)
+    return certificate, it._replace(
+        # Support points that need clearing are nearer to the corner than their margins can show.
+        e=jnp.where(scale > 1, it.e, it.kappa * exact),
+        alpha=alpha,
+        low=low,
+        v=data.project(refined.rows),
+        imbalance=refined.total if task.fit_intercept else it.imbalance,
+        drift=jnp.zeros_like(it.c),
+    )

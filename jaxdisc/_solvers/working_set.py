@@ -1,0 +1,202 @@
+"""Finish the hinge on its support points, and check the optimality conditions on all rows.
+
+A round takes the rows whose side is in doubt, and holds the other multipliers. An interior-point
+method tells which of them are free, and a crossover solves for the plane through those. A gap says
+little of w, so the error in w is measured by the Newton step that the exact residuals call for.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdisc._certificate import Certificate, balanced, certify, vanishes, with_low_part
+from jaxdisc._exact import Sums, exact_sum, exact_sums
+from jaxdisc._numerics import epsilon, matmul, norm, pinned, select
+from jaxdisc._products import row_sum
+from jaxdisc._sampling import lots
+from jaxdisc._solvers import hinges, interior, kkt
+from jaxdisc._solvers.costs import working_rows
+from jaxdisc._solvers.kkt import Factor, Point, Rows
+from jaxdisc._solvers.newton import Iterate, Model
+from jaxdisc._solvers.task import Task
+from jaxdisc._stripes import greatest, put, stripes, take
+
+# A margin or a sum is off by mere rounding if it is off by under this many eps of its terms.
+_ROUNDING = 16
+# A solve with the free rows is refined this often.
+_REFINEMENTS = 4
+# Rows draw lots for a place if their freedom is above this. A misplaced row's counts as the second.
+_LEAST_FREEDOM, _MISPLACED = 0.02, 8.0
+# A single draw of rounding errors may understate their effect by this factor.
+_SAFETY = 4
+
+
+class _Finished(NamedTuple):
+    """The working set, and the factor of its free rows."""
+
+    chosen: Array | None
+    rows: Rows
+    factor: Factor
+
+
+def finish(
+    task: Task, it: Iterate, round_: Array, thorough: Array, budget: Array
+) -> tuple[Certificate, Iterate, Array, Array]:
+    """Run one round of at most `budget` steps.
+
+    Returns:
+        The certificate, the iterate with exact sums and margins, the steps taken, and whether the
+        working set was solved. If not, the first two are those of the given iterate.
+    """
+    model = task.model
+    chosen = _choose(model, it, round_)
+    alpha, rows, start = _restrict(task, it, chosen)
+    state = interior.minimise(rows, start, thorough, budget)
+    point, factor = _crossover(rows, state)
+    solved = state.solved & jnp.isfinite(jnp.sum(point.u) + jnp.sum(point.alpha))
+    new = it._replace(u=point.u, c=point.c, alpha=put(chosen, alpha, point.alpha))
+    it = select(solved, new, it)
+    certificate, it = _prove(task, it, _Finished(chosen, rows, factor), solved)
+    return certificate, it, state.steps, solved
+
+
+def _choose(model: Model, it: Iterate, draw: Array) -> Array | None:
+    """Return the places of the rows in doubt, and then of the nearest to the margin."""
+    assert it.excess is not None
+    n, size = len(it.alpha), working_rows(*model.z.shape)
+    if size == n:
+        return None
+    misplaced = jnp.where(it.excess > 0, it.alpha == model.cost, it.alpha == 0)
+    doubt = jnp.where(misplaced, _MISPLACED, hinges.freedom(it.alpha, model.cost))
+    # Copies of a few rows could fill every place, so this is priority sampling.
+    doubt = doubt / lots(n, draw, doubt.dtype)
+    priority = jnp.where(doubt > _LEAST_FREEDOM, doubt, -jnp.abs(it.excess))
+    return greatest(jnp.where(model.cost > 0, priority, -jnp.inf), -(-size // stripes(n)))
+
+
+def _restrict(task: Task, it: Iterate, chosen: Array | None) -> tuple[Array, Rows, Point]:
+    """Return the multipliers that the other rows hold, the chosen rows, and their start."""
+    model, alpha, residual = task.model, it.alpha, it.u - it.v
+    bound = alpha > model.cost / 2
+    if chosen is not None:
+        # Other rows go to their nearer bound, as far as the chosen ones can make up for it.
+        # More rows than the working set holds may tie on the margin, and those must stay free.
+        room, unit = jnp.minimum(alpha, model.cost - alpha), hinges.units(alpha, model.cost)
+        spare = jnp.sum(take(chosen, room))
+        few = jnp.sum(room) <= 1.5 * spare + hinges.weighted_mean(unit, room) / 2
+        held = jnp.where(
+            few | (room <= spare / (2 * len(room))), jnp.where(bound, model.cost, 0), alpha
+        )
+        alpha = put(chosen, held, take(chosen, alpha))
+        r = model.sign * (alpha - it.alpha)
+        residual -= row_sum(r, model.z) - jnp.sum(r) * model.offset
+    imbalance = jnp.zeros_like(it.c)
+    if task.fit_intercept:
+        # Costs that balance only up to their rounding must not free a row.
+        rounding, level = hinges.rounding_imbalance(model, bound)
+        imbalance = exact_sum(model.sign * alpha) - jnp.where(level, rounding, 0)
+    cost, sign = take(chosen, model.cost), take(chosen, model.sign)
+    z = jnp.where(cost[:, None] > 0, take(chosen, model.z) - model.offset[None], 0)
+    assert it.excess is not None
+    start = Point(it.u, it.c, take(chosen, it.excess), take(chosen, alpha), residual, imbalance)
+    return alpha, Rows(z, sign, cost, task.fit_intercept), start
+
+
+def _tolerance(sizes: Array, c: Array, alpha: Array) -> Array:
+    """Return how far from 1 each margin may be and still count as 1."""
+    size = sizes + jnp.abs(c) + hinges.score_scale(sizes, alpha)
+    return jnp.maximum(_ROUNDING * epsilon(size) * size, jnp.finfo(size.dtype).tiny)
+
+
+def _crossover(rows: Rows, state: interior.State) -> tuple[Point, Factor]:
+    """Put each multiplier on the bound that it tends to, and the free rows on the margin."""
+    point, (inactive, bound) = state.point, state.bounds()
+    alpha = jnp.where(inactive, 0, jnp.where(bound, rows.cost, point.alpha))
+    alpha = jnp.clip(alpha, 0, rows.cost)
+    # With this weight, misses that no plane can remove move α by less than its room.
+    sizes = matmul(jnp.abs(rows.z), jnp.abs(point.u))
+    miss = _tolerance(sizes, point.c, alpha) + epsilon(sizes) ** 0.5 * jnp.max(
+        jnp.where(inactive | bound, 0, jnp.abs(point.excess))
+    )
+    weight = jnp.minimum(alpha, rows.cost - alpha) / miss
+    factor = kkt.refactor(rows, state.factor, weight, state.solved)
+    return _refine(rows, factor, kkt.with_multipliers(rows, point, alpha)), factor
+
+
+def _refine(rows: Rows, factor: Factor, point: Point) -> Point:
+    """Remove the residuals and the free rows' excess, by iterative refinement."""
+
+    def step(_: Array, point: Point) -> Point:
+        return kkt.moved(rows, point, kkt.direction(rows, factor, point, -point.excess))
+
+    return lax.fori_loop(0, _REFINEMENTS, step, point)
+
+
+def _prove(
+    task: Task, it: Iterate, finished: _Finished, solved: Array
+) -> tuple[Certificate, Iterate]:
+    """Return the iterate's certificate, and the iterate with its sums and margins made exact."""
+    data, problem, model = task.data, task.problem, task.model
+    scale, base = 1 + hinges.clearance(task.rtol), hinges.base_intercept(model)
+    w, alpha = pinned((scale * data.lift(it.u), balanced(problem, it.alpha)))
+    sums = exact_sums(w, data.x, task.sign * alpha, data.centre)
+    excess = hinges.excess_of(model, sums.scores / scale, it.c)
+    total = sums.total if task.fit_intercept else it.imbalance
+    it = it._replace(
+        alpha=alpha, excess=excess, v=data.project(sums.rows), imbalance=total, drift=0 * total
+    )
+
+    # If α is optimal for the best plane with w = 0, that plane is the optimum.
+    level = hinges.excess_of(model, jnp.zeros_like(excess), jnp.zeros_like(it.c))
+    slack = jnp.sum(_fenchel_young(model, alpha, level))
+    zero = vanishes(sums) & (slack <= _ROUNDING * epsilon(w) * jnp.sum(alpha))
+    shift = hinges.midpoint_shift(model, alpha, jnp.where(zero, level, excess), 0.0)
+    distance, violations, refined = _distance(task, it, shift, sums, finished)
+    distance = jnp.where(solved, distance + (scale - 1) * norm(w), jnp.inf)
+
+    c = jnp.where(zero, base + shift, scale * (base + (it.c + shift)))
+    plane = problem.plane(*pinned((jnp.where(zero, 0, w), c)))
+    sums = sums if task.rounded_dual else select(solved & ~zero, refined, sums)
+    certificate = certify(problem, plane, alpha, sums, jnp.where(zero, 0, distance))
+    violations = jnp.where(zero, 0, jnp.where(solved, violations, len(alpha) + 1))
+    return certificate._replace(violations=violations), it
+
+
+def _fenchel_young(model: Model, alpha: Array, excess: Array) -> Array:
+    """Return each row's part of the gap."""
+    return jnp.where(excess > 0, alpha, alpha - model.cost) * excess
+
+
+def _distance(
+    task: Task, it: Iterate, shift: Array, sums: Sums, finished: _Finished
+) -> tuple[Array, Array, Sums]:
+    """Estimate ‖w − w*‖ and count the violations. Also return the sums of the unrounded α."""
+    assert it.excess is not None
+    (chosen, rows, factor), model, eps = finished, task.model, epsilon(it.u)
+    excess = it.excess + model.sign * shift
+    tolerance = _tolerance(sums.sizes, it.c + shift, it.alpha)
+    slack = jnp.where(jnp.abs(excess) <= tolerance, 0, _fenchel_young(model, it.alpha, excess))
+
+    # One step answers the residuals. Another answers the margins, with a draw of their rounding.
+    def signs(like: Array) -> Array:
+        return jnp.where(lots(len(like), jnp.int32(0), like.dtype) < 0.5, -like, like)
+
+    noise = take(chosen, excess + signs(tolerance / _ROUNDING))
+    zero = Point(0 * it.u, 0 * it.c, 0 * rows.cost, 0 * rows.cost, 0 * it.u, 0 * it.c)
+    starts = (
+        zero._replace(residual=it.u - it.v, imbalance=it.imbalance),
+        zero._replace(residual=task.data.project(signs(sums.rows_error)), excess=noise),
+    )
+    steps = jax.vmap(lambda point: _refine(rows, factor, point))(
+        jax.tree.map(lambda *pair: jnp.stack(pair), *starts)
+    )
+    refined = with_low_part(task.problem, sums, put(chosen, 0 * it.alpha, steps.alpha[0]))
+    left = norm(task.data.lift(it.u + steps.u[0]) - refined.rows)
+    distance = norm(steps.u[0]) + left + _SAFETY * norm(steps.u[1]) + jnp.sqrt(2 * jnp.sum(slack))
+
+    rounding = _ROUNDING * eps * (norm(sums.spread) + norm(it.u))
+    stationary = norm(it.u - it.v) <= rounding
+    violations = jnp.sum(~(slack <= 0), dtype=jnp.int32) + (~stationary).astype(jnp.int32)
+    return distance, violations, refined
