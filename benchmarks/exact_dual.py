@@ -11,10 +11,11 @@ from decimal import Decimal
 
 import numpy as np
 
-# A Gram matrix of these tables can have condition 1e60, and the gap bounds w only by its root.
-_DIGITS = 150
+# Updating the inverse of a Gram matrix of these tables can lose 90 digits, and the gap bounds w
+# only by its root.
+_DIGITS = 220
 # Between the rounding at that many digits and anything that float64 data can mean.
-_NEGLIGIBLE = Decimal("1e-80")
+_NEGLIGIBLE = Decimal("1e-110")
 #: A w this small is 0: it lies above the root of the gap's rounding, and below any cost times x.
 ZERO = 1e-35
 # A shortfall computed in float64 has the right sign if it exceeds this share of its terms' sizes.
@@ -171,7 +172,8 @@ class _ActiveSet:
 
     def certificate(self):
         """Return w, b and their duality gap, computed afresh from the multipliers."""
-        self.alpha = np.minimum(np.maximum(self.alpha, Decimal(0)), self.top)
+        self.alpha = np.where(self.can_rise, self.alpha, self.top)
+        self.alpha = np.where(self.can_fall, self.alpha, Decimal(0))
         w, b = self._weighted_sum(), Decimal(0)
         rest = 1 - self.z @ w
         if self.border:

@@ -1,0 +1,152 @@
+"""A slice of benchmarks/soak.py, and tests of its checks and reference solvers."""
+
+import exact
+import numpy as np
+import pytest
+import soak
+from soak_checks import FalseClaim
+from soak_families import FAMILIES, Problem
+
+import jaxdisc as jd
+from jaxdisc import Status, Verdict
+
+from helpers import f32, f64, hinge_optimum, logistic_optimum, objective64, overlapping, signs
+
+PROGRAMS = {program.name: program for program in soak.PROGRAMS}
+
+
+@pytest.mark.parametrize(
+    "name", ["logistic.200x10", "hinge.120x10", "hinge.24x60", "max_margin.100x14"]
+)
+def test_no_claim_is_false(name):
+    records = soak.run(PROGRAMS[name], batches=1)
+    assert {record.family for record in records} == set(FAMILIES)
+    assert {r.name: r.false or r.unchecked for r in records if r.false or r.unchecked} == {}
+
+
+@pytest.mark.parametrize("name", ["hinge.12x2", "hinge.64x16.shared"])
+def test_a_name_draws_its_problem_again(name):
+    program, problem = soak.problem_named(f"{name}-census-3-{2 * soak.BATCH + 1}")
+    expected = soak.lane_of(soak.batch_of(PROGRAMS[name], "census", 3, 2, np.float32), 1)
+    assert program == PROGRAMS[name]
+    np.testing.assert_equal(problem, expected)
+
+
+def problem_of(x, y, C=1.0):
+    return Problem(f32(x), f32(y), np.ones(len(y), bool), np.ones(len(y), np.float32), f32(C))
+
+
+def optimum_of(job, x, y, cost):
+    if job == "hinge":
+        return exact.hinge_optimum(x, y, cost, True)
+    return exact.smooth_optimum(x, y, cost, job, True)
+
+
+def solved(job, C):
+    """Return a problem and a true result for it, which owes nothing to the solvers."""
+    x, y = overlapping(60, 3)
+    problem = problem_of(x, signs(y), C)
+    x, y, C = f64(problem.x), f64(problem.y), float(problem.C)
+    w, b, alpha = optimum_of(job, x, y, C)
+    objective = objective64((w, b), x, y, job, C)
+    values = f32(alpha), f32(objective), f32(1e-5 * objective)
+    return problem, jd.Solution(jd.Hyperplane(f32(w), f32(b)), *values, 1, Status.CONVERGED)
+
+
+def with_w(result, factor):
+    return result._replace(plane=result.plane._replace(w=factor * result.plane.w))
+
+
+@pytest.mark.parametrize("job", exact.LOSSES)
+@pytest.mark.parametrize("factor", [-1, 0, 1.02])
+def test_a_wrong_w_is_caught_where_the_gap_hides_it(job, factor):
+    problem, result = solved(job, 1e-9)
+    soak.check(job, True, problem, with_w(result, 1.005))
+    with pytest.raises(FalseClaim, match="w off"):
+        soak.check(job, True, problem, with_w(result, factor))
+
+
+@pytest.mark.parametrize("job", ["hinge", "logistic"])
+@pytest.mark.parametrize(
+    ("corrupt", "claim"),
+    [
+        (lambda r: with_w(r, 1.1)._replace(status=Status.STALLED), "gap understated"),
+        (lambda r: r._replace(objective=1.001 * r.objective), "objective wrong"),
+        (lambda r: r._replace(gap=1e-3 * r.objective), "open gap"),
+        (lambda r: r._replace(gap=np.nan), "gap understated"),
+        (lambda r: r._replace(dual=-r.dual), "outside its box"),
+        (lambda r: r._replace(dual=r.dual * (np.arange(60) != r.dual.argmax())), "unbalanced"),
+        (lambda r: r._replace(status=Status.NOT_FINITE), "good input"),
+    ],
+)
+def test_a_corrupted_solution_is_caught(job, corrupt, claim):
+    problem, result = solved(job, 1.0)
+    soak.check(job, True, problem, result)
+    with pytest.raises(FalseClaim, match=claim):
+        soak.check(job, True, problem, corrupt(result))
+
+
+def test_the_hinge_must_return_its_zeros_exactly():
+    def check(problem, w, b, dual, objective):
+        plane, gap = jd.Hyperplane(f32([w]), f32(b)), 1e-5 * objective
+        result = jd.Solution(plane, f32(dual), objective, gap, 1, Status.CONVERGED)
+        soak.check("hinge", True, problem, result)
+
+    surrounded = problem_of([[0], [1], [2]], [-1, 1, -1])
+    check(surrounded, 0, -1, [0.5, 1, 0.5], 2)
+    with pytest.raises(FalseClaim, match="w not 0"):
+        check(surrounded, 1e-12, -1, [0.5, 1, 0.5], 2)
+    apart = problem_of([[-1], [1], [3]], [-1, 1, 1])
+    check(apart, 1, 0, [0.5, 0.5, 0], 0.5)
+    with pytest.raises(FalseClaim, match="beyond the margin"):
+        check(apart, 1, 0, [0.5, 0.5, 1e-12], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "claim"),
+    [
+        ({"verdict": Verdict.NOT_SEPARABLE, "lower": 0.0}, "class means that differ"),
+        ({"verdict": Verdict.UNDECIDED}, "CONVERGED with UNDECIDED"),
+        ({"plane": jd.Hyperplane([-2.0], 1.0), "lower": -np.inf}, "without a separating plane"),
+        ({"lower": 0.500001}, "lower above"),
+        ({"upper": 0.499999}, "upper below"),
+        ({"upper": 0.501}, "open bounds"),
+        ({"witness": [1, 0.5, 0]}, "sum to 1"),
+        ({"plane": jd.Hyperplane([4.0], -2.0)}, "functional margin"),
+    ],
+)
+def test_corrupted_bounds_are_caught(change, claim):
+    problem, plane = problem_of([[0], [1], [1e8]], [-1, 1, 1]), jd.Hyperplane([2.0], -1.0)
+    result = jd.MarginBounds(plane, 0.5, 0.5, [1, 1, 0], Verdict.SEPARABLE, 1, Status.CONVERGED)
+    soak.check("max_margin", True, problem, result)
+    with pytest.raises(FalseClaim, match=claim):
+        soak.check("max_margin", True, problem, result._replace(**change))
+
+
+@pytest.mark.parametrize(
+    ("job", "x", "y", "C", "w", "b"),
+    [
+        ("hinge", [99, 101], [-1, 1], 1, 1, -100),
+        ("hinge", [-1, 1], [-1, 1], 1e-10, 2e-10, 0),
+        ("hinge", [0, 1, 2], [-1, 1, -1], 1e4, 0, -1),
+        ("logistic", [-1, 1], [-1, 1], 1, 0.6748316, 0),
+        ("logistic", [0, 0, 0, 0], [1, 1, 1, -1], 1e-3, 0, np.log(3)),
+        ("squared_hinge", [-1, 1], [-1, 1], 1, 0.8, 0),
+        ("squared_hinge", [-1e9, 1e9], [-1, 1], 1e4, 1e-9, 0),
+        ("smooth_hinge", [-1, 1], [-1, 1], 1, 2 / 3, 0),
+        ("exponential", [-1, 1], [-1, 1], np.e / 2, 1, 0),
+    ],
+)
+def test_references_find_known_optima(job, x, y, C, w, b):
+    found = optimum_of(job, f64(x)[:, None], y, C)
+    np.testing.assert_allclose(found.w, [w], rtol=1e-6)
+    np.testing.assert_allclose(found.b, b, atol=1e-6)
+
+
+def test_references_agree_with_other_solvers():
+    x, y = overlapping(80, 4)
+    x, y = f64(x), signs(y)
+    w, b, _ = optimum_of("hinge", x, y, 2.0)
+    np.testing.assert_allclose(objective64((w, b), x, y, "hinge", 2.0), hinge_optimum(x, y, 2.0))
+    expected = logistic_optimum(x, y, C=2.0)
+    np.testing.assert_allclose(optimum_of("logistic", x, y, 2.0).w, expected[0], rtol=1e-6)
