@@ -3,6 +3,8 @@
 A check returns None, or raises `FalseClaim`, or `exact.Uncertified` if it can't tell.
 """
 
+import math
+
 import exact
 import exact_dual
 import numpy as np
@@ -101,6 +103,12 @@ def check_solution(problem, result, loss_name, fit_intercept):
             _check_optimum(rows, cost, loss_name, w, b, alpha)
 
 
+def _exact_sum(values):
+    """Add long doubles with one rounding. Σαy needs that, as an outlier's score multiplies it."""
+    leading = values.astype(float)
+    return math.fsum([*leading.tolist(), *(values - leading).astype(float).tolist()])
+
+
 def _duality_gap(rows, cost, loss, w, b, alpha):
     """Return P, P − D with x centred at its mean, and a bound on their rounding here."""
     # P − D = Σ c (φ(m) + um − ψ(u)) + ½‖w − v‖² − f̄ Σαy, where u = α/c and f̄ is the mean score.
@@ -109,7 +117,7 @@ def _duality_gap(rows, cost, loss, w, b, alpha):
     residual, v_noise = norm(w - (alpha * rows.sign) @ x), NOISE * norm(alpha @ np.abs(x))
     value = loss.value(m)
     gap = cost @ (value + u * m - loss.psi(u)) + residual**2 / 2
-    gap -= rows.fit_intercept * (rows.sign * m).mean() * (alpha @ rows.sign)
+    gap -= rows.fit_intercept * (rows.sign * m).mean() * _exact_sum(alpha * rows.sign)
     primal = norm(w.astype(LONG)) ** 2 / 2 + cost @ value
     noise = (alpha + cost * loss.slope(m - m_noise)) @ m_noise + v_noise * (residual + v_noise)
     return primal, gap, noise + NOISE * primal
