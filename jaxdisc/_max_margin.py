@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxdisc import losses
@@ -15,7 +16,7 @@ from jaxdisc._mesh import joined, leading, on_mesh
 from jaxdisc._numerics import float_dtype, moving, opaque, poison
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._problem import (
-    as_data,
+    as_given_data,
     as_rtol,
     batch_rows,
     cleaned,
@@ -23,6 +24,7 @@ from jaxdisc._problem import (
     refuse_large_square,
     report,
 )
+from jaxdisc._recheck import CAUSE, recheck
 from jaxdisc._solvers import costs, soft_margin
 from jaxdisc._solvers.feasibility import Finding
 from jaxdisc._solvers.hard_margin import Labels, decide_all, maximise_all
@@ -50,6 +52,15 @@ class MarginBounds(NamedTuple):
     verdict: Array
     steps: Array
     status: Array
+
+    @property
+    def separable(self) -> Array:
+        """Whether the verdict is `SEPARABLE`. It is false for `UNDECIDED` too.
+
+        >>> jd.separability([[0.0], [1.0], [2.0]], [0, 1, 1]).separable
+        Array(True, dtype=bool)
+        """
+        return self.verdict == int(Verdict.SEPARABLE)
 
     def __repr__(self) -> str:
         return show_result(self, verdict=Verdict, status=Status)
@@ -85,11 +96,12 @@ def max_margin(
     >>> round(float(result.lower), 3), round(float(result.upper), 3)
     (0.5, 0.5)
     """
-    x, rows = _arguments(x, y, where)
+    x, rows, given = _arguments(x, y, where)
     result = _bracket(
         x, rows, as_rtol(rtol, x), as_count("max_steps", max_steps), bool(fit_intercept)
     )
-    report(result, x, rows, _ADVICE)
+    result, spoiled = recheck(result, given, rows, bool(fit_intercept), maximised=True)
+    report(result, x, rows, f"{CAUSE} {_ADVICE}" if spoiled else _ADVICE)
     return result
 
 
@@ -110,16 +122,19 @@ def separability(
     >>> jd.Verdict(result.verdict).name, result.witness.round(3)
     ('NOT_SEPARABLE', Array([0.5, 1. , 0.5], dtype=float32))
     """
-    x, rows = _arguments(x, y, where)
+    x, rows, given = _arguments(x, y, where)
     result = _bracket(x, rows, None, as_count("max_steps", max_steps), bool(fit_intercept))
-    report(result, x, rows, _ADVICE)
+    result, spoiled = recheck(result, given, rows, bool(fit_intercept), maximised=False)
+    report(result, x, rows, f"{CAUSE} {_ADVICE}" if spoiled else _ADVICE)
     return result
 
 
-def _arguments(x: ArrayLike, y: ArrayLike, where: ArrayLike) -> tuple[Array, Rows]:
-    x, rows = as_data(x, y, None, where)
+def _arguments(
+    x: ArrayLike, y: ArrayLike, where: ArrayLike
+) -> tuple[Array, Rows, np.ndarray | None]:
+    x, rows, given = as_given_data(x, y, None, where)
     refuse_large_square(x)
-    return x, rows
+    return x, rows, given
 
 
 def _layout(x: Array, rows: Rows, *_: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdisc._convert import as_numbers, is_hidden, is_traced
+from jaxdisc._convert import as_numbers, is_traced
 from jaxdisc._inputs import (
     Rows,
     as_rows,
@@ -19,12 +19,11 @@ from jaxdisc._inputs import (
     refuse_bad_input,
     row_flags,
 )
+from jaxdisc._narrowing import narrowed, refuse_lost_gap, refuse_lost_spread
 from jaxdisc._numerics import float_dtype, matmul, positive_or_one, power_of_two
 from jaxdisc._plane import ArrayLike
 from jaxdisc._status import ConvergenceWarning, Status, describe_failure
 
-# A column whose range spans fewer float32 steps than this has lost its spread.
-_FEWEST_LEVELS = 256
 # A square of this side takes 1 GB in float32, and factoring it takes several.
 _LARGEST_SQUARE = 16_384
 
@@ -33,43 +32,22 @@ def as_data(
     x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
 ) -> tuple[Array, Rows]:
     """Return checked data, and refuse data that the working precision would destroy."""
+    table, rows, wide = as_given_data(x, y, sample_weight, where)
+    if wide is not None:
+        refuse_lost_spread(wide, rows)
+        refuse_lost_gap(wide, rows)
+    return table, rows
+
+
+def as_given_data(
+    x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
+) -> tuple[Array, Rows, np.ndarray | None]:
+    """Return checked data, and x as given if the working precision is narrower."""
     given = as_numbers("x", x)
     table = as_table(given)
     rows = as_rows(table, y, sample_weight, where)
     batch_shape(rows)
-    narrowed = float_dtype(table) == jnp.float32 and given.dtype != jnp.float32
-    if narrowed and given.dtype.itemsize >= 4 and not any(map(is_hidden, (given, *rows[1:]))):
-        _refuse_lost_spread(np.asarray(given), jax.device_get(rows._replace(y=None)))
-    return table, rows
-
-
-def _refuse_lost_spread(x: np.ndarray, rows: Rows) -> None:
-    if rows.kept is None:
-        return _check_spread(x)
-    masks = {mask.tobytes(): mask for mask in rows.kept.reshape(-1, len(x))}
-    for mask in masks.values():
-        _check_spread(x[mask])
-
-
-def _check_spread(x: np.ndarray) -> None:
-    if not len(x):
-        return
-    low, high = np.fmin.reduce(x).astype(float), np.fmax.reduce(x).astype(float)
-    with np.errstate(invalid="ignore", over="ignore"):
-        size, spread = np.maximum(np.abs(low), np.abs(high)), high - low
-    single = np.finfo(np.float32)
-    real = spread > _FEWEST_LEVELS * np.finfo(float).eps * size
-    lost = real & (spread < _FEWEST_LEVELS * single.eps * size)
-    # A column too small for float32 matters only if no other column is left.
-    if not (real & (size >= single.tiny)).any():
-        lost = real
-    if lost.any():
-        column = int(np.argmax(lost))
-        raise ValueError(
-            f"column {column} of x runs from {float(low[column])!r} to {float(high[column])!r}, "
-            "a spread that is lost in float32; centre the data and scale it, or enable x64 with "
-            "jax.config.update('jax_enable_x64', True)"
-        )
+    return table, rows, narrowed(given, table, rows)
 
 
 def as_rtol(rtol: ArrayLike, x: Array) -> Any:

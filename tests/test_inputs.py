@@ -77,6 +77,14 @@ def test_bad_labels_raise_directly_and_give_nan_under_jit(f):
         assert not value if f is jd.separates else all_nan(value)
 
 
+@direct_and_jit
+def test_only_a_proof_counts_as_separable(wrap):
+    verdict = np.int32([[jd.Verdict.SEPARABLE, jd.Verdict.NOT_SEPARABLE, jd.Verdict.UNDECIDED]])
+    bounds = jd.MarginBounds._make([jax.device_put(verdict)] * len(jd.MarginBounds._fields))
+    separable = wrap(lambda bounds: bounds.separable)(bounds)
+    assert separable.dtype == bool and separable.tolist() == [[True, False, False]]
+
+
 def test_bad_labels_never_separate():
     x = f32([[-1], [1], [2]])
     assert not jax.jit(jd.separates)(([1.0], 0.0), x, f32([0, 1, 2]))

@@ -58,6 +58,7 @@ def test_statuses_and_verdicts_keep_their_meaning():
     assert load("solution").status == load("fit").status == jd.Status.CONVERGED
     assert load("bounds").verdict == jd.Verdict.SEPARABLE
     assert load("overlap").verdict == jd.Verdict.NOT_SEPARABLE
+    assert load("bounds").separable and not load("overlap").separable
 
 
 def test_a_search_goes_on_from_a_stored_state():
