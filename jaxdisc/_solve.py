@@ -11,6 +11,7 @@ from jaxdisc import losses
 from jaxdisc._batch import broadcast_map, grouped
 from jaxdisc._implicit import Known, Optimum, attach
 from jaxdisc._inputs import Rows, as_count, as_loss, as_parameter, batch_shape
+from jaxdisc._loss_check import check_solvable
 from jaxdisc._mesh import joined, leading, on_mesh
 from jaxdisc._numerics import float_dtype, poison, trailing
 from jaxdisc._plane import ArrayLike, Hyperplane
@@ -88,11 +89,7 @@ def solve(
     ('CONVERGED', -100)
     """
     as_loss(loss)
-    if not isinstance(loss, losses.Loss) or loss.conjugate is None:
-        raise ValueError(
-            f"solve can't prove an optimum for loss={loss!r}; pass hinge, squared_hinge, "
-            "smooth_hinge, logistic or exponential from jd.losses, or use fit"
-        )
+    check_solvable(loss)
     x, rows = as_data(x, y, sample_weight, where)
     refuse_large_square(x)
     C = as_parameter("C", C)

@@ -37,6 +37,9 @@ Elementwise = Callable[[Array], Array]
 class Loss:
     """A loss `φ(m)` that says what it can do.
 
+    `solve` takes a loss of your own if it is convex, never rises, is not negative, declares its
+    conjugate, and is either smooth or exactly the hinge. It checks the fields against `value`.
+
     Attributes:
         name: The name in `jaxdisc.losses`.
         value: φ, on a float array.
@@ -44,7 +47,7 @@ class Loss:
         smooth: Whether φ′ is continuous.
         has_slope: Whether φ′ is anywhere nonzero, so that an optimizer can follow it.
         conjugate: `ψ(u) = −φ*(−u)`, the loss's term in the dual objective, or None.
-        dual_limit: ψ is defined on `0 ≤ u ≤ dual_limit`.
+        dual_limit: ψ is defined on `0 ≤ u ≤ dual_limit`, so this is the largest −φ′.
         softness: q, if `ψ(u) = u − q u²/2`: the width over which the hinge's corner is rounded.
     """
 

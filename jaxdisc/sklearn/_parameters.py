@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdisc import losses
+from jaxdisc._loss_check import check_solvable
 
 _SOLVABLE = {
     name: loss
@@ -52,8 +53,9 @@ def as_loss(loss: Any) -> losses.Loss:
     if not isinstance(found, losses.Loss) or found.conjugate is None:
         raise ValueError(
             f"loss must be one of {', '.join(map(repr, _SOLVABLE))}, by name or from "
-            f"jaxdisc.losses, but is {loss!r}"
+            f"jaxdisc.losses, or a Loss that declares its conjugate, but is {loss!r}"
         )
+    check_solvable(found)
     return found
 
 
