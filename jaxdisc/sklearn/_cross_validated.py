@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.metrics import check_scoring, log_loss, make_scorer
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.validation import check_is_fitted
 
 from jaxdisc import Status
@@ -13,6 +13,7 @@ from jaxdisc.sklearn._folds import Fold, as_folds, ranked
 from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
 from jaxdisc.sklearn._parameters import as_Cs, as_flag, as_loss, as_options
 from jaxdisc.sklearn._programs import Planes, solve
+from jaxdisc.sklearn._scoring import Metadata, as_scorer, of_rows, routed, with_classes
 from jaxdisc.sklearn._soft_margin import MarginClassifier
 
 # Compiling takes about as long as solving problems with this many entries of x between them.
@@ -52,6 +53,10 @@ class MarginClassifierCV(LossClassifier):
     (1.0, (3, 3))
     """
 
+    # The estimator only passes these on, so the splitter's and the scorer's requests decide.
+    __metadata_request__fit = {"groups": False}
+    __metadata_request__score = {"sample_weight": False}
+
     def __init__(
         self,
         *,
@@ -75,13 +80,21 @@ class MarginClassifierCV(LossClassifier):
         self.tol = tol
         self.max_iter = max_iter
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Choose C and fit. `sample_weight` weights the scores too, and `groups` goes to `cv`."""
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **params: Any
+    ) -> Self:
+        """Choose C and fit. `sample_weight` weights the scores too, and `groups` goes to `cv`.
+
+        With metadata routing enabled, `cv` and the scorer get what they request, of those two and
+        of `params`.
+        """
         loss, Cs, options = as_loss(self.loss), as_Cs(self.Cs), as_options(self)
         refit = as_flag("refit", self.refit)
         sample = as_sample(self, X, y, sample_weight, self.class_weight)
-        scorer = self._scorer(sample.classes)
-        folds = as_folds(self.cv, sample, from_torch("groups", groups))
+        scorer = with_classes(as_scorer(self.scoring), sample.classes)
+        weight = None if sample_weight is None else sample.weight
+        to_split, to_score = routed(self, "fit", sample_weight=weight, groups=groups, **params)
+        folds = as_folds(self.cv, sample, **to_split)
 
         def run(weights: list[np.ndarray], Cs: np.ndarray) -> Planes:
             return solve(sample.x, sample.positive, np.stack(weights), Cs, loss, options)
@@ -91,7 +104,7 @@ class MarginClassifierCV(LossClassifier):
         rides = refit and len(Cs) * len(sample.positive) * sample.x.size <= _COMPILE_COST
         batch = run([fold.weight for fold in folds] + [whole] * rides, Cs)
         paths = _with_constants(batch.pick(slice(None), slice(len(folds))), sample, folds)
-        scores = self._scores(scorer, paths, Cs, sample, folds, sample_weight is not None)
+        scores = self._scores(scorer, paths, Cs, sample, folds, to_score)
 
         scored, merit = ranked(scores)
         if refit:
@@ -111,23 +124,24 @@ class MarginClassifierCV(LossClassifier):
         warn_if_short(self, used.status, used.gap / used.objective)
         return self
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the score that `scoring` names."""
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
+        """Return the score that `scoring` names. `params` need metadata routing enabled."""
         check_is_fitted(self, "coef_")
-        y, sample_weight = from_torch("y", y), from_torch("sample_weight", sample_weight)
-        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return self._scorer(self.classes_)(self, X, y, **weights)
+        scorer = with_classes(as_scorer(self.scoring), self.classes_)
+        _, to_score = routed(self, "score", sample_weight=sample_weight, **params)
+        return scorer(self, X, from_torch("y", y), **to_score)
 
-    def _scorer(self, classes: np.ndarray) -> Any:
-        if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
-            raise ValueError(
-                f"scoring must be None, one scorer's name or a function, but is {self.scoring!r}"
-            )
-        if self.scoring == "neg_log_loss":  # Without labels it refuses rows that lack a class.
-            return make_scorer(
-                log_loss, response_method="predict_proba", greater_is_better=False, labels=classes
-            )
-        return check_scoring(self, "accuracy" if self.scoring is None else self.scoring)
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Return the routes by which metadata reaches `cv` and the scorer."""
+        splits = MethodMapping().add(caller="fit", callee="split")
+        scores = MethodMapping().add(caller="fit", callee="score")
+        scores.add(caller="score", callee="score")
+        return (
+            MetadataRouter(owner=self)
+            .add_self_request(self)
+            .add(splitter=self.cv, method_mapping=splits)
+            .add(scorer=as_scorer(self.scoring), method_mapping=scores)
+        )
 
     def _scores(
         self,
@@ -136,7 +150,7 @@ class MarginClassifierCV(LossClassifier):
         Cs: np.ndarray,
         sample: Sample,
         folds: list[Fold],
-        weighted: bool,
+        metadata: Metadata,
     ) -> np.ndarray:
         """Return `[folds, Cs]` scores, showing the scorer each fold's own `MarginClassifier`."""
         model = MarginClassifier(self.loss, fit_intercept=self.fit_intercept)
@@ -144,10 +158,10 @@ class MarginClassifierCV(LossClassifier):
         scores = np.empty((len(folds), len(Cs)))
         for i, (_, test) in enumerate(folds):
             x, y = sample.x[test], sample.y[test]
-            weights = {"sample_weight": sample.weight[test]} if weighted else {}
+            held_out = of_rows(metadata, test, len(sample.y))
             for j, C in enumerate(Cs):
                 model.C, model.coef_, model.intercept_ = C, paths.w[j, i], paths.b[j, i]
-                scores[i, j] = scorer(model, x, y, **weights)
+                scores[i, j] = scorer(model, x, y, **held_out)
         return scores
 
 

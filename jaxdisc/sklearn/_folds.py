@@ -16,8 +16,8 @@ class Fold(NamedTuple):
     test: np.ndarray
 
 
-def as_folds(cv: Any, sample: Sample, groups: Any) -> list[Fold]:
-    """Return the folds of `cv` as if rows of weight 0 were not there."""
+def as_folds(cv: Any, sample: Sample, /, groups: Any = None, **metadata: Any) -> list[Fold]:
+    """Return the folds of `cv` as if rows of weight 0 were not there. It gets the metadata."""
     splitter, n = check_cv(cv, sample.y, classifier=True), len(sample.y)
     if groups is not None and np.shape(groups)[:1] != (n,):
         raise ValueError(f"groups has shape {np.shape(groups)}, but X has {n} rows")
@@ -27,7 +27,7 @@ def as_folds(cv: Any, sample: Sample, groups: Any) -> list[Fold]:
         rows = np.flatnonzero(sample.weight)
         splits = splitter.split(rows, sample.y[rows])
     else:  # The caller's splitter may know the rows by their place, so it sees all of them.
-        rows, splits = np.arange(n), splitter.split(sample.x, sample.y, groups)
+        rows, splits = np.arange(n), splitter.split(sample.x, sample.y, groups, **metadata)
 
     folds = []
     for number, (train, test) in enumerate(splits):
