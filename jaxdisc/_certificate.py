@@ -37,6 +37,7 @@ class Certificate(NamedTuple):
     """A plane and multipliers, with what they prove.
 
     Attributes:
+        rounding: How far the objective may be off.
         gap: A bound on the objective's excess over the optimum.
         error: A bound on `‖w − w*‖ / ‖w*‖`.
         violations: How many conditions on the hinge's support points fail by more than rounding.
@@ -45,6 +46,7 @@ class Certificate(NamedTuple):
     plane: Hyperplane
     alpha: Array
     objective: Array
+    rounding: Array
     gap: Array
     error: Array
     violations: Array
@@ -85,17 +87,17 @@ def certify(
     problem: Problem, plane: Hyperplane, alpha: Array, sums: Sums, distance: Array
 ) -> Certificate:
     """Return the certificate, given the exact sums and any bound on `‖w − w*‖`."""
-    objective, gap = _objective_and_gap(problem, plane, alpha, sums)
+    objective, rounding, gap = _objective_and_gap(problem, plane, alpha, sums)
     # P is strongly convex in w, so the gap gives a bound as well.
     distance = jnp.fmin(distance, jnp.sqrt(2 * gap))
     length = norm(plane.w) - distance
     error = jnp.where(distance == 0, 0, jnp.where(length > 0, distance / length, jnp.inf))
-    return Certificate(plane, alpha, objective, gap, error, jnp.int32(0))
+    return Certificate(plane, alpha, objective, rounding, gap, error, jnp.int32(0))
 
 
 def _objective_and_gap(
     problem: Problem, plane: Hyperplane, alpha: Array, sums: Sums
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     # With v = Σαyx over centred rows and f̄ the score at their mean, P − D is
     #   Σ c (φ(m) + u m − ψ(u)) + ½‖w − v‖² − f̄ Σαy,   u = α / c,
     # whose first two parts are sums of terms ≥ 0, so that nothing large cancels.
@@ -115,7 +117,7 @@ def _objective_and_gap(
     # A large C multiplies whatever error the margins still have. A convex loss rises over that
     # range by no more than its slope at the far end.
     rise = jax.jvp(loss.value, (m - errors,), (-errors,))[1]
-    gap += kept_sum(cost * rise + alpha * errors, kept)
     objective = exact_sum(plane.w * plane.w) / 2 + kept_sum(cost * value, kept)
-    gap += 2 * epsilon(gap) * objective
-    return objective, jnp.where(gap >= 0, gap, jnp.inf)
+    rounding = kept_sum(cost * rise, kept) + 2 * epsilon(gap) * objective
+    gap += rounding + kept_sum(alpha * errors, kept)
+    return objective, rounding, jnp.where(gap >= 0, gap, jnp.inf)

@@ -11,6 +11,7 @@ from jaxdisc import losses
 from jaxdisc._batch import broadcast_map, grouped
 from jaxdisc._implicit import Known, Optimum, attach
 from jaxdisc._inputs import Rows, as_count, as_loss, as_parameter, batch_shape
+from jaxdisc._loss_check import check_solvable
 from jaxdisc._mesh import joined, leading, on_mesh
 from jaxdisc._numerics import float_dtype, moving, poison, trailing
 from jaxdisc._plane import ArrayLike, Hyperplane
@@ -89,11 +90,7 @@ def solve(
     ('CONVERGED', -100)
     """
     as_loss(loss)
-    if not isinstance(loss, losses.Loss) or loss.conjugate is None:
-        raise ValueError(
-            f"solve can't prove an optimum for loss={loss!r}; pass hinge, squared_hinge, "
-            "smooth_hinge, logistic or exponential from jd.losses, or use fit"
-        )
+    check_solvable(loss)
     x, rows = as_data(x, y, sample_weight, where)
     refuse_large_square(x)
     C = as_parameter("C", C)
@@ -148,7 +145,8 @@ def _solve(
         (data, *limits), lax.stop_gradient(problems)
     )
     # α = 0 is feasible too, and proves that P ≥ 0.
-    alpha = jnp.where((best.gap > best.objective)[..., None], 0, best.alpha)
+    whole = best.objective + best.rounding
+    alpha = jnp.where((best.gap > whole)[..., None], 0, best.alpha)
     y = rows.y.astype(dtype)
     sound = lax.broadcast_to_rank(finite, y.ndim) & ((y == 0) | (jnp.abs(y) == 1))
     sound = sound if rows.where is None else sound & rows.where
@@ -159,7 +157,7 @@ def _solve(
     optimum = broadcast_map(
         lambda cost, known: attach(loss, fit_intercept, x, cost, data, known), shape
     )(problems.cost, known)
-    values = (*optimum, jnp.minimum(best.gap, best.objective))
+    values = (*optimum, jnp.fmin(best.gap, whole))
     values = jax.tree.map(lambda a: moving(poison(a, trailing(status != 0, a.ndim)), a), values)
     plane, dual, objective, gap = values
     return Solution(plane, dual, objective, gap, steps, ending)

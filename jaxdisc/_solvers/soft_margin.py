@@ -97,7 +97,7 @@ def minimise(task: Task, start: Start, status: Array) -> Outcome:
 
     state = begin(task, start)._replace(done=status != 0)
     inf, plane = state.marks[0], Hyperplane(jnp.zeros_like(task.data.centre), start.c)
-    blank = Certificate(plane, jnp.zeros_like(task.cost), inf, inf, inf, jnp.int32(2**31 - 1))
+    blank = Certificate(plane, jnp.zeros_like(task.cost), inf, inf, inf, inf, jnp.int32(2**31 - 1))
     outcome = Outcome(blank, start.steps, jnp.where(status == 0, RUNNING, status), jnp.int32(0))
     return lax.while_loop(
         lambda loop: batch_max(loop[1].status == RUNNING), round_, (state, outcome)
