@@ -19,12 +19,14 @@ from jaxdisc._numerics import epsilon, kept_sum, norm, positive_or_one
 
 # A margin is off by mere rounding if it is off by under this many eps of its terms.
 _ROUNDING = 32
+# Slopes agree to rounding if they differ by under this many eps.
+_AGREEMENT = 16
 # A Hessian from a sample of the rows can overstate the least curvature by this factor.
 _SAMPLING = 4
 
 
 def smooth_distance(
-    problem: Problem, w: Array, alpha: Array, sums: Sums, e: Array, drift: Array, trace: Array
+    problem: Problem, w: Array, alpha: Array, sums: Sums, e: Array, drift: Array, variance: Array
 ) -> Array:
     """Return the bound.
 
@@ -35,8 +37,8 @@ def smooth_distance(
         sums: The exact sums of w, and of α with its low part.
         e: Points at which α is about the slope, measured as `Curve` takes them.
         drift: How far each margin may be from its e.
-        trace: The trace of the inverse Hessian near the optimum, or 1. If curvature is large in
-            every direction, rounding moves w that much less.
+        variance: The diagonal of the inverse Hessian near the optimum, or ones. It enters only
+            the allowance for rounding, which moves w less where the curvature is large.
     """
     curve, cost, kept, eps = Curve(problem.loss), problem.cost, problem.cost > 0, epsilon(w)
     # Each cost is a rounded product, so a slope is known no better than this.
@@ -48,20 +50,24 @@ def smooth_distance(
 
     mean_length = kept_sum(delta * sums.lengths, delta > 0) / positive_or_one(jnp.sum(delta))
     by_gradient = 2 * jnp.sum(delta) * mean_length
-    by_gap = norm(jnp.where(delta > 0, jnp.sqrt(2 * delta) * jnp.sqrt(eta + eps), 0))
+    eta += eps * jnp.fmin(alpha / curvature, 1)
+    by_gap = norm(jnp.where(delta > 0, jnp.sqrt(2 * delta) * jnp.sqrt(eta), 0))
     rounding = _ROUNDING * eps * (sums.sizes + jnp.abs(e) + 1)
-    damping = jnp.sqrt(jnp.fmin(_SAMPLING * trace, 1))
+    damping = jnp.sqrt(jnp.fmin(_SAMPLING * jnp.sum(variance), 1))
     by_gap *= jnp.where(jnp.all((delta == 0) | (eta <= rounding)), damping, 1)
 
-    residual = norm(w - sums.rows) + damping * norm(sums.rows_error)
+    residual = norm(w - sums.rows) + damping * norm(
+        sums.rows_error * jnp.sqrt(jnp.fmin(_SAMPLING * variance, 1))
+    )
     if problem.fit_intercept:  # Shrinking the heavier class would balance α exactly.
         residual += 2 * jnp.abs(sums.total) / positive_or_one(jnp.sum(alpha)) * norm(sums.spread)
     bracketed = jnp.all(~kept | (jnp.minimum(above, below) >= -2 * allowance))
     return jnp.where(bracketed, residual + jnp.fmin(by_gradient, by_gap), jnp.inf)
 
 
-def is_level(problem: Problem, alpha: Array, e: Array) -> Array:
-    """Return whether α is, to rounding, the slope at `e`: the margins of a plane with w = 0."""
-    curve, cost = Curve(problem.loss), problem.cost
-    rounding = _ROUNDING * epsilon(e) * (alpha + cost * curve.bend(e) * (1 + jnp.abs(e)))
-    return jnp.all((cost == 0) | (jnp.abs(alpha - cost * curve.pull(e)) <= rounding))
+def is_level(problem: Problem, alpha: Array) -> Array:
+    """Return whether each class has one slope, to rounding, as it has at a plane with w = 0."""
+    positive, cost = (problem.sign > 0) & problem.fit_intercept, problem.cost
+    slopes = [kept_sum(alpha, rows) / kept_sum(cost, rows) for rows in (positive, ~positive)]
+    miss = jnp.abs(alpha - cost * jnp.where(positive, *slopes))
+    return jnp.all((cost == 0) | (miss < _AGREEMENT * epsilon(alpha) * alpha))

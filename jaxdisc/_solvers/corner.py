@@ -62,14 +62,11 @@ class Stage(NamedTuple):
     final: Array
 
 
-def clearing_scale(model: Model, it: Iterate, rtol: Array) -> Array:
+def clearing_scale(model: Model, it: Iterate, clearance: Array) -> Array:
     """Return a factor that moves support points off a rounded corner that they all but touch."""
     if model.curve.loss.softness is None:
-        return jnp.ones_like(rtol)
-    loss, clearance = (
-        model.total(model.cost * model.curve.value(it.e / it.kappa)),
-        hinges.clearance(rtol),
-    )
+        return jnp.ones_like(clearance)
+    loss = model.total(model.cost * model.curve.value(it.e / it.kappa))
     return jnp.where(loss < clearance * jnp.sum(it.u * it.u) / 2, 1 + clearance, 1)
 
 

@@ -24,6 +24,8 @@ from jaxdisc._solvers.kkt import Direction, Factor, Point, Rows
 # Against the scale of the scores, μ starts no lower than the first, since a start that hugs the
 # bounds allows only short steps. The indicators are trusted once it is below the second.
 _LEAST_START, _TRUSTED = 1e-3, 1e-4
+# If w tends to 0, the scale falls with μ. Then a μ of this many eps of the run's reach will do.
+_COLLAPSED = 16
 # A step goes this share of the way to the nearest bound.
 _SHARE = 0.99
 # A run that takes four times the usual steps has met rounding.
@@ -40,6 +42,7 @@ class State(NamedTuple):
         room: `[2, n]`: α and cost − α, in each row's unit.
         slack: `[2, n]`: p and q.
         indicator: `[2, n]`: the share of each room that the last Newton step would have removed.
+        reach: The size of the run's changes of the margins, whose rounding they carry.
         solved: Whether the indicators tell every row's side, as far as rounding allows.
     """
 
@@ -48,6 +51,7 @@ class State(NamedTuple):
     slack: Array
     factor: Factor
     indicator: Array
+    reach: Array
     solved: Array
     steps: Array
 
@@ -63,9 +67,9 @@ def minimise(rows: Rows, start: Point, thorough: Array, budget: Array) -> State:
     def scale(point: Point) -> Array:
         return hinges.score_scale(matmul(rows.z, point.u), point.alpha)
 
-    first, mu = _centred(rows, unit, start, jnp.where(scale(start) > 0, scale(start), eps))
+    first = _centred(rows, unit, start, jnp.where(scale(start) > 0, scale(start), eps))
     # A row is told from a support point if its excess is above √μ.
-    floor = mu / _LEAST_START * jnp.where(thorough, eps**1.7, max(eps**1.3, 1e-15))
+    floor = first.reach * jnp.where(thorough, eps**1.7, max(eps**1.3, 1e-15))
 
     def going(loop: tuple[State, Array]) -> Array:
         state, sound = loop
@@ -75,7 +79,8 @@ def minimise(rows: Rows, start: Point, thorough: Array, budget: Array) -> State:
         state = loop[0]
         new, mu = _step(rows, unit, state, going(loop)), _mu(rows, state.room, state.slack)
         clear = jnp.all(jnp.minimum(jnp.abs(new.indicator), jnp.abs(1 - new.indicator)) < _CLEAR)
-        solved = (clear & ~thorough & (mu <= _TRUSTED * scale(new.point))) | (mu <= floor)
+        trusted = mu <= _TRUSTED * scale(new.point) + _COLLAPSED * eps * first.reach
+        solved = (clear & trusted & ~thorough) | (mu <= floor)
         sound = jnp.isfinite(jnp.sum(new.room * new.slack) + jnp.sum(new.point.residual))
         return new._replace(solved=solved & sound), sound
 
@@ -86,8 +91,8 @@ def _mu(rows: Rows, room: Array, slack: Array) -> Array:
     return hinges.weighted_mean(jnp.mean(room * slack, axis=0), (rows.cost > 0).astype(room.dtype))
 
 
-def _centred(rows: Rows, unit: Array, point: Point, scale: Array) -> tuple[State, Array]:
-    """Return a state near the point at which all products are equal, and that product."""
+def _centred(rows: Rows, unit: Array, point: Point, scale: Array) -> State:
+    """Return a state near the point at which all products are equal."""
     kept, distance = rows.cost > 0, jnp.abs(point.excess)
     room = jnp.stack([point.alpha, rows.cost - point.alpha]) / unit[None]
     # A row counts by the room that it should not have, on its side of the margin.
@@ -96,8 +101,8 @@ def _centred(rows: Rows, unit: Array, point: Point, scale: Array) -> tuple[State
     lift = jnp.where(kept[None], jnp.maximum((mu / (distance + 4 * mu))[None] - room, 0), 0)
     room = jnp.where(kept[None], room + lift - lift[::-1], 1)
     point = kkt.with_multipliers(rows, point, point.alpha + unit * (lift[0] - lift[1]))
-    factor, no = kkt.unfactored(rows), jnp.array(False)
-    return State(point, room, mu / room, factor, jnp.zeros_like(room), no, jnp.int32(0)), mu
+    factor, reach, no = kkt.unfactored(rows), jnp.maximum(mu, scale), jnp.array(False)
+    return State(point, room, mu / room, factor, jnp.zeros_like(room), reach, no, jnp.int32(0))
 
 
 def _step(rows: Rows, unit: Array, state: State, wanted: Array) -> State:
@@ -121,4 +126,4 @@ def _step(rows: Rows, unit: Array, state: State, wanted: Array) -> State:
     t = longest(droom, dslack, _SHARE)
     point = kkt.moved(rows, state.point, jax.tree.map(lambda a: t * a, step))
     room, slack = room + t * droom, slack + t * dslack
-    return State(point, room, slack, factor, indicator, state.solved, state.steps + 1)
+    return State(point, room, slack, factor, indicator, state.reach, state.solved, state.steps + 1)

@@ -12,39 +12,46 @@ from jaxdisc._solvers.newton import Iterate
 from jaxdisc._solvers.task import Task
 
 
-def prove(task: Task, it: Iterate, trace: Array) -> tuple[Certificate, Iterate]:
+def prove(task: Task, it: Iterate, variance: Array, round_: Array) -> tuple[Certificate, Iterate]:
     """Return the certificate, and the iterate with its sums and margins made exact.
 
-    `trace` is that of the inverse Hessian, as `smooth_distance` takes it.
+    `variance` is the diagonal of the inverse Hessian in the coordinates of z, or ones.
     """
     assert it.low is not None
     data, problem, model, loss = task.data, task.problem, task.model, task.loss
     # A Newton step in the intercept balances α.
     curvature = newton.curvatures(model, it)
     dc = jnp.where(jnp.sum(curvature) > 0, it.imbalance / jnp.sum(curvature), 0)
-    change, scale = it.low - curvature * task.sign * dc, corner.clearing_scale(model, it, task.rtol)
+    change = it.low - curvature * task.sign * dc
+    scale = corner.clearing_scale(model, it, hinges.clearance(task.rtol, round_))
     w, alpha = pinned((scale * data.lift(it.u), balanced(problem, it.alpha + change)))
     low = (it.alpha - alpha) + change
     low = jnp.where(jnp.abs(low) <= epsilon(low) * alpha, low, 0)
     sums = exact_sums(w, data.x, task.sign * alpha, data.centre)
     refined = with_low_part(problem, sums, low)
 
-    kept, level = task.cost > 0, task.sign * it.c - model.curve.knee
-    exact = jnp.where(kept, task.sign * sums.scores / scale + level, it.e)
-    drift = jnp.abs(exact - it.e) + sums.errors + epsilon(w) * jnp.abs(level)
+    # The carried margins give the intercept to more digits than c holds.
+    level, c = task.sign * it.c - model.curve.knee, it.c
+    exact = jnp.where(task.cost > 0, task.sign * sums.scores / scale + level, it.e)
+    if task.fit_intercept:
+        shift = hinges.weighted_mean(task.sign * (it.e / it.kappa - exact), curvature)
+        exact, c = exact + task.sign * shift, c + shift
     # Undoing the scale rounds w anew.
-    drift += jnp.where(scale > 1, epsilon(w) * sums.sizes, 0)
-    e = it.e + it.kappa * task.sign * dc
-    distance = smooth_distance(problem, w / scale, alpha, refined, e, drift, trace)
-    zero = vanishes(sums) & is_level(problem, alpha, level + task.sign * dc)
+    errors = sums.errors + epsilon(w) * (jnp.abs(level) + jnp.where(scale > 1, sums.sizes, 0))
+    e, drift = it.e + it.kappa * task.sign * dc, jnp.abs(exact - it.e) + errors
+    if data.span is not None:  # Off the span of the rows, the Hessian is the identity.
+        variance = jnp.ones_like(w)
+    distance = smooth_distance(problem, w / scale, alpha, refined, e, drift, variance)
+    zero = vanishes(sums) & is_level(problem, alpha)
 
-    c = jnp.where(zero, it.c + dc, scale * it.c)
+    at_centre = jnp.where(zero, c + dc, scale * c)
     if loss.softness is not None and loss.dual_limit < jnp.inf:
-        c += scale * hinges.midpoint_shift(model, alpha, exact, loss.softness)
-    plane = problem.plane(*pinned((jnp.where(zero, 0, w), c)))
+        at_centre += scale * hinges.midpoint_shift(model, alpha, exact, loss.softness)
+    plane = problem.plane(*pinned((jnp.where(zero, 0, w), at_centre)))
     distance = jnp.where(zero, 0, distance + (scale - 1) * norm(w))
     certificate = certify(problem, plane, alpha, sums if task.rounded_dual else refined, distance)
     return certificate, it._replace(
+        c=c,
         # Support points that need clearing are nearer to the corner than their margins can show.
         e=jnp.where(scale > 1, it.e, it.kappa * exact),
         alpha=alpha,

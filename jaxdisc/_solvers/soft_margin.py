@@ -52,8 +52,8 @@ class Progress(NamedTuple):
         idle: The number of cycles begun since then.
         over: Whether the stage of a hinge loss is over.
         rounds: The number of rounds before this one.
-        trace: The trace of the last inverse Hessian, or 1 in the first round, where that may be
-            from far away.
+        variance: The diagonal of the last inverse Hessian, or ones in the first round, where that
+            may be from far away.
     """
 
     it: Iterate
@@ -64,7 +64,7 @@ class Progress(NamedTuple):
     over: Array
     schedule: Schedule
     rounds: Array
-    trace: Array
+    variance: Array
 
 
 class Outcome(NamedTuple):
@@ -144,7 +144,7 @@ def _end_round(task: Task, loop: tuple[Progress, Outcome]) -> tuple[Progress, Ou
     """Take a certificate, and set up the next round in case it falls short."""
     state, outcome = loop
     if task.loss.smooth:
-        new, it = smooth.prove(task, state.it, state.trace)
+        new, it = smooth.prove(task, state.it, state.variance, state.rounds)
         steps, solved = state.steps, jnp.array(False)
     else:
         budget = jnp.where(outcome.status == RUNNING, task.max_steps - state.steps, 0)
@@ -174,7 +174,7 @@ def begin(task: Task, start: Start) -> Progress:
     else:
         it = newton.iterate_at(task.model, u, c - hinges.base_intercept(task.model), e - 1, e - 1)
     marks, schedule = jnp.full(2, jnp.inf, u.dtype), Schedule(no, no, jnp.zeros_like(c))
-    return Progress(it, steps, no, marks, zero, no, schedule, zero, jnp.ones_like(c))
+    return Progress(it, steps, no, marks, zero, no, schedule, zero, jnp.ones_like(u))
 
 
 def is_going(task: Task, state: Progress) -> Array:
@@ -195,9 +195,9 @@ def cycle(task: Task, state: Progress) -> Progress:
     )
     # A new stage may first make things worse, so its progress is counted from there.
     marks = jnp.where(state.over & (it.kappa != state.it.kappa), jnp.inf, state.marks)
-    trace = jnp.where(state.rounds > 0, jnp.sum(metric.root * metric.root), 1)
+    variance = jnp.where(state.rounds > 0, jnp.sum(metric.root * metric.root, axis=1), 1)
     state = state._replace(
-        it=it, marks=marks, over=jnp.array(False), schedule=schedule, trace=trace
+        it=it, marks=marks, over=jnp.array(False), schedule=schedule, variance=variance
     )
     state = take_steps(task, state, metric, max(round(period), 1), stale)
     return state._replace(idle=state.idle + 1)

@@ -58,7 +58,7 @@ def finish(
     solved = state.solved & jnp.isfinite(jnp.sum(point.u) + jnp.sum(point.alpha))
     new = it._replace(u=point.u, c=point.c, alpha=put(chosen, alpha, point.alpha))
     it = select(solved, new, it)
-    certificate, it = _prove(task, it, _Finished(chosen, rows, factor), solved)
+    certificate, it = _prove(task, it, _Finished(chosen, rows, factor), solved, round_)
     return certificate, it, state.steps, solved
 
 
@@ -117,9 +117,7 @@ def _crossover(rows: Rows, state: interior.State) -> tuple[Point, Factor]:
     alpha = jnp.clip(alpha, 0, rows.cost)
     # With this weight, misses that no plane can remove move α by less than its room.
     sizes = matmul(jnp.abs(rows.z), jnp.abs(point.u))
-    miss = _tolerance(sizes, point.c, alpha) + epsilon(sizes) ** 0.5 * jnp.max(
-        jnp.where(inactive | bound, 0, jnp.abs(point.excess))
-    )
+    miss = _tolerance(sizes + state.reach, point.c, alpha)
     weight = jnp.minimum(alpha, rows.cost - alpha) / miss
     factor = kkt.refactor(rows, state.factor, weight, state.solved)
     return _refine(rows, factor, kkt.with_multipliers(rows, point, alpha)), factor
@@ -135,11 +133,11 @@ def _refine(rows: Rows, factor: Factor, point: Point) -> Point:
 
 
 def _prove(
-    task: Task, it: Iterate, finished: _Finished, solved: Array
+    task: Task, it: Iterate, finished: _Finished, solved: Array, round_: Array
 ) -> tuple[Certificate, Iterate]:
     """Return the iterate's certificate, and the iterate with its sums and margins made exact."""
     data, problem, model = task.data, task.problem, task.model
-    scale, base = 1 + hinges.clearance(task.rtol), hinges.base_intercept(model)
+    scale, base = 1 + hinges.clearance(task.rtol, round_), hinges.base_intercept(model)
     w, alpha = pinned((scale * data.lift(it.u), balanced(problem, it.alpha)))
     sums = exact_sums(w, data.x, task.sign * alpha, data.centre)
     excess = hinges.excess_of(model, sums.scores / scale, it.c)
