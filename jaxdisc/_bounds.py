@@ -7,9 +7,10 @@ from jax import Array
 
 from jaxdisc._exact import exact_sums, plane_scores
 from jaxdisc._inputs import Rows
-from jaxdisc._numerics import epsilon, least, norm, pinned, positive_or_one, select
+from jaxdisc._numerics import dot_rounding, epsilon, least, norm, pinned, positive_or_one, select
 from jaxdisc._plane import Hyperplane
 from jaxdisc._products import row_sum
+from jaxdisc._pursuit import pursue
 from jaxdisc._reduce import sure_margin
 
 # Class means agree to rounding if they differ by this many eps of the weighted rows' spread.
@@ -63,8 +64,13 @@ def as_witness(classes: Classes, alpha: Array) -> Array:
     )
 
 
-def examine(classes: Classes, plane: Hyperplane, alpha: Array) -> tuple[Primal, Dual]:
-    """Return the bounds that a plane and any weights α ≥ 0 give."""
+def examine(
+    classes: Classes, plane: Hyperplane, alpha: Array, rtol: Array | None = None
+) -> tuple[Primal, Dual]:
+    """Return the bounds that a plane and any weights α ≥ 0 give.
+
+    With an `rtol` both are taken to be optimal, and the witness's last digits are chosen to meet it.
+    """
     x, sign, kept, fit_intercept = classes
     (plane, witness), eps = pinned((plane, as_witness(classes, alpha))), epsilon(x)
     centre = jnp.zeros_like(plane.w)
@@ -75,7 +81,15 @@ def examine(classes: Classes, plane: Hyperplane, alpha: Array) -> tuple[Primal, 
 
     lower = least(sign * scores - errors, kept) / norm(plane.w)
     lower = jnp.where(jnp.isnan(lower), -jnp.inf, lower * (1 - _ROUNDING * eps * jnp.sign(lower)))
-    separates = sure_margin(plane, x, Rows(sign, None, kept)) > 0
+    # A witness that weights an outlier has its centre far from the other rows.
+    plain = sure_margin(plane, x, Rows(sign, None, kept))
+    lower, separates = jnp.fmax(lower, plain - _ROUNDING * eps * jnp.abs(plain)), plain > 0
+    if rtol is not None:
+        # At the optimum the class means differ along w alone.
+        target = plane.w / norm(plane.w) * lower * (1 + fit_intercept)
+        limits = jnp.zeros_like(witness), kept.astype(x.dtype)
+        enough = jnp.where(separates, jnp.sqrt(rtol / 2) * norm(target), jnp.inf)
+        witness, sums = pursue(x, centre, sign, witness, limits, sums, 0 * centre, target, enough)
 
     # Measured from the witness's own mean, neither a unit nor an unweighted outlier can help.
     spread = sums.spread
@@ -83,7 +97,10 @@ def examine(classes: Classes, plane: Hyperplane, alpha: Array) -> tuple[Primal, 
     overlaps = both & jnp.all(
         (jnp.abs(sums.rows) <= _AGREEMENT * eps * spread) & jnp.isfinite(spread)
     )
-    upper = norm(jnp.abs(sums.rows) + sums.rows_error) * (1 + _ROUNDING * eps)
+    # The weights balance only to rounding, so the rounding of their centre counts too.
+    off_centre = fit_intercept * dot_rounding(x, len(x)) * (jnp.abs(centre) + spread)
+    error = sums.rows_error + jnp.abs(sums.total) * off_centre
+    upper = norm(jnp.abs(sums.rows) + error) * (1 + _ROUNDING * eps)
     upper = upper / 2 if fit_intercept else upper
     excess = jnp.where(jnp.abs(sums.rows) > eps * spread, sums.rows, 0)
     dual = Dual(witness, jnp.where(both & (upper >= 0), upper, jnp.inf), overlaps, excess)

@@ -10,12 +10,15 @@ from jaxdisc._exact import Sums, exact_sum, plane_scores, score_at
 from jaxdisc._numerics import epsilon, kept_sum, norm, positive_or_one
 from jaxdisc._plane import Hyperplane
 from jaxdisc._products import row_sum
+from jaxdisc._pursuit import pursue
 from jaxdisc.losses import Loss
 
 # Sums of many terms are taken to be right to this many eps.
 _ROUNDING = 4
 # Σαyx is 0 to rounding if each feature's sum is under this many eps of its terms.
 _VANISHING = 8
+# The last digits of α are left alone while w − Σαyx takes at most this share of the tolerance.
+_RESIDUAL_SHARE = 0.72
 
 
 class Problem(NamedTuple):
@@ -84,40 +87,49 @@ def vanishes(sums: Sums) -> Array:
 
 
 def certify(
-    problem: Problem, plane: Hyperplane, alpha: Array, sums: Sums, distance: Array
+    problem: Problem, plane: Hyperplane, alpha: Array, sums: Sums, distance: Array, rtol: Array
 ) -> Certificate:
-    """Return the certificate, given the exact sums and any bound on `‖w − w*‖`."""
-    objective, rounding, gap = _objective_and_gap(problem, plane, alpha, sums)
-    # P is strongly convex in w, so the gap gives a bound as well.
-    distance = jnp.fmin(distance, jnp.sqrt(2 * gap))
-    length = norm(plane.w) - distance
-    error = jnp.where(distance == 0, 0, jnp.where(length > 0, distance / length, jnp.inf))
-    return Certificate(plane, alpha, objective, rounding, gap, error, jnp.int32(0))
+    """Return the certificate, given the exact sums and any bound on `‖w − w*‖`.
 
-
-def _objective_and_gap(
-    problem: Problem, plane: Hyperplane, alpha: Array, sums: Sums
-) -> tuple[Array, Array, Array]:
+    If the last digits of α are what keeps the gap above `rtol`, they are chosen anew.
+    """
     # With v = Σαyx over centred rows and f̄ the score at their mean, P − D is
     #   Σ c (φ(m) + u m − ψ(u)) + ½‖w − v‖² − f̄ Σαy,   u = α / c,
     # whose first two parts are sums of terms ≥ 0, so that nothing large cancels.
     x, centre, sign, cost, loss, fit_intercept = problem
     assert loss.conjugate is not None
     kept, (scores, errors) = cost > 0, plane_scores(plane, centre, sums)
-    m, u = jnp.where(kept, sign * scores, 1), alpha / positive_or_one(cost)
+    m = jnp.where(kept, sign * scores, 1)
     value = loss.value(m)
-    fenchel_young = value + (u * m - loss.conjugate(jnp.minimum(u, loss.dual_limit)))
-    gap = jnp.maximum(kept_sum(cost * fenchel_young, kept), 0)
-    residual = plane.w - sums.rows
-    if fit_intercept:
-        share = kept.astype(x.dtype) / positive_or_one(jnp.sum(kept.astype(x.dtype)))
-        residual += sums.total * (row_sum(share, x) - centre)
-        gap += jnp.abs(sums.total * kept_sum(share * sign * m, kept))
-    gap += exact_sum(jnp.square(jnp.abs(residual) + sums.rows_error)) / 2
+    objective = exact_sum(plane.w * plane.w) / 2 + kept_sum(cost * value, kept)
     # A large C multiplies whatever error the margins still have. A convex loss rises over that
     # range by no more than its slope at the far end.
     rise = jax.jvp(loss.value, (m - errors,), (-errors,))[1]
-    objective = exact_sum(plane.w * plane.w) / 2 + kept_sum(cost * value, kept)
-    rounding = kept_sum(cost * rise, kept) + 2 * epsilon(gap) * objective
-    gap += rounding + kept_sum(alpha * errors, kept)
-    return objective, rounding, jnp.where(gap >= 0, gap, jnp.inf)
+    rounding = kept_sum(cost * rise, kept) + 2 * epsilon(m) * objective
+
+    share = kept.astype(x.dtype) / positive_or_one(jnp.sum(kept.astype(x.dtype)))
+    mean = row_sum(share, x) - centre if fit_intercept else jnp.zeros_like(centre)
+    # A multiplier on a bound says what kind of row it has, so it stays there.
+    limit = jnp.where(kept, cost * loss.dual_limit, 0)
+    inside = (alpha > 0) & (alpha < limit)
+    limits = (
+        jnp.where(inside, alpha / 2, alpha),
+        jnp.where(inside, (alpha + jnp.minimum(limit, 3 * alpha)) / 2, alpha),
+    )
+    hopeful = distance * distance <= rtol * exact_sum(plane.w * plane.w)
+    enough = jnp.where(hopeful, jnp.sqrt(_RESIDUAL_SHARE * rtol * 2 * objective), jnp.inf)
+    alpha, sums = pursue(x, centre, sign, alpha, limits, sums, mean, plane.w, enough)
+
+    u = jnp.minimum(alpha / positive_or_one(cost), loss.dual_limit)
+    gap = jnp.maximum(kept_sum(cost * (value + (u * m - loss.conjugate(u))), kept), 0)
+    residual = jnp.abs(plane.w - (sums.rows - sums.total * mean)) + sums.rows_error
+    gap += exact_sum(residual * residual) / 2 + rounding + kept_sum(alpha * errors, kept)
+    if fit_intercept:
+        gap += jnp.abs(sums.total * kept_sum(share * sign * m, kept))
+    gap = jnp.where(gap >= 0, gap, jnp.inf)
+
+    # P is strongly convex in w, so the gap gives a bound on w as well.
+    distance = jnp.fmin(distance, jnp.sqrt(2 * gap))
+    length = norm(plane.w) - distance
+    error = jnp.where(distance == 0, 0, jnp.where(length > 0, distance / length, jnp.inf))
+    return Certificate(plane, alpha, objective, rounding, gap, error, jnp.int32(0))

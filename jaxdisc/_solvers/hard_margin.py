@@ -83,15 +83,17 @@ def _maximise(
     best, steps, _, _ = soft_margin.minimise(task, start, status)
     lanes = costs.lanes(*data.x.shape)
     state = found._replace(steps=steps), wanted
-    return queued(lambda _, state: state[1], _tighten, (classes, best), state, lanes)[0], best
+    return queued(lambda _, state: state[1], _tighten, (classes, best, rtol), state, lanes)[0], best
 
 
 def _tighten(
-    case: tuple[Classes, Certificate], state: tuple[Finding, Array]
+    case: tuple[Classes, Certificate, Array], state: tuple[Finding, Array]
 ) -> tuple[Finding, Array]:
     """Take in the bounds that the hinge's solution gives. This is one turn of a queue."""
-    (classes, best), found = case, state[0]
+    (classes, best, rtol), found = case, state[0]
     lowest = positive_or_one(least(classes.sign * scores(best.plane, classes.x), classes.kept))
+    # Scaling rounds the plane anew, which far from the origin costs more than it mends.
+    lowest = jnp.where(best.violations == 0, 1, lowest)
     plane = Hyperplane(best.plane.w / lowest, best.plane.b / lowest)
-    bounds = tightest(found[:2], examine(classes, plane, best.alpha))
+    bounds = tightest(found[:2], examine(classes, plane, best.alpha, rtol))
     return Finding(*bounds, found.steps), jnp.array(False)

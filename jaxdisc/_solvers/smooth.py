@@ -49,7 +49,8 @@ def prove(task: Task, it: Iterate, variance: Array, round_: Array) -> tuple[Cert
         at_centre += scale * hinges.midpoint_shift(model, alpha, exact, loss.softness)
     plane = problem.plane(*pinned((jnp.where(zero, 0, w), at_centre)))
     distance = jnp.where(zero, 0, distance + (scale - 1) * norm(w))
-    certificate = certify(problem, plane, alpha, sums if task.rounded_dual else refined, distance)
+    sums = sums if task.rounded_dual else refined
+    certificate = certify(problem, plane, alpha, sums, distance, task.rtol)
     return certificate, it._replace(
         c=c,
         # Support points that need clearing are nearer to the corner than their margins can show.

@@ -157,7 +157,7 @@ def _prove(
     c = jnp.where(zero, base + shift, scale * (base + (it.c + shift)))
     plane = problem.plane(*pinned((jnp.where(zero, 0, w), c)))
     sums = sums if task.rounded_dual else select(solved & ~zero, refined, sums)
-    certificate = certify(problem, plane, alpha, sums, jnp.where(zero, 0, distance))
+    certificate = certify(problem, plane, alpha, sums, jnp.where(zero, 0, distance), task.rtol)
     violations = jnp.where(zero, 0, jnp.where(solved, violations, len(alpha) + 1))
     return certificate._replace(violations=violations), it
 
