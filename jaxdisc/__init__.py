@@ -2,6 +2,7 @@
 
 # Importing `_export` registers the records with `jax.export`.
 from jaxdisc import _export, losses  # noqa: F401
+from jaxdisc._descent import History
 from jaxdisc._fit import Fit, fit
 from jaxdisc._geometry import (
     augment,
@@ -31,15 +32,19 @@ from jaxdisc._margins import (
 from jaxdisc._max_margin import MarginBounds, max_margin, separability
 from jaxdisc._objective import margin_loss, objective
 from jaxdisc._plane import Hyperplane
-from jaxdisc._search import search
+from jaxdisc._search import Search, SearchInfo, SearchState, search
 from jaxdisc._solve import Solution, solve
 from jaxdisc._status import ConvergenceWarning, Status, Verdict, raise_for_status
 
 __all__ = [
     "ConvergenceWarning",
     "Fit",
+    "History",
     "Hyperplane",
     "MarginBounds",
+    "Search",
+    "SearchInfo",
+    "SearchState",
     "Solution",
     "Status",
     "Verdict",

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +15,25 @@ from jaxdisc._geometry import scores
 from jaxdisc._inputs import Rows
 from jaxdisc._numerics import epsilon, least, norm, poison, positive_or_one, select
 from jaxdisc._objective import LossLike
+from jaxdisc._optimizers import held, initial_state, training_iterate, update
 from jaxdisc._plane import Hyperplane
 from jaxdisc._progress import show_progress
 from jaxdisc._reduce import sure_margin
-from jaxdisc._search import SearchState, advance, begin, held
 from jaxdisc._status import RUNNING, Status
-from jaxdisc._whiten import Plain, Whitened, decorrelate
+from jaxdisc._whiten import Plain, Whitened, decorrelate, gradient_unit
 
 # A constant, because each new optimizer object would compile again.
 LBFGS = optax.lbfgs()
-# A run has stalled after this many steps without progress, or half of its steps if that is more.
+# A run has stalled after this many moves without progress, or half of its moves if that is more.
 _PATIENCE = 100
 # L-BFGS takes this many steps before its coordinates follow the slopes, then twice as many, ...
 _FIRST_ROUND = 16
 # Losses within this many eps of each other can't be told apart.
 _TIE = 4
+#: Rounding has spoiled a plane if it changes the loss by this share.
+SPOILED = 1e-3
+# Scores are checked on x once their rounding may reach this. Less hardly moves a loss.
+_ROUGH_SCORE = 1e-2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,15 +51,30 @@ class Settings:
 
 
 class Task(NamedTuple):
-    """One problem. `share` holds the weights, which sum to 1, and `target` may be None."""
+    """One problem.
+
+    `peak` is each feature's largest size in a kept row, `share` holds the weights, which sum to 1,
+    and `target` may be None. The optimizer sees each margin times its `row_scale`.
+    """
 
     x: Array
+    peak: Array
     sign: Array
     share: Array
     l2: Array | None
     target: Array | None
     needs_target: bool
     rtol: Array
+    row_scale: Array | float = 1.0
+
+    @property
+    def is_scaled(self) -> Array:
+        """Whether the optimizer sees another loss than the caller's."""
+        return jnp.any(self.row_scale < 1)
+
+    def is_passed(self, margin: Array) -> Array:
+        """Whether a margin separates and is past the target, if only within rounding."""
+        return jnp.array(False) if self.target is None else margin > jnp.maximum(self.target, 0)
 
 
 class History(NamedTuple):
@@ -66,10 +85,15 @@ class History(NamedTuple):
 
 
 class Point(NamedTuple):
-    """An iterate. `slope` is each row's |dφ/df|, and `residual` the gradient over its mean."""
+    """An iterate.
+
+    `value` is the loss as the optimizer sees it, and `loss` that of the plane on x. `slope` is each
+    row's |dφ/df|, and `residual` the gradient over its mean.
+    """
 
     plane: Hyperplane
     scores: Array
+    value: Array
     loss: Array
     margin: Array
     slope: Array
@@ -77,16 +101,30 @@ class Point(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A run so far. `marks` holds the loss, residual and -margin when each last improved."""
+    """A run so far.
+
+    `marks` holds the loss, residual and -margin when each last improved. `moves` counts the steps
+    in which the optimizer didn't wait, and `improved_at` is such a count.
+    """
 
     point: Point
     best: Hyperplane
     best_loss: Array
     marks: Array
     improved_at: Array
+    moves: Array
     steps: Array
     status: Array
     history: History | None
+
+
+class Loop(NamedTuple):
+    """The optimizer's parameters and state, and the gradient at those parameters."""
+
+    run: Run
+    params: Hyperplane
+    state: Any
+    grad: Hyperplane
 
 
 def descend(
@@ -99,7 +137,7 @@ def descend(
     blank = jnp.full(settings.max_steps + 1, jnp.nan, f.dtype)
     history = History(blank, blank) if settings.history else None
     status = jnp.where(status == 0, RUNNING, status)
-    run = Run(point, start, inf, jnp.stack([inf] * 3), zero, zero, status, history)
+    run = Run(point, start, inf, jnp.stack([inf] * 3), zero, zero, zero, status, history)
     next_round = functools.partial(_round, settings, task, space)
     run = lax.while_loop(lambda run: run.status == RUNNING, next_round, run)
     if settings.progress:
@@ -122,6 +160,7 @@ def _round(settings: Settings, task: Task, space: Frame | Plain, run: Run) -> Ru
     if isinstance(space, Plain):
         chart, params = space, run.point.plane
     else:
+        task = task._replace(row_scale=_row_scale(settings, task, space, run.point))
         chart = _whitened(settings, task, space, run.point)
         params = Hyperplane(jnp.zeros_like(chart.mean), jnp.zeros_like(run.point.loss))
     # A user's optimizer is never restarted on a schedule, since it may have one of its own.
@@ -132,60 +171,97 @@ def _round(settings: Settings, task: Task, space: Frame | Plain, run: Run) -> Ru
         located = chart.locate(held(params, settings.fit_intercept))
         return _loss(settings, task, *located), located
 
+    def value_fn(params: Hyperplane) -> Array:
+        return located_loss(params)[0]
+
     def visit(run: Run, params: Hyperplane, fresh: bool) -> tuple[Run, Hyperplane]:
         grad, located = jax.grad(located_loss, has_aux=True)(params)
         point = _point(settings, task, *located)
+        point = point._replace(loss=_loss_on_x(settings, task, point)) if settings.whiten else point
         pull = jnp.sum(task.share * point.slope)
         size = chart.gradient_size(grad, 0 if task.l2 is None else task.l2 / positive_or_one(pull))
         point = point._replace(residual=jnp.where(size == 0, 0, size / pull))
-        return _judge(settings, task, _record(run, point, task), fresh), grad
+        return _judge(settings, task, _record(settings, task, run, point), fresh), grad
 
-    def going(loop: tuple[Run, SearchState, Hyperplane]) -> Array:
-        run = loop[0]
+    def going(loop: Loop) -> Array:
+        run = loop.run
         return (run.status == RUNNING) & ~(run.point.residual < task.rtol) & (run.steps < end)
 
-    def step(loop: tuple[Run, SearchState, Hyperplane]) -> tuple[Run, SearchState, Hyperplane]:
-        run, state, grad = loop
+    def step(loop: Loop) -> Loop:
+        run, params, state, grad = loop
+        value, active = run.point.value, going(loop)
+        if (iterate := training_iterate(params, state)) is not params:
+            value, grad = jax.value_and_grad(value_fn)(iterate)
         # Under `vmap` a finished problem is still stepped. With no gradient its line search
         # ends at once, and holds up no other.
-        grad = select(going(loop), grad, jax.tree.map(jnp.zeros_like, grad))
-        state = advance(
-            optimizer,
-            state,
-            lambda params: located_loss(params)[0],
-            run.point.loss,
-            grad,
-            settings.fit_intercept,
+        grad = select(active, grad, jax.tree.map(jnp.zeros_like, grad))
+        params, state, waited = update(
+            optimizer, params, state, value_fn, value, grad, settings.fit_intercept
         )
-        run = run._replace(steps=run.steps + going(loop).astype(jnp.int32))
-        run, grad = visit(run, state.plane, fresh=not settings.whiten)
+        moved = active if settings.optimizer is None else active & ~waited
+        run = run._replace(
+            steps=run.steps + active.astype(jnp.int32), moves=run.moves + moved.astype(jnp.int32)
+        )
+        run, grad = visit(run, params, fresh=not settings.whiten)
         if settings.progress:
             show_progress(run.steps, settings.max_steps)
-        return run, state, grad
+        return Loop(run, params, state, grad)
 
     run, grad = visit(run, params, fresh=True)
-    return lax.while_loop(going, step, (run, begin(optimizer, params), grad))[0]
+    start = Loop(run, params, initial_state(optimizer, params), grad)
+    return lax.while_loop(going, step, start).run
+
+
+def _row_scale(settings: Settings, task: Task, frame: Frame, point: Point) -> Array | float:
+    """Return 1, or the inverse size of each outlier once only rounding hides a separation.
+
+    A far row needs a margin in proportion to its size to clear its own rounding, and the loss asks
+    no more of it than of any other row. Scaling a row changes no plane's side of it.
+    """
+    if task.target is None or task.l2 is not None or settings.geometric:
+        return 1.0
+    return jnp.where(task.is_passed(point.margin) & (task.share > 0), jnp.sqrt(frame.trust), 1)
+
+
+def _loss_on_x(settings: Settings, task: Task, point: Point) -> Array:
+    """Return the plane's own loss. Where w·x cancels, whitened scores may promise far less."""
+
+    def evaluate() -> Array:
+        f = scores(point.plane, task.x)
+        loss = _loss(settings, task._replace(row_scale=1.0), point.plane, f)
+        return jnp.where(jnp.abs(loss - point.value) > SPOILED * jnp.abs(loss), loss, point.value)
+
+    return when(_is_rough(settings, task, point.plane) | task.is_scaled, evaluate, point.value)
+
+
+def _is_rough(settings: Settings, task: Task, plane: Hyperplane) -> Array:
+    """Return whether the rounding of w·x can matter to the loss."""
+    rounding = epsilon(plane.w) * jnp.sum(task.peak * jnp.abs(plane.w))
+    return rounding > _ROUGH_SCORE * (norm(plane.w) if settings.geometric else 1)
 
 
 def _whitened(settings: Settings, task: Task, frame: Frame, point: Point) -> Whitened:
-    pull = positive_or_one(jnp.sum(task.share * point.slope))
+    slope = _slope(settings, task, point.plane, point.scores) / task.row_scale
+    pull = positive_or_one(jnp.sum(task.share * slope))
     l2 = task.l2
     if settings.geometric:  # Dividing by ‖w‖ bends the loss as a penalty of this size would.
-        l2 = jnp.sum(task.share * point.slope * jnp.abs(point.scores)) / norm(point.plane.w) ** 2
+        l2 = jnp.sum(task.share * slope * jnp.abs(point.scores)) / norm(point.plane.w) ** 2
     mean, root = decorrelate(
         frame,
         task.share,
-        point.slope / pull,
+        # Scaled rows are no outliers, and count alike. A row's weight is the square of its scale.
+        jnp.where(task.is_scaled, task.row_scale, slope / pull),
         None if l2 is None else l2 / pull,
         settings.fit_intercept,
     )
     # L-BFGS starts best with curvature near 1. A user's step size assumes unit variance.
     gain = jnp.sqrt(2 / pull) if settings.optimizer is None else jnp.ones_like(pull)
-    return Whitened(frame, point.plane, point.scores, mean, root, gain)
+    unit = gradient_unit(frame, root, task.share * slope / pull, task.rtol)
+    return Whitened(frame, point.plane, point.scores, mean, root, gain, unit)
 
 
 def _terms(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Array:
-    m = jnp.where(task.share > 0, task.sign * f, 1)
+    m = jnp.where(task.share > 0, task.row_scale * task.sign * f, 1)
     m = m / norm(plane.w) if settings.geometric else m
     return jnp.where(task.share > 0, settings.loss(m).astype(f.dtype), 0)
 
@@ -195,14 +271,18 @@ def _loss(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Array:
     return loss if task.l2 is None else loss + jnp.sum(task.l2 * plane.w * plane.w) / 2
 
 
+def _slope(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Array:
+    return jnp.abs(jax.grad(lambda f: jnp.sum(_terms(settings, task, plane, f)))(f))
+
+
 def _point(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Point:
-    slope = jax.grad(lambda f: jnp.sum(_terms(settings, task, plane, f)))(f)
+    slope = _slope(settings, task, plane, f)
     loss, length = _loss(settings, task, plane, f), norm(plane.w)
     margin = poison(least(task.sign * f, task.share > 0) / length, (length == 0) | jnp.isnan(loss))
-    return Point(plane, f, loss, margin, jnp.abs(slope), jnp.full_like(loss, jnp.inf))
+    return Point(plane, f, loss, loss, margin, slope, jnp.full_like(loss, jnp.inf))
 
 
-def _record(run: Run, point: Point, task: Task) -> Run:
+def _record(settings: Settings, task: Task, run: Run, point: Point) -> Run:
     """Note a new iterate: in the history, as the best so far, and as progress."""
     history = run.history
     if history is not None:
@@ -210,17 +290,26 @@ def _record(run: Run, point: Point, task: Task) -> Run:
             history.loss.at[run.steps].set(point.loss),
             history.margin.at[run.steps].set(point.margin),
         )
-    better = (point.loss < run.best_loss) & jnp.any(point.plane.w != 0)
+    # Steps on scaled rows only try for a sure separation. What loss they save may be rounding.
+    better = (point.loss < run.best_loss) & jnp.any(point.plane.w != 0) & ~task.is_scaled
     best, best_loss = select(better, (point.plane, point.loss), (run.best, run.best_loss))
     shortfall = jnp.full_like(point.margin, jnp.inf) if task.target is None else -point.margin
     # On separable data the loss can shrink until it underflows, long after the plane has settled.
     loss = point.loss + epsilon(point.loss) ** 2
-    now = jnp.stack([loss, point.residual, shortfall])
-    gains = jnp.array([_TIE * epsilon(now), 0.1, 0.01], now.dtype)
+    # Past the target, all that is missing is a margin that clears rounding.
+    now = jnp.stack(
+        [jnp.where(task.is_passed(point.margin), jnp.inf, loss), point.residual, shortfall]
+    )
+    rough = settings.whiten and _is_rough(settings, task, point.plane)
+    gains = jnp.array([jnp.where(rough, SPOILED, _TIE * epsilon(now)), 0.1, 0.01], now.dtype)
     improved = now + gains * jnp.abs(now) < run.marks
+    # Where rounding spoils the loss, the gradient and the margin are not the plane's own either.
+    improved &= (point.loss == point.value) | jnp.array([True, False, False])
     marks = jnp.where(improved, now, run.marks)
-    improved_at = jnp.where(jnp.any(improved), run.steps, run.improved_at)
-    return Run(point, best, best_loss, marks, improved_at, run.steps, run.status, history)
+    improved_at = jnp.where(jnp.any(improved), run.moves, run.improved_at)
+    return Run(
+        point, best, best_loss, marks, improved_at, run.moves, run.steps, run.status, history
+    )
 
 
 def _judge(settings: Settings, task: Task, run: Run, fresh: bool) -> Run:
@@ -236,13 +325,15 @@ def _judge(settings: Settings, task: Task, run: Run, fresh: bool) -> Run:
 
         separated = when(beyond & running, is_sure, separated)
     settled = (point.residual < task.rtol) & fresh
-    idle = run.steps - run.improved_at >= jnp.maximum(_PATIENCE, run.improved_at)
+    # A plane that separates only within rounding is no answer if the slopes have merely vanished.
+    stationary = (point.residual > 0) & ~task.is_scaled
+    idle = run.moves - run.improved_at >= jnp.maximum(_PATIENCE, run.improved_at)
     broken = ~jnp.all(jnp.isfinite(point.plane.w)) | jnp.isnan(point.loss)
     # One more look in fresh coordinates may yet show that the last step converged.
     pending = (point.residual < task.rtol) & (not fresh)
     endings = {
         Status.SEPARATED: separated,
-        Status.CONVERGED: settled & ~beyond & (not task.needs_target),
+        Status.CONVERGED: settled & (~beyond | stationary) & (not task.needs_target),
         Status.STALLED: settled | ((idle | broken) & (task.rtol > 0) & ~pending),
         Status.MAX_STEPS: (run.steps >= settings.max_steps) & ~pending,
     }

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jaxdisc import losses
 from jaxdisc._batch import group_size, map_axes, varying_axes
 from jaxdisc._convert import is_traced
-from jaxdisc._descent import History, Settings, Task, descend
-from jaxdisc._frame import Frame, affine_frame, describe_columns, metric_frame
+from jaxdisc._descent import SPOILED, History, Settings, Task, descend
+from jaxdisc._frame import Frame, affine_frame, describe_columns, metric_frame, projected
 from jaxdisc._inputs import (
     Rows,
     as_count,
@@ -29,6 +29,7 @@ from jaxdisc._inputs import (
 from jaxdisc._mesh import joined, leading, on_mesh
 from jaxdisc._numerics import float_dtype, matmul, norm, opaque, poison, positive_or_one
 from jaxdisc._objective import LossLike, mean_loss
+from jaxdisc._optimizers import as_optimizer, held
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._problem import (
     as_data,
@@ -42,7 +43,6 @@ from jaxdisc._problem import (
 )
 from jaxdisc._progress import require_tqdm
 from jaxdisc._reduce import least_distance
-from jaxdisc._search import as_optimizer, held
 from jaxdisc._status import Status, show_result
 from jaxdisc._whiten import Plain
 
@@ -83,7 +83,7 @@ def fit(
     y: ArrayLike,
     *,
     loss: LossLike = losses.logistic,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     C: ArrayLike = None,
     geometric: bool = False,
     sample_weight: ArrayLike = None,
@@ -230,10 +230,13 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
         if clean is not None:
             space = Plain(clean, describe_columns(*arguments))
         elif metric:
-            space = metric_frame(*arguments, first.init.w if spans_init else None)
+            space = projected(
+                metric_frame(*arguments, first.init.w if spans_init else None), x, kept
+            )
         else:
-            space = affine_frame(*arguments)
-        one = functools.partial(_fit_one, settings, x, finite, space, target, rtol)
+            space = projected(affine_frame(*arguments), x, kept)
+        peak = jnp.max(jnp.where(kept[:, None], jnp.abs(x.astype(dtype)), 0), axis=0)
+        one = functools.partial(_fit_one, settings, x, peak, finite, space, target, rtol)
         return map_axes(one, operands, inner, range(len(inner)), group_size(per_problem))
 
     operands = _Operands(rows, C, init)
@@ -243,6 +246,7 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
 def _fit_one(
     settings: Settings,
     x: Array,
+    peak: Array,
     finite: Array,
     space: Frame | Plain,
     target: Array | None,
@@ -260,7 +264,7 @@ def _fit_one(
     if target is None and C is None:
         target = jnp.zeros(())
     target = None if target is None else target.astype(dtype)
-    task = Task(x, rows.signs(dtype), share, l2, target, needs_target, rtol.astype(dtype))
+    task = Task(x, peak, rows.signs(dtype), share, l2, target, needs_target, rtol.astype(dtype))
     if init is None:
         zero = Hyperplane(jnp.zeros(x.shape[1], dtype), jnp.zeros((), dtype))
         init = _between_means(task, settings.fit_intercept) if settings.geometric else zero
@@ -271,7 +275,7 @@ def _fit_one(
     loss = mean_loss(plane, x, weighted, settings.loss, settings.geometric)
     loss = loss if l2 is None else loss + jnp.sum(l2 * plane.w * plane.w) / 2
     # Far from the origin, the rounding of b can undo what was reached in centred coordinates.
-    spoiled = loss - run.best_loss > jnp.maximum(10 * task.rtol, 1e-3) * jnp.abs(loss)
+    spoiled = loss - run.point.value > jnp.maximum(10 * task.rtol, SPOILED) * jnp.abs(loss)
     spoiled &= run.status == int(Status.CONVERGED)
     status = jnp.where(spoiled, int(Status.STALLED), run.status)
     return Fit(plane, least_distance(plane, x, weighted), loss, run.steps, status, run.history)

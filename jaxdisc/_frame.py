@@ -41,6 +41,7 @@ class Frame(NamedTuple):
         trust: `[n]`: 1 for ordinary rows, 0 for removed ones, and for an outlier the weight that
             leaves it no more pull on a covariance than a row at the edge of the others.
         solid: `[k, k]`: projects coefficients off the directions that are only rounding. Or None.
+        rounding: `[k]`: how far apart rounding may leave two rows in each column of z. Or None.
     """
 
     z: Array
@@ -49,6 +50,7 @@ class Frame(NamedTuple):
     span: Array | None
     trust: Array
     solid: Array | None = None
+    rounding: Array | None = None
 
     def plane(self, u: Array, c: Array) -> Hyperplane:
         """Return the plane of x whose scores are `z·u + c`."""
@@ -68,20 +70,32 @@ class Frame(NamedTuple):
 
 
 def sample_centre(
-    x: Array, kept: Array | None, centred: bool, dtype: jnp.dtype
+    x: Array, kept: Array | None, centred: bool, dtype: jnp.dtype, rows: Array | None = None
 ) -> tuple[Array, Array]:
     """Return a central value of each feature, and the few rows that it was taken from.
 
     A mean would follow an outlier, and round the other rows away.
     """
-    sample = x[spread_rows(len(x), kept)].astype(dtype)
+    sample = x[spread_rows(len(x), kept) if rows is None else rows].astype(dtype)
     sample = jnp.where(jnp.isfinite(sample), sample, 0)
     return rough_median(sample) if centred else jnp.zeros(x.shape[1], dtype), sample
 
 
-def describe_columns(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Columns:
-    """Describe the kept rows."""
-    centre, sample = sample_centre(x, kept, centred, dtype)
+def _rows_by_size(x: Array, kept: Array, dtype: jnp.dtype) -> Array:
+    """Return the indices of a few kept rows, in order of size.
+
+    In this order, far rows can't carry a median of medians unless they are the majority. In
+    another, 8 of 27 can.
+    """
+    rows = jnp.asarray(spread_rows(len(x), kept))
+    return rows[jnp.argsort(jnp.sum(jnp.abs(x[rows].astype(dtype)), axis=1))]
+
+
+def describe_columns(
+    x: Array, kept: Array, centred: bool, dtype: jnp.dtype, rows: Array | None = None
+) -> Columns:
+    """Describe the kept rows. Medians come from a few of them, or from `rows`."""
+    centre, sample = sample_centre(x, kept, centred, dtype, rows)
 
     def step(peak: Array, x: Array, kept: Array) -> tuple[Array, None]:
         return jnp.maximum(peak, jnp.max(jnp.abs(_centred(x, kept, centre)), axis=0)), None
@@ -95,19 +109,22 @@ def _centred(x: Array, kept: Array, centre: Array) -> Array:
     return jnp.where(kept[:, None], x.astype(centre.dtype) - centre[None], 0)
 
 
-def _trust(x: Array, kept: Array, columns: Columns) -> Array:
+def _trust(x: Array, kept: Array, columns: Columns, rows: Array | None) -> Array:
     def step(_: None, x: Array, kept: Array) -> tuple[None, Array]:
         distance = jnp.abs(_centred(x, kept, columns.centre))
         return None, jnp.max(distance * (1 / positive_or_one(columns.usual))[None], axis=1)
 
     reach = sweep_rows(step, None, x, kept)[1]
-    limit = _OUTLIER * positive_or_one(rough_median(reach[spread_rows(len(x), kept)]))
+    sample = reach[spread_rows(len(x), kept) if rows is None else rows]
+    limit = _OUTLIER * positive_or_one(rough_median(sample))
     return jnp.where(kept, jnp.square(limit / jnp.maximum(reach, limit)), 0)
 
 
-def _in_units(x: Array, kept: Array, columns: Columns, unit: Array) -> Frame:
+def _in_units(
+    x: Array, kept: Array, columns: Columns, unit: Array, rows: Array | None = None
+) -> Frame:
     z = _centred(x, kept, columns.centre) * (1 / unit)[None]
-    return Frame(z, columns.centre, unit, None, _trust(x, kept, columns))
+    return Frame(z, columns.centre, unit, None, _trust(x, kept, columns, rows))
 
 
 def _moments(x: Array, frame: Frame, centred: bool) -> tuple[Array, Array, Array]:
@@ -161,7 +178,11 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
     It drops the directions whose spread is only rounding, which nothing else would hold back.
     """
     n, d = x.shape
-    z, centre, unit, _, trust, _ = frame = scaled_frame(x, kept, centred, dtype)
+    # Taking far rows for the usual ones would make the others' spread look like rounding.
+    rows = _rows_by_size(x, kept, dtype)
+    columns = describe_columns(x, kept, centred, dtype, rows)
+    frame = _in_units(x, kept, columns, power_of_two(columns.usual), rows)
+    z, centre, unit, trust = frame.z, frame.centre, frame.unit, frame.trust
     share, mean, spread = _moments(x, frame, centred)
     noise = dot_rounding(z, d) * (_ROUNDINGS * spread + jnp.abs(centre / unit))
     live = (spread > noise).astype(dtype)
@@ -174,7 +195,7 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
         null = jnp.where(size[:, None] > 1, 0, directions)
         solid = jnp.eye(d, dtype=dtype) - matmul(null.T, null)
         solid = solid * (live / noise)[:, None] * (live * noise)[None]
-        return Frame(z, centre, unit, None, trust, solid)
+        return Frame(z, centre, unit, None, trust, solid, dot_rounding(z, d) * spread * live)
 
     def features(which: Array) -> Array:
         z = _centred(x[:, which], kept, centre[which]) / unit[None, which]
@@ -186,4 +207,15 @@ def affine_frame(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Fram
     z = jnp.where(kept[:, None], matmul(z, real), 0)
     # An infinite unit gives a feature that is only rounding the coefficient 0.
     units = jnp.where(live > 0, unit * noise, jnp.inf)
-    return Frame(z, centre + mean * unit, units, span_times(real), trust)
+    rounding = jnp.linalg.norm(real, axis=0)
+    return Frame(z, centre + mean * unit, units, span_times(real), trust, None, rounding)
+
+
+def projected(frame: Frame, x: Array, kept: Array) -> Frame:
+    """Return the frame with each row of z computed from its own row of x alone.
+
+    The QR of wide data spreads each row's rounding over the others, so that copies differ in z.
+    """
+    if frame.span is None:
+        return frame
+    return frame._replace(z=matmul(_centred(x, kept, frame.centre) / frame.unit[None], frame.span))

@@ -24,72 +24,51 @@ from jaxdisc._inputs import (
 from jaxdisc._mesh import joined, leading, on_mesh
 from jaxdisc._numerics import poison, select
 from jaxdisc._objective import LossLike, mean_loss
+from jaxdisc._optimizers import as_optimizer, held, initial_state, training_iterate, update
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._reduce import least_distance, rows_status
 
 
 class SearchState(NamedTuple):
-    """The current plane, and the optimizer's state for each plane."""
+    """The state of a `search`. It is a pytree, and can be pickled.
+
+    Attributes:
+        plane: The current plane. Where an optimizer trains one plane and evaluates another, as
+            `lookahead` and `schedule_free` do, this is the one to evaluate.
+        optimizer_state: What the optimizer carries between steps, for each plane of a batch.
+    """
 
     plane: Hyperplane
     optimizer_state: Any
 
 
 class SearchInfo(NamedTuple):
-    """The loss and the margin on a step's rows, before the step."""
+    """How `state.plane` did on a step's rows, before the step.
+
+    Attributes:
+        loss: Its `margin_loss + ½ l2 ‖w‖²`.
+        margin: Its margin on the kept rows.
+    """
 
     loss: Array
     margin: Array
 
 
 class Search(NamedTuple):
-    """`init(plane) -> state` and `step(state, x, y, *, sample_weight, where) -> state, info`."""
+    """The two functions that `search` returns.
+
+    Attributes:
+        init: `init(plane)` gives a `SearchState`.
+        step: `step(state, x, y, *, sample_weight=None, where=None)` gives the next `SearchState`
+            and a `SearchInfo`.
+    """
 
     init: Callable[[PlaneLike], SearchState]
     step: Callable[..., tuple[SearchState, SearchInfo]]
 
 
-def as_optimizer(optimizer: Any) -> optax.GradientTransformation:
-    """Return `optimizer` if it is one."""
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise TypeError(
-            f"optimizer must be an optax optimizer such as optax.adam(1e-2), but is {optimizer!r}"
-        )
-    return optimizer
-
-
-def begin(optimizer: optax.GradientTransformation, plane: Hyperplane) -> SearchState:
-    """Return the state at one plane, with the dtypes that every later state will have."""
-    state = jax.tree.map(jnp.asarray, optimizer.init(plane))
-    return SearchState(plane, jax.tree.map(lambda a: a.astype(a.dtype), state))
-
-
-def advance(
-    optimizer: optax.GradientTransformation,
-    state: SearchState,
-    value_fn: Callable[[Hyperplane], Array],
-    value: Array,
-    grad: Hyperplane,
-    fit_intercept: bool,
-) -> SearchState:
-    """Return the state after one update, given `value_fn`'s value and gradient at the plane."""
-    # optax mixes its own counters and scalars with the plane, whatever the caller's settings.
-    with jax.numpy_dtype_promotion("standard"):
-        updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
-            grad, state.optimizer_state, state.plane, value=value, grad=grad, value_fn=value_fn
-        )
-        plane = held(optax.apply_updates(state.plane, updates), fit_intercept)
-    moved = SearchState(plane, optimizer_state)
-    return jax.tree.map(lambda new, old: jnp.asarray(new).astype(old.dtype), moved, state)
-
-
-def held(plane: Hyperplane, fit_intercept: bool) -> Hyperplane:
-    """Return the plane, through the origin if there is no intercept."""
-    return plane if fit_intercept else Hyperplane(plane.w, jnp.zeros_like(plane.b))
-
-
 def search(
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation | optax.MultiSteps,
     *,
     loss: LossLike = losses.logistic,
     l2: ArrayLike = 0.0,
@@ -153,7 +132,8 @@ def _init(
     plane: Hyperplane, optimizer: optax.GradientTransformation, fit_intercept: bool
 ) -> SearchState:
     plane = held(float_plane(plane), fit_intercept)
-    return broadcast_map(functools.partial(begin, optimizer), plane.b.shape)(plane)
+    begin = functools.partial(initial_state, optimizer)
+    return SearchState(plane, broadcast_map(begin, plane.b.shape)(plane))
 
 
 @functools.partial(jax.jit, static_argnames=("optimizer", "loss", "geometric", "fit_intercept"))
@@ -177,8 +157,10 @@ def _step(
             penalty = l2.astype(plane.w.dtype) * plane.w * plane.w / 2
             return poison(mean_loss(plane, x, rows, loss, geometric) + jnp.sum(penalty), bad)
 
-        value, grad = jax.value_and_grad(value_fn)(state.plane)
-        moved = advance(optimizer, state, value_fn, value, grad, fit_intercept)
+        iterate = training_iterate(*state)
+        value, grad = jax.value_and_grad(value_fn)(iterate)
+        moved = SearchState(*update(optimizer, *state, value_fn, value, grad, fit_intercept)[:2])
+        value = value if iterate is state.plane else value_fn(state.plane)
         if rows.kept is not None:
             moved = select(jnp.any(rows.kept), moved, state)
         return moved, SearchInfo(value, poison(least_distance(state.plane, x, rows), bad)), status

@@ -18,6 +18,10 @@ _PENALTY_WEIGHT = 2
 # A feature's gradient carries rounding of its offset. Spreads below this many eps of the
 # offset count as that many, so that rounding alone can't keep a fit from converging.
 _OFFSET_ROUNDING = 1e5
+# Whitening stretches the rounding of the rows along with their spread. A gradient is measured in
+# a unit that keeps this rounding under the default `rtol`. The cap stays well below the gradient
+# of data that can be separated, which is about 0.1 or more.
+_USUAL_RTOL, _MOST_ROUNDING = 1e-4, 1e-2
 
 
 class Plain(NamedTuple):
@@ -54,6 +58,7 @@ class Whitened(NamedTuple):
     mean: Array
     root: Array
     gain: Array
+    gradient_unit: Array
 
     def locate(self, params: Hyperplane) -> tuple[Hyperplane, Array]:
         """Return the plane and its scores."""
@@ -65,7 +70,25 @@ class Whitened(NamedTuple):
 
     def gradient_size(self, grad: Hyperplane, l2: Array | float) -> Array:
         """Return the gradient's length in coordinates of unit variance."""
-        return jnp.hypot(norm(grad.w), grad.b) / self.gain
+        return jnp.hypot(norm(grad.w), grad.b) / (self.gain * self.gradient_unit)
+
+
+def gradient_unit(frame: Frame, root: Array, weight: Array, rtol: Array) -> Array:
+    """Return 1, or more where the rounding of the rows alone would give a gradient above `rtol`.
+
+    When only two copies with opposite labels still have a slope, their difference is all that is
+    left of the gradient. Following it would separate them by their rounding.
+
+    Args:
+        frame: The rows.
+        root: The whitening matrix.
+        weight: Each row's share of the mean |φ′|.
+        rtol: The tolerance.
+    """
+    if frame.rounding is None:
+        return jnp.ones_like(rtol)
+    rounding = jnp.linalg.norm(weight) * jnp.linalg.norm(frame.rounding[:, None] * root)
+    return jnp.maximum(jnp.minimum(rounding, _MOST_ROUNDING) / jnp.maximum(rtol, _USUAL_RTOL), 1)
 
 
 def decorrelate(

@@ -57,6 +57,56 @@ def test_any_optimizer_separates_or_converges(optimizer):
     assert_close(result.plane, logistic_optimum(*MIXED), rtol=0, atol=2e-3)
 
 
+def fit_seeds(optimizer, **options):
+    """Return four overlapping problems, and a result for each."""
+    x, y = map(np.stack, zip(*(overlapping(40, 3, seed=3 * k) for k in range(4)), strict=True))
+    result = jax.jit(jax.vmap(lambda x, y: jd.fit(x, y, optimizer=optimizer, **options)))(x, y)
+    return [(x[k], y[k], jax.tree.map(lambda a, k=k: np.asarray(a)[k], result)) for k in range(4)]
+
+
+WAITING = {
+    "MultiSteps": optax.MultiSteps(optax.sgd(3.0), 128),
+    "MultiSteps of lbfgs": optax.MultiSteps(optax.lbfgs(), 128),
+    "warm-up": optax.sgd(lambda step: (step >= 300) * 1.0),
+    "pause": optax.sgd(lambda step: ((step < 3) | (step >= 300)) * 1.0),
+    "lookahead": optax.lookahead(SGD, 150, 0.5),
+}
+
+
+@pytest.mark.parametrize(("name", "whiten"), [*((n, False) for n in WAITING), ("warm-up", True)])
+def test_an_optimizer_that_waits_has_not_stalled(name, whiten):
+    for x, y, result in fit_seeds(WAITING[name], whiten=whiten):
+        assert result.status == Status.CONVERGED
+        assert_close(result.plane, logistic_optimum(x, y), rtol=0, atol=2e-3)
+
+
+def test_a_line_search_that_is_stuck_has_stalled():
+    for _, _, result in fit_seeds(OPTIMIZERS["lbfgs"], loss=jd.losses.hinge):
+        assert result.status == Status.STALLED
+        assert result.steps < 1000
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.lookahead(SGD, 3, 0.5),
+        optax.contrib.schedule_free_sgd(1.0),
+        optax.contrib.sam(SGD, optax.sgd(0.1), sync_period=3),
+        optax.sm3(0.3),
+    ],
+    ids=["lookahead", "schedule_free", "sam", "sm3"],
+)
+def test_fit_follows_the_plane_that_search_evaluates(optimizer):
+    s = jd.search(optimizer)
+    for x, y, result in fit_seeds(optimizer, max_steps=7, rtol=0, history=True):
+        state, losses = s.init((np.zeros(3), 0.0)), [np.log(2)]
+        for _ in range(7):
+            state = s.step(state, x, y)[0]
+            losses.append(margin_loss64(state.plane, x, y))
+        assert_close(result.plane, state.plane, atol=1e-6)
+        assert_close(result.history.loss, f64(losses))
+
+
 def test_whitening_rescues_an_optimizer_on_unscaled_data():
     x, y = unscaled(APART[0]), APART[1]
     with pytest.warns(jd.ConvergenceWarning, match="try whiten=True") as caught:

@@ -212,13 +212,111 @@ def test_init_history_and_targets():
 def test_held_out_rows_of_wide_data_do_not_leak():
     x, y = normal(0, 62, 2000), f32(coins(1, 62, p=0.35))
     train = np.arange(62) % 5 != np.arange(5)[:, None]
-    # The other folds keep the filler rows, and would spend every step on them.
-    fit = jax.jit(lambda x, y, where: jd.fit(x, y, where=where, max_steps=50))
+    fit = jax.jit(jd.fit)
     result = fit(x, y, where=train)
     assert_separated(result, x, y, train)
     for fold, filler in enumerate([0.0, 1e6, -3.0, np.nan, np.inf]):
         changed = fit(np.where(train[fold, :, None], x, f32(filler)), y, where=train)
         assert_same(problem_of(changed, fold), problem_of(result, fold))
+        assert np.max(changed.steps) < 100
+
+
+FIT_EACH = jax.jit(jax.vmap(lambda x, y, weight: jd.fit(x, y, sample_weight=weight)))
+WIDE, TALL = (40, 50), (60, 50)
+
+
+def gaussians(n, d):
+    """Return six seeds' x, labels that the first feature separates, and weights of 1."""
+    x = np.stack([normal(seed, n, d) for seed in range(6)])
+    return x, x[..., 0] > 0, np.ones((6, n), np.float32)
+
+
+def losses64(result, x, y, weight):
+    planes = [problem_of(result.plane, k) for k in range(len(x))]
+    return f64([margin_loss64(*a, weight=s) for *a, s in zip(planes, x, y, weight, strict=True)])
+
+
+def tied_loss(positive, negative):
+    """Return the least total logistic loss of one point that has both labels, by their weights."""
+    total = f64(positive) + f64(negative)
+    return positive * np.log(total / positive) + negative * np.log(total / negative)
+
+
+@pytest.mark.parametrize("shape", [WIDE, TALL, (100, 768)], ids=str)
+@pytest.mark.parametrize("kind", ["exact", "near", "several", "low rank", "unscaled", "weighted"])
+def test_copies_with_opposite_labels_are_not_separated(shape, kind):
+    x, y, weight = gaussians(*shape)
+    if kind == "low rank":
+        x = x[..., :30] @ normal(9, 30, shape[1])
+    if kind == "unscaled":
+        x = np.stack([unscaled(a) for a in x])
+    if kind == "weighted":
+        weight = (0.5 + np.abs(normal(9, *weight.shape))) * (np.arange(shape[0]) % 7 != 6)
+        x[weight == 0] = np.nan
+    x[:, 1], y[:, 1] = x[:, 0], ~y[:, 0]
+    least = tied_loss(weight[:, 0], weight[:, 1])
+    if kind == "near":
+        x[:, 1] = np.nextafter(x[:, 1], normal(9, 6, shape[1]))
+    if kind == "several":
+        x[:, 3:5], y[:, 2:5] = x[:, 2:3], [True, True, False]
+        least += tied_loss(2, 1)
+    result = FIT_EACH(x, y, weight)
+    assert result.status.tolist() == [Status.CONVERGED] * 6
+    assert np.max(result.steps) < 100
+    least = least / weight.sum(axis=1)
+    assert_close(losses64(result, np.nan_to_num(x), y, weight), least, rtol=1e-4)
+    assert_close(result.loss, least, rtol=1e-4)
+
+
+def test_copies_with_c_reach_the_optimum():
+    x, y, _ = gaussians(*WIDE)
+    x[:, 1], y[:, 1] = x[:, 0], ~y[:, 0]
+    for C in (1.0, 1e4):
+        for problem in zip(x, y, strict=True):
+            assert_optimal(jd.fit(*problem, C=C), *problem, C=C)
+
+
+@pytest.mark.parametrize("shape", [WIDE, TALL], ids=str)
+def test_rows_that_differ_by_more_than_rounding_are_separated(shape):
+    x, y, weight = gaussians(*shape)
+    x[:, 1], y[:, 1] = x[:, 0] + 1e-4 * x[:, 1], ~y[:, 0]
+    result = FIT_EACH(x, y, weight)
+    for k in range(6):
+        assert_separated(problem_of(result, k), x[k], y[k])
+
+
+def far_quarter(n):
+    """Return six masks of a quarter of the rows. The first would carry a median of medians."""
+    far = np.stack([np.random.default_rng(seed).permutation(n) < n // 4 for seed in range(6)])
+    places = np.array([0, 1, 3, 4, 9, 10, 12, 13])
+    far[0] = np.isin(np.arange(n), ((places + 0.5) / 27 * n).astype(int))
+    return far
+
+
+@pytest.mark.parametrize("shape", [WIDE, TALL, (100, 768)], ids=str)
+@pytest.mark.parametrize("kind", ["filled", "shifted", "scaled"])
+def test_far_rows_do_not_hide_a_separation(shape, kind):
+    (x, y, weight), far = gaussians(*shape), far_quarter(shape[0])
+    x[far] = {"filled": 1e6, "shifted": x[far] + 1e6, "scaled": x[far] * 1e6}[kind]
+    y |= far & (kind != "scaled")
+    result = FIT_EACH(x, y, weight)
+    for k in range(6):
+        assert_separated(problem_of(result, k), x[k], y[k])
+    assert np.max(result.steps) < 300
+
+
+@pytest.mark.parametrize("shape", [WIDE, (100, 768)], ids=str)
+def test_far_rows_of_both_classes_end_soon_near_the_least_loss(shape):
+    (x, y, weight), far = gaussians(*shape), far_quarter(shape[0])
+    x[far] = 1e6
+    result = FIT_EACH(x, y, weight)
+    assert np.max(result.steps) < 100
+    assert np.isin(result.status, [Status.CONVERGED, Status.STALLED]).all()
+    # The far rows are one point, and the rest can be separated. Rounding w moves that point's
+    # score by about 1, and the loss's curvature is at most 1/4.
+    positive, negative = (far & y).sum(axis=1), (far & ~y).sum(axis=1)
+    limit = (tied_loss(positive, negative) + 2**2 / 8 * far.sum(axis=1)) / shape[0]
+    assert (losses64(result, x, y, weight) < limit).all()
 
 
 def test_wide_data_with_c_from_any_start():

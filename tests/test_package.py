@@ -2,6 +2,8 @@ import functools
 import subprocess
 import sys
 
+import jax
+import optax
 import pytest
 
 import jaxdisc as jd
@@ -30,6 +32,15 @@ def test_importing_changes_no_setting_and_loads_no_optional_package():
 
 def test_every_public_name_is_documented():
     assert [name for name in jd.__all__ if not getattr(jd, name).__doc__] == []
+
+
+def test_the_records_of_fit_and_search_are_public():
+    assert {"History", "Search", "SearchInfo", "SearchState"} <= set(jd.__all__)
+    x, y, search = [[-1.0], [1.0]], [0, 1], jd.search(optax.sgd(1.0))
+    state, info = jax.eval_shape(lambda: search.step(search.init(([0.0], 0.0)), x, y))
+    history = jax.eval_shape(lambda: jd.fit(x, y, history=True)).history
+    kinds = [jd.Search, jd.SearchState, jd.SearchInfo, jd.History]
+    assert [type(record) for record in (search, state, info, history)] == kinds
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
+import pickle
+
 import jax
 import numpy as np
 import optax
 import pytest
+from optax import contrib
 from scipy.special import expit
 
 import jaxdisc as jd
@@ -119,6 +122,101 @@ def test_a_new_search_with_the_same_optimizer_compiles_nothing():
         run(0.2, 2 * X)
     assert 1 <= len(first) <= 2
     assert not second
+
+
+def gradient64(v):
+    df = -signs(Y) * expit(-signs(Y) * scores64((v[:-1], v[-1]), X))
+    return df @ np.c_[X, np.ones(len(X))] / len(X)
+
+
+def lookahead64(v):
+    while True:
+        fast = v
+        for _ in range(3):
+            yield v
+            fast = fast - 0.5 * gradient64(fast)
+        v = (v + fast) / 2
+
+
+def schedule_free64(v):
+    z = v
+    for t in range(1, 100):
+        yield v
+        z = z - 0.5 * gradient64(0.9 * v + 0.1 * z)
+        v = v + (z - v) / t
+
+
+def sam64(v, calls=2):
+    while True:
+        yield from [v] * calls
+        v = v - 0.5 * gradient64(v + 0.1 * gradient64(v))
+
+
+def sm3_64(v):
+    """On vectors, SM3 is AdaGrad with momentum."""
+    squares = momentum = 0
+    while True:
+        yield v
+        squares = squares + gradient64(v) ** 2
+        momentum = 0.9 * momentum + 0.1 * gradient64(v) / np.sqrt(squares + 1e-8)
+        v = v - 0.5 * momentum
+
+
+def multi_steps64(v):
+    while True:
+        yield from [v] * 3
+        v = v - 0.5 * gradient64(v)
+
+
+LOOKAHEAD, FREE = optax.lookahead(SGD, 3, 0.5), contrib.schedule_free(SGD, 0.5)
+REFERENCES = {
+    "lookahead": (LOOKAHEAD, lookahead64),
+    "schedule_free": (FREE, schedule_free64),
+    "chained schedule_free": (optax.chain(optax.clip(100.0), FREE), schedule_free64),
+    "sam": (contrib.sam(SGD, optax.sgd(0.1)), sam64),
+    "opaque sam": (contrib.sam(SGD, optax.sgd(0.1), opaque_mode=True), lambda v: sam64(v, 1)),
+    "sm3": (optax.sm3(0.5), sm3_64),
+    "MultiSteps": (optax.MultiSteps(SGD, 3), multi_steps64),
+}
+
+
+@pytest.mark.parametrize(("optimizer", "reference"), REFERENCES.values(), ids=REFERENCES)
+def test_the_plane_is_the_one_to_evaluate(optimizer, reference, caplog):
+    s, starts = jd.search(optimizer), normal(0, 4, 4)
+    state, paths = s.init((starts[:, :3], starts[:, 3])), [reference(v) for v in f64(starts)]
+    for _ in range(8):
+        v = np.stack([next(path) for path in paths])
+        assert_close(state.plane, (v[:, :3], v[:, 3]), atol=1e-5)
+        state, info = s.step(pickle.loads(pickle.dumps(state)), X, Y)
+        assert_close(info.loss, margin_loss64((v[:, :3], v[:, 3]), X, Y))
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "optimizer", [contrib.sophia(0.05), optax.noisy_sgd(0.5, key=0)], ids=["sophia", "noisy_sgd"]
+)
+def test_optimizers_with_a_key_or_a_hessian_descend(optimizer):
+    state, _ = scan(jd.search(optimizer), X, 1000, where=ALL)
+    least = margin_loss64(logistic_optimum(X, Y), X, Y)
+    assert_close(margin_loss64(state.plane, X, Y), least, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (contrib.dpsgd(0.1, 1.0, 0.1, 0), "a gradient for each row"),
+        (optax.lookahead(FREE, 3, 0.5), "no one plane to evaluate"),
+        (optax.masked(FREE, jd.Hyperplane(True, False)), "no one plane to evaluate"),
+        (optax.flatten(FREE), "no one plane to evaluate"),
+        (optax.MultiSteps(LOOKAHEAD, 2), "must be outermost"),
+        (optax.lookahead(optax.lbfgs(), 3, 0.5), "no line search"),
+    ],
+)
+def test_an_optimizer_that_cannot_run_is_named(optimizer, message):
+    with pytest.raises(ValueError, match=message):
+        scan(jd.search(optimizer), X, 1)
+    with pytest.raises(ValueError, match=message):
+        jd.fit(X, Y, optimizer=optimizer)
 
 
 def test_mistakes_are_named():
