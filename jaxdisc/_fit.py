@@ -117,13 +117,13 @@ def fit(
         init: The first plane. The default is 0, or with `geometric` the plane between the
             class means.
         whiten: Let the optimizer move in decorrelated coordinates. Left at None, only the
-            default optimizer does.
+            default optimizer does, and only if x is not too large to factor.
         target_margin: End `SEPARATED` once the margin exceeds this by more than rounding.
             Left at None, it is 0 without `C`, and there is no target with `C`.
         rtol: End `CONVERGED` once the gradient is under `rtol` times the mean `|φ′|`. With 0,
             only the target and `max_steps` end the run, the last plane is returned, and nothing
             warns.
-        max_steps: The most optimizer steps to take.
+        max_steps: The most optimizer steps to take, counting those in which it waits.
         history: Record the loss and the margin at each step.
         progress: Show a progress bar. Needs the extra `progress`.
 
@@ -138,19 +138,19 @@ def fit(
         )
     if progress:
         require_tqdm()
+    x, rows = as_data(x, y, sample_weight, where)
+    if whiten:
+        refuse_large_square(x)
     settings = Settings(
         as_loss(loss, to_minimise=True),
         None if optimizer is None else as_optimizer(optimizer),
         bool(geometric),
         bool(fit_intercept),
-        optimizer is None if whiten is None else bool(whiten),
+        optimizer is None and _can_whiten(x) if whiten is None else bool(whiten),
         as_count("max_steps", max_steps),
         bool(history),
         bool(progress),
     )
-    x, rows = as_data(x, y, sample_weight, where)
-    if settings.whiten:
-        refuse_large_square(x)
     C = None if C is None else as_parameter("C", C)
     if init is not None:
         init = as_plane(init, "init")
@@ -164,13 +164,21 @@ def fit(
 
     result = _fit(settings, x, _Operands(rows, C, init), target_margin, rtol)
     silent = not is_traced(rtol) and rtol == 0
-    report(result, x, rows, None if silent else _advice(settings, target_margin is not None))
+    report(result, x, rows, None if silent else _advice(settings, x, target_margin is not None))
     return result
 
 
-def _advice(settings: Settings, has_target: bool) -> str:
+def _can_whiten(x: Array) -> bool:
+    try:
+        refuse_large_square(x)
+    except ValueError:
+        return False
+    return True
+
+
+def _advice(settings: Settings, x: Array, has_target: bool) -> str:
     hints = ["fit returned its best plane, which doesn't show that none is better."]
-    if not settings.whiten:
+    if not settings.whiten and _can_whiten(x):
         hints.append("On unscaled or correlated features, try whiten=True.")
     if not getattr(settings.loss, "smooth", True):
         hints.append("A loss with a kink can stall an optimizer; solve minimises hinge exactly.")
@@ -229,12 +237,10 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
         space: Frame | Plain
         if clean is not None:
             space = Plain(clean, describe_columns(*arguments))
-        elif metric:
-            space = projected(
-                metric_frame(*arguments, first.init.w if spans_init else None), x, kept
-            )
         else:
-            space = projected(affine_frame(*arguments), x, kept)
+            extra = first.init.w if spans_init else None
+            frame = metric_frame(*arguments, extra) if metric else affine_frame(*arguments)
+            space = projected(frame, x, kept)
         peak = jnp.max(jnp.where(kept[:, None], jnp.abs(x.astype(dtype)), 0), axis=0)
         one = functools.partial(_fit_one, settings, x, peak, finite, space, target, rtol)
         return map_axes(one, operands, inner, range(len(inner)), group_size(per_problem))

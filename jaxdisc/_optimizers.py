@@ -181,7 +181,7 @@ def _sam(state: Any) -> list[Any]:
 def _find(tree: Any, kind: type | tuple[type, ...]) -> list[Any]:
     """Return the records of a kind, at any depth."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    found = [node for node in nodes if isinstance(node, kind)]
+    found: list[Any] = [node for node in nodes if isinstance(node, kind)]
     return found + [inner for node in found for inner in _find(list(node), kind)]
 
 

@@ -429,6 +429,14 @@ def test_the_program_has_full_precision_no_callback_and_no_large_square(n, d):
     assert f"{max(n, d)}x{max(n, d)}x" not in program
 
 
+def test_data_too_large_to_whiten_is_fitted_as_it_is():
+    x, y = spec(16_385, 16_385), spec(16_385)
+    program = jax.jit(jd.fit).lower(x, y).as_text()
+    assert program.count("dot_general") > 0 and "lapack" not in program
+    with pytest.raises(ValueError, match="16384.*whiten=False"):
+        jax.eval_shape(lambda x, y: jd.fit(x, y, whiten=True), x, y)
+
+
 def test_constant_features_still_fit_the_intercept():
     result = jd.fit(np.zeros((4, 1), np.float32), [1, 1, 1, 0])
     assert result.status == jd.Status.CONVERGED
