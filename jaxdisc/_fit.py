@@ -13,8 +13,8 @@ from jax import Array, lax
 from jaxdisc import losses
 from jaxdisc._batch import group_size, map_axes, varying_axes
 from jaxdisc._convert import is_traced
-from jaxdisc._descent import History, Settings, Task, descend
-from jaxdisc._frame import Frame, affine_frame, describe_columns, metric_frame
+from jaxdisc._descent import SPOILED, History, Settings, Task, descend
+from jaxdisc._frame import Frame, affine_frame, describe_columns, metric_frame, projected
 from jaxdisc._inputs import (
     Rows,
     as_count,
@@ -29,6 +29,7 @@ from jaxdisc._inputs import (
 from jaxdisc._mesh import joined, leading, on_mesh
 from jaxdisc._numerics import float_dtype, matmul, norm, opaque, poison, positive_or_one
 from jaxdisc._objective import LossLike, mean_loss
+from jaxdisc._optimizers import as_optimizer, held
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._problem import (
     as_data,
@@ -42,7 +43,6 @@ from jaxdisc._problem import (
 )
 from jaxdisc._progress import require_tqdm
 from jaxdisc._reduce import least_distance
-from jaxdisc._search import as_optimizer, held
 from jaxdisc._status import Status, show_result
 from jaxdisc._whiten import Plain
 
@@ -83,7 +83,7 @@ def fit(
     y: ArrayLike,
     *,
     loss: LossLike = losses.logistic,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     C: ArrayLike = None,
     geometric: bool = False,
     sample_weight: ArrayLike = None,
@@ -117,13 +117,13 @@ def fit(
         init: The first plane. The default is 0, or with `geometric` the plane between the
             class means.
         whiten: Let the optimizer move in decorrelated coordinates. Left at None, only the
-            default optimizer does.
+            default optimizer does, and only if x is not too large to factor.
         target_margin: End `SEPARATED` once the margin exceeds this by more than rounding.
             Left at None, it is 0 without `C`, and there is no target with `C`.
         rtol: End `CONVERGED` once the gradient is under `rtol` times the mean `|φ′|`. With 0,
             only the target and `max_steps` end the run, the last plane is returned, and nothing
             warns.
-        max_steps: The most optimizer steps to take.
+        max_steps: The most optimizer steps to take, counting those in which it waits.
         history: Record the loss and the margin at each step.
         progress: Show a progress bar. Needs the extra `progress`.
 
@@ -138,19 +138,19 @@ def fit(
         )
     if progress:
         require_tqdm()
+    x, rows = as_data(x, y, sample_weight, where)
+    if whiten:
+        refuse_large_square(x)
     settings = Settings(
         as_loss(loss, to_minimise=True),
         None if optimizer is None else as_optimizer(optimizer),
         bool(geometric),
         bool(fit_intercept),
-        optimizer is None if whiten is None else bool(whiten),
+        optimizer is None and _can_whiten(x) if whiten is None else bool(whiten),
         as_count("max_steps", max_steps),
         bool(history),
         bool(progress),
     )
-    x, rows = as_data(x, y, sample_weight, where)
-    if settings.whiten:
-        refuse_large_square(x)
     C = None if C is None else as_parameter("C", C)
     if init is not None:
         init = as_plane(init, "init")
@@ -164,13 +164,21 @@ def fit(
 
     result = _fit(settings, x, _Operands(rows, C, init), target_margin, rtol)
     silent = not is_traced(rtol) and rtol == 0
-    report(result, x, rows, None if silent else _advice(settings, target_margin is not None))
+    report(result, x, rows, None if silent else _advice(settings, x, target_margin is not None))
     return result
 
 
-def _advice(settings: Settings, has_target: bool) -> str:
+def _can_whiten(x: Array) -> bool:
+    try:
+        refuse_large_square(x)
+    except ValueError:
+        return False
+    return True
+
+
+def _advice(settings: Settings, x: Array, has_target: bool) -> str:
     hints = ["fit returned its best plane, which doesn't show that none is better."]
-    if not settings.whiten:
+    if not settings.whiten and _can_whiten(x):
         hints.append("On unscaled or correlated features, try whiten=True.")
     if not getattr(settings.loss, "smooth", True):
         hints.append("A loss with a kink can stall an optimizer; solve minimises hinge exactly.")
@@ -229,11 +237,12 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
         space: Frame | Plain
         if clean is not None:
             space = Plain(clean, describe_columns(*arguments))
-        elif metric:
-            space = metric_frame(*arguments, first.init.w if spans_init else None)
         else:
-            space = affine_frame(*arguments)
-        one = functools.partial(_fit_one, settings, x, finite, space, target, rtol)
+            extra = first.init.w if spans_init else None
+            frame = metric_frame(*arguments, extra) if metric else affine_frame(*arguments)
+            space = projected(frame, x, kept)
+        peak = jnp.max(jnp.where(kept[:, None], jnp.abs(x.astype(dtype)), 0), axis=0)
+        one = functools.partial(_fit_one, settings, x, peak, finite, space, target, rtol)
         return map_axes(one, operands, inner, range(len(inner)), group_size(per_problem))
 
     operands = _Operands(rows, C, init)
@@ -243,6 +252,7 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
 def _fit_one(
     settings: Settings,
     x: Array,
+    peak: Array,
     finite: Array,
     space: Frame | Plain,
     target: Array | None,
@@ -260,7 +270,7 @@ def _fit_one(
     if target is None and C is None:
         target = jnp.zeros(())
     target = None if target is None else target.astype(dtype)
-    task = Task(x, rows.signs(dtype), share, l2, target, needs_target, rtol.astype(dtype))
+    task = Task(x, peak, rows.signs(dtype), share, l2, target, needs_target, rtol.astype(dtype))
     if init is None:
         zero = Hyperplane(jnp.zeros(x.shape[1], dtype), jnp.zeros((), dtype))
         init = _between_means(task, settings.fit_intercept) if settings.geometric else zero
@@ -271,7 +281,7 @@ def _fit_one(
     loss = mean_loss(plane, x, weighted, settings.loss, settings.geometric)
     loss = loss if l2 is None else loss + jnp.sum(l2 * plane.w * plane.w) / 2
     # Far from the origin, the rounding of b can undo what was reached in centred coordinates.
-    spoiled = loss - run.best_loss > jnp.maximum(10 * task.rtol, 1e-3) * jnp.abs(loss)
+    spoiled = loss - run.point.value > jnp.maximum(10 * task.rtol, SPOILED) * jnp.abs(loss)
     spoiled &= run.status == int(Status.CONVERGED)
     status = jnp.where(spoiled, int(Status.STALLED), run.status)
     return Fit(plane, least_distance(plane, x, weighted), loss, run.steps, status, run.history)
