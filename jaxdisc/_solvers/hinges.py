@@ -53,13 +53,9 @@ def freedom(alpha: Array, cost: Array) -> Array:
     return jnp.clip(jnp.minimum(alpha, cost - alpha) / units(alpha, cost), 0, 1)
 
 
-def clearance(rtol: Array, round_: Array) -> Array:
-    """Return how far beyond 1 to put support points, since C multiplies any shortfall.
-
-    That costs up to twice this share of the objective, so only a later round takes much of `rtol`.
-    """
-    share = jnp.where(round_ == 0, 1 / 8, jnp.full_like(rtol, 1 / 3))
-    return jnp.maximum(share * jnp.minimum(rtol, _WIDEST_CLEARANCE), 2 * epsilon(rtol))
+def clearance(rtol: Array) -> Array:
+    """Return how far beyond 1 to put support points, since C multiplies any shortfall."""
+    return jnp.maximum(jnp.minimum(rtol, _WIDEST_CLEARANCE) / 8, 2 * epsilon(rtol))
 
 
 def rounding_imbalance(model: Model, bound: Array) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from jaxdisc._solvers.newton import Iterate
 from jaxdisc._solvers.task import Task
 
 
-def prove(task: Task, it: Iterate, variance: Array, round_: Array) -> tuple[Certificate, Iterate]:
+def prove(task: Task, it: Iterate, variance: Array) -> tuple[Certificate, Iterate]:
     """Return the certificate, and the iterate with its sums and margins made exact.
 
     `variance` is the diagonal of the inverse Hessian in the coordinates of z, or ones.
@@ -23,7 +23,7 @@ def prove(task: Task, it: Iterate, variance: Array, round_: Array) -> tuple[Cert
     curvature = newton.curvatures(model, it)
     dc = jnp.where(jnp.sum(curvature) > 0, it.imbalance / jnp.sum(curvature), 0)
     change = it.low - curvature * task.sign * dc
-    scale = corner.clearing_scale(model, it, hinges.clearance(task.rtol, round_))
+    scale = corner.clearing_scale(model, it, hinges.clearance(task.rtol))
     w, alpha = pinned((scale * data.lift(it.u), balanced(problem, it.alpha + change)))
     low = (it.alpha - alpha) + change
     low = jnp.where(jnp.abs(low) <= epsilon(low) * alpha, low, 0)

@@ -144,7 +144,7 @@ def _end_round(task: Task, loop: tuple[Progress, Outcome]) -> tuple[Progress, Ou
     """Take a certificate, and set up the next round in case it falls short."""
     state, outcome = loop
     if task.loss.smooth:
-        new, it = smooth.prove(task, state.it, state.variance, state.rounds)
+        new, it = smooth.prove(task, state.it, state.variance)
         steps, solved = state.steps, jnp.array(False)
     else:
         budget = jnp.where(outcome.status == RUNNING, task.max_steps - state.steps, 0)

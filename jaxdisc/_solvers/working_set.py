@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdisc._certificate import Certificate, balanced, certify, vanishes, with_low_part
-from jaxdisc._exact import Sums, exact_sum, exact_sums
+from jaxdisc._exact import Sums, exact_sum, exact_sums, score_at
 from jaxdisc._numerics import epsilon, matmul, norm, pinned, select
 from jaxdisc._products import row_sum
 from jaxdisc._sampling import lots
@@ -25,6 +25,10 @@ from jaxdisc._stripes import greatest, put, stripes, take
 
 # A margin or a sum is off by mere rounding if it is off by under this many eps of its terms.
 _ROUNDING = 16
+# A row clears the margin by at least this many eps of its terms.
+_FAR_CLEARANCE = 6
+# A later round tries so many clearances, the widest this many times the first.
+_CLEARANCES, _WIDEST = 64, 2.75
 # A solve with the free rows is refined this often.
 _REFINEMENTS = 4
 # Rows draw lots for a place if their freedom is above this. A misplaced row's counts as the second.
@@ -100,7 +104,10 @@ def _restrict(task: Task, it: Iterate, chosen: Array | None) -> tuple[Array, Row
     cost, sign = take(chosen, model.cost), take(chosen, model.sign)
     z = jnp.where(cost[:, None] > 0, take(chosen, model.z) - model.offset[None], 0)
     assert it.excess is not None
-    start = Point(it.u, it.c, take(chosen, it.excess), take(chosen, alpha), residual, imbalance)
+    # A far row must clear the margin by its own rounding, which costs its tiny α next to nothing.
+    rounding = _FAR_CLEARANCE * epsilon(z) * matmul(jnp.abs(z), jnp.abs(it.u))
+    excess = take(chosen, it.excess) - jnp.maximum(rounding - hinges.clearance(task.rtol), 0)
+    start = Point(it.u, it.c, excess, take(chosen, alpha), residual, imbalance)
     return alpha, Rows(z, sign, cost, task.fit_intercept), start
 
 
@@ -137,8 +144,9 @@ def _prove(
 ) -> tuple[Certificate, Iterate]:
     """Return the iterate's certificate, and the iterate with its sums and margins made exact."""
     data, problem, model = task.data, task.problem, task.model
-    scale, base = 1 + hinges.clearance(task.rtol, round_), hinges.base_intercept(model)
-    w, alpha = pinned((scale * data.lift(it.u), balanced(problem, it.alpha)))
+    w, base = data.lift(it.u), hinges.base_intercept(model)
+    scale = _clearing_scale(task, w, base + it.c, round_ > 0)
+    w, alpha = pinned((scale * w, balanced(problem, it.alpha)))
     sums = exact_sums(w, data.x, task.sign * alpha, data.centre)
     excess = hinges.excess_of(model, sums.scores / scale, it.c)
     total = sums.total if task.fit_intercept else it.imbalance
@@ -160,6 +168,24 @@ def _prove(
     certificate = certify(problem, plane, alpha, sums, jnp.where(zero, 0, distance), task.rtol)
     violations = jnp.where(zero, 0, jnp.where(solved, violations, len(alpha) + 1))
     return certificate._replace(violations=violations), it
+
+
+def _clearing_scale(task: Task, w: Array, c: Array, search: Array) -> Array:
+    """Return a factor for the plane that puts its support points just beyond the margin.
+
+    Far from the origin, rounding b can take them back. Each factor rounds differently, so a
+    `search` tries many, and takes the one that leaves the most room.
+    """
+    least = hinges.clearance(task.rtol)
+
+    def attempt(k: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        scale = 1 + least * (1 + (_WIDEST - 1) * (k.astype(c.dtype) / _CLEARANCES))
+        plane = task.problem.plane(*pinned((scale * w, scale * c)))
+        room = scale - 1 - jnp.abs(score_at(plane, task.data.centre) - scale * c)
+        return select(room > best[1], (scale, room), best)
+
+    tries = jnp.where(search, _CLEARANCES, jnp.int32(0))
+    return lax.fori_loop(jnp.int32(0), tries, attempt, (1 + least, least - jnp.inf))[0]
 
 
 def _fenchel_young(model: Model, alpha: Array, excess: Array) -> Array:
