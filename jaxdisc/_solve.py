@@ -37,11 +37,12 @@ class Solution(NamedTuple):
 
     Attributes:
         plane: The best plane found, or NaN for bad input.
-        dual: `[n]` multipliers α ≥ 0, which prove the gap.
+        dual: `[n]` multipliers α ≥ 0, which prove the gap. With the hinge, α is exactly 0 on the
+            rows beyond the margin.
         objective: P at the plane.
         gap: P(plane) − D(dual), with an allowance for rounding. The objective is at most this
             far above the optimum.
-        steps: The number of steps taken, each of which reads x twice.
+        steps: The number of steps taken.
         status: A `Status`, as an integer.
     """
 
@@ -81,8 +82,8 @@ def solve(
         sample_weight: `[*B, n]` weights. A weight of 0 removes the row.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, the plane goes through the origin. `b` is never penalised.
-        rtol: `CONVERGED` means `gap ≤ rtol · objective`. The default is 1e-4 in float32 and
-            1e-8 in float64.
+        rtol: `CONVERGED` means `gap ≤ rtol · objective` and `‖w − w*‖ ≤ √rtol · ‖w*‖`. The default
+            is 1e-4 in float32 and 1e-8 in float64.
         max_steps: The most steps to take.
 
     >>> result = jd.solve([[99.0], [101.0]], [0, 1], loss=jd.losses.hinge)
@@ -99,6 +100,25 @@ def solve(
     result = _solve(x, rows, C, *limits, loss, bool(fit_intercept), True)
     report(result, x, rows, "The objective is still within the gap of its optimum.")
     return result
+
+
+def solve_quietly(
+    x: Array,
+    y: Array,
+    sample_weight: Array,
+    C: Array,
+    *,
+    loss: losses.Loss,
+    fit_intercept: bool,
+    rtol: float | None,
+    max_steps: int,
+) -> Solution:
+    """Solve checked arrays for a caller who words the status, and keeps only the support of α.
+
+    The gap is that of α before it is rounded, so it closes however large a feature is.
+    """
+    rows = Rows(y, sample_weight)
+    return _solve(x, rows, C, as_rtol(rtol, x), max_steps, loss, fit_intercept, False)
 
 
 def _layout(x: Array, rows: Rows, C: Array, *_: Any) -> Any:

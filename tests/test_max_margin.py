@@ -35,6 +35,8 @@ from helpers import (
     working_memory,
 )
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 BOTH = pytest.mark.parametrize("f", [jd.max_margin, jd.separability])
 CANCER_MARGIN = 4.13713684254e-05
 

@@ -164,6 +164,53 @@ def test_hinge_matches_svc():
     assert_same_planes(ours, theirs)
 
 
+def test_support_holds_the_support_points_of_svc():
+    x, (wine, kind) = np.round(8 * X) / 8, load_wine(return_X_y=True)
+
+    def of_svc(x, y, C):
+        return np.sort(SVC(kernel="linear", C=C, tol=1e-10).fit(x, y).support_)
+
+    model = MarginClassifier("hinge").fit(x, Y)
+    assert_close(model.support_, of_svc(x, Y, 1.0))
+    tuned = search(loss="hinge", Cs=[0.1, 0.3, 1]).fit(x, Y)
+    assert_close(tuned.support_, of_svc(x, Y, tuned.C_))
+    assert_close(MaxMarginClassifier().fit(*APART).support_, of_svc(*APART, 1e6))
+    wine = np.round(8 * StandardScaler().fit_transform(wine)) / 8
+    each = np.concatenate([of_svc(wine, kind == k, 1.0) for k in range(3)])
+    assert_close(model.fit(wine, kind).support_, np.unique(each))
+    assert not hasattr(model.set_params(loss="logistic").fit(x, Y), "support_")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_small_features_and_rare_positives_give_the_right_direction(dtype):
+    y = np.arange(20_000) < 1000
+    x = (1e-4 * (normal(0, 20_000, 40) + np.outer(y, np.arange(40) == 0))).astype(dtype)
+    w = logistic_optimum(x, y, C=1.0)[0]
+    assert np.linalg.norm(MarginClassifier().fit(x, y).coef_[0] - w) <= 1e-2 * np.linalg.norm(w)
+
+
+@pytest.mark.parametrize("loss", ["logistic", "hinge", "squared_hinge"])
+@pytest.mark.parametrize("per_second", [1e6, 1e9], ids=["µs", "ns"])
+def test_a_column_of_timestamps_takes_the_usual_steps(loss, per_second):
+    for seed in range(5):
+        (x, y), when = overlapping(500, 5, seed=seed), np.random.default_rng(seed).random(500)
+        y = np.where(when > 0.9, 1, y)
+        # In seconds the penalty on this column is already far below the tolerance.
+        plain = MarginClassifier(loss).fit(np.c_[x, 3e7 * when], y)
+        model = MarginClassifier(loss).fit(np.c_[x, per_second * (1.36e9 + 3e7 * when)], y)
+        assert_close(model.coef_ * np.r_[np.ones(5), per_second][None], plain.coef_, 1e-3)
+        assert model.n_iter_ <= 2 * plain.n_iter_
+
+
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "smooth_hinge"])
+@pytest.mark.parametrize("weight", [1e-8, 1e-12])
+def test_weights_that_nearly_remove_a_class(loss, weight):
+    for seed in range(5):
+        x, y = overlapping(100, 4, seed=seed)
+        model = MarginClassifier(loss, class_weight={1: weight}).fit(x, y)
+        assert_close(plane(model), (np.zeros(4), -1.0), 0, 100 * weight)
+
+
 def test_squared_hinge_matches_linear_svc_where_no_intercept_is_penalised():
     ours = MarginClassifier("squared_hinge", fit_intercept=False, tol=TIGHT).fit(X, Y)
     theirs = LinearSVC(fit_intercept=False, dual=True, tol=1e-10, max_iter=10**6).fit(X, Y)
@@ -413,13 +460,13 @@ def test_fits_in_threads_change_no_setting():
 @pytest.fixture
 def dtypes(monkeypatch):
     """The dtype of x in each call of the solver."""
-    seen, solve = [], jd.solve
+    seen, solve = [], jaxdisc.sklearn._programs.solve_quietly
 
     def spy(x, **options):
         seen.append(x.dtype.name)
         return solve(x, **options)
 
-    monkeypatch.setattr(jd, "solve", spy)
+    monkeypatch.setattr("jaxdisc.sklearn._programs.solve_quietly", spy)
     return seen
 
 

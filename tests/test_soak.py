@@ -12,6 +12,8 @@ from jaxdisc import Status, Verdict
 
 from helpers import f32, f64, hinge_optimum, logistic_optimum, objective64, overlapping, signs
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 PROGRAMS = {program.name: program for program in soak.PROGRAMS}
 
 

@@ -39,6 +39,8 @@ from helpers import (
     working,
 )
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 #: ψ(u) = −φ*(−u) for each loss, and the largest u at which it is finite.
 DUALS = {
     "hinge": (lambda u: u, 1),

@@ -119,6 +119,7 @@ class MarginClassifierCV(LossClassifier):
         self.coefs_paths_ = np.concatenate(columns, axis=-1).swapaxes(0, 1)
         self.classes_, self.coef_, self.intercept_ = sample.classes, final.w, final.b
         self.objective_, self.gap_ = final.objective, final.gap
+        self._set_support(loss, final.support)
         used = Planes._make(map(np.append, paths, final)) if refit else paths
         self.n_iter_ = int(used.steps.max())
         warn_if_short(self, used.status, used.gap / used.objective)
@@ -185,4 +186,5 @@ def _averaged(planes: Planes) -> Planes:
         b=planes.b.mean(axis=0, where=counts),
         objective=unproved,
         gap=unproved.copy(),
+        support=planes.support.any(axis=0),
     )

@@ -6,14 +6,11 @@ from typing import Any, Self
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from jaxdisc import Status, Verdict
+from jaxdisc import Verdict
 from jaxdisc.sklearn._data import as_sample
 from jaxdisc.sklearn._linear import LinearClassifier, warn_if_short
 from jaxdisc.sklearn._parameters import as_options
 from jaxdisc.sklearn._programs import max_margin
-
-# The default fit aims beyond its tolerance, so that repeating rows changes no seventh digit.
-_TOL, _AIM = 1e-8, 1e-10
 
 
 class MaxMarginClassifier(LinearClassifier):
@@ -35,6 +32,7 @@ class MaxMarginClassifier(LinearClassifier):
         margin_: `[planes]`: the distance from each plane to its nearest row.
         margin_bounds_: `[planes, 2]`: the largest margin of any plane lies between the two.
             The lower is `margin_`.
+        support_: The sorted indices of the rows that support any plane.
         n_iter_: The most steps that any plane took.
         n_features_in_: The number of features, d.
         feature_names_in_: The names of the features, if X had any.
@@ -58,8 +56,7 @@ class MaxMarginClassifier(LinearClassifier):
         """
         options = as_options(self)
         sample = as_sample(self, X, y, sample_weight, None)
-        tol, aim = (_TOL, _AIM) if options.tol is None else (options.tol,) * 2
-        result = max_margin(sample.x, sample.positive, sample.weight > 0, options._replace(tol=aim))
+        result = max_margin(sample.x, sample.positive, sample.weight > 0, options)
         verdict, status, lower, upper = map(
             np.asarray, (result.verdict, result.status, result.lower, result.upper)
         )
@@ -67,6 +64,8 @@ class MaxMarginClassifier(LinearClassifier):
         self.classes_ = sample.classes
         self.coef_, self.intercept_ = map(np.asarray, result.plane)
         self.margin_, self.margin_bounds_ = lower, np.column_stack([lower, upper])
+        # A weight within rounding of 0 only trims the last digits of the upper bound.
+        self.support_ = np.flatnonzero((result.witness > 4 * np.finfo(float).eps).any(axis=0))
         self.n_iter_ = int(result.steps.max())
         if (undecided := verdict == Verdict.UNDECIDED).any():
             warnings.warn(
@@ -77,8 +76,7 @@ class MaxMarginClassifier(LinearClassifier):
                 stacklevel=2,
             )
         else:
-            gap = 1 - lower / np.where(upper > 0, upper, np.inf)
-            warn_if_short(self, np.where(gap <= tol, Status.CONVERGED, status), gap)
+            warn_if_short(self, status, 1 - lower / np.where(upper > 0, upper, np.inf))
         return self
 
 

@@ -54,6 +54,12 @@ def _is_logistic(estimator: Any) -> bool:
 class LossClassifier(LinearClassifier):
     """A linear classifier with a `loss`, which gives probabilities if that is the logistic."""
 
+    def _set_support(self, loss: jd.losses.Loss, support: np.ndarray) -> None:
+        """Keep the rows that any of `[planes, n]` flags marks, if the loss is the hinge."""
+        vars(self).pop("support_", None)
+        if not loss.smooth:
+            self.support_ = np.flatnonzero(support.any(axis=0))
+
     @available_if(_is_logistic)
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithm of `predict_proba`, which stays finite far from the planes."""
@@ -83,8 +89,8 @@ def warn_if_short(estimator: Any, status: np.ndarray, proved: np.ndarray) -> Non
         else "rounding stopped its progress; raise tol, or centre and scale X"
     )
     warnings.warn(
-        f"{type(estimator).__name__} did not converge{which}, and its relative gap is still "
-        f"{proved[short].max():.2g}: {advice}",
+        f"{type(estimator).__name__} did not converge{which}, so coef_ is not proved to be near the "
+        f"optimum, and its relative gap is {proved[short].max():.2g}: {advice}",
         ConvergenceWarning,
         stacklevel=3,
     )

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 import jaxdisc as jd
+from jaxdisc._solve import solve_quietly
 from jaxdisc.sklearn._padding import is_small, padded, padded_shape
 from jaxdisc.sklearn._parameters import Options
 
@@ -20,7 +21,10 @@ _FINEST_SINGLE_TOL = 1e-5
 
 
 class Planes(NamedTuple):
-    """The results of `jd.solve` that estimators keep. Each leads with `[Cs, folds, planes]`."""
+    """The results of `jd.solve` that estimators keep. Each leads with `[Cs, folds, planes]`.
+
+    `support` marks the rows whose multiplier is not 0.
+    """
 
     w: Any
     b: Any
@@ -28,6 +32,7 @@ class Planes(NamedTuple):
     gap: Any
     steps: Any
     status: Any
+    support: Any
 
     def pick(self, *index: Any) -> "Planes":
         """Return a part of the batch."""
@@ -54,13 +59,15 @@ def solve(
     unit = tuple(axis for axis, size in enumerate(batch) if size == 1)
     for dtype in _precisions(x, shape, options.tol):
         with jax.enable_x64(dtype is np.float64):
-            result = _quietly(
-                functools.partial(jd.solve, loss=loss),
-                options,
+            result = solve_quietly(
                 x=jax.device_put(padded(x, shape, dtype)),
                 y=padded(positive, shape[:1], bool)[None, None].squeeze(unit),
                 sample_weight=padded(weights, shape[:1], dtype)[None, :, None].squeeze(unit),
                 C=padded(Cs, Cs.shape, dtype)[:, None, None].squeeze(unit),
+                loss=loss,
+                fit_intercept=options.fit_intercept,
+                rtol=options.tol,
+                max_steps=options.max_iter,
             )
         fields = *result.plane, result.objective, result.gap, result.steps, result.status
         w, b, objective, gap, steps, status = (_on_host(field, unit) for field in fields)
@@ -71,7 +78,8 @@ def solve(
             "the objective is beyond the range of float64; bring C, the weights and X nearer to 1"
         )
     status = np.where(two_sided, status, jd.Status.ONE_CLASS)
-    return Planes(w[..., : x.shape[1]], b, objective, gap, steps, status)
+    support = np.expand_dims(np.asarray(result.dual)[..., : len(x)] > 0, unit)
+    return Planes(w[..., : x.shape[1]], b, objective, gap, steps, status, support)
 
 
 def max_margin(

@@ -24,8 +24,9 @@ class MarginClassifier(LossClassifier):
         fit_intercept: If false, the planes go through the origin. `b` is never penalised.
         class_weight: A dict from labels to weights, or `"balanced"` to give every class the same
             total weight.
-        tol: The fit ends once `gap_ ≤ tol · objective_`. The default is 1e-8, or 1e-4 where
-            large float32 data is solved in float32.
+        tol: The fit ends once `gap_ ≤ tol · objective_`, and each row of `coef_` is right to a
+            share √tol of its length. The default is 1e-8, or 1e-4 where large float32 data is
+            solved in float32.
         max_iter: The most steps to take for each plane.
 
     Attributes:
@@ -34,6 +35,7 @@ class MarginClassifier(LossClassifier):
         intercept_: `[planes]`.
         objective_: `[planes]`: the objective at each plane.
         gap_: `[planes]`: each objective is at most this far above its optimum.
+        support_: With the hinge, the sorted indices of the rows that support any plane.
         n_iter_: The most steps that any plane took.
         n_features_in_: The number of features, d.
         feature_names_in_: The names of the features, if X had any.
@@ -69,6 +71,7 @@ class MarginClassifier(LossClassifier):
         planes = solve(sample.x, sample.positive, weights, np.array([C]), loss, options).pick(0, 0)
         self.classes_, self.coef_, self.intercept_ = sample.classes, planes.w, planes.b
         self.objective_, self.gap_ = planes.objective, planes.gap
+        self._set_support(loss, planes.support)
         self.n_iter_ = int(planes.steps.max())
         warn_if_short(self, planes.status, planes.gap / planes.objective)
         return self
