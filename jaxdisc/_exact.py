@@ -13,13 +13,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdisc._blocks import sweep_rows
-from jaxdisc._numerics import dot_rounding, epsilon, matmul, norm, power_of_two, short_sums
+from jaxdisc._numerics import dot_rounding, epsilon, matmul, norm, power_of_two
 from jaxdisc._plane import Hyperplane
+from jaxdisc._sampling import rough_median, spread_rows
 
 # Two coarse factors take a third of the digits each. The last third holds a sum of this many.
 _RUN = 256
 # Wide data goes in shorter runs, of about this many values.
 _WIDEST_RUN = 2**19
+# A row is far if it has an entry this many times as large as is usual in that feature.
+_FAR = 256
 
 
 class Sums(NamedTuple):
@@ -122,9 +125,15 @@ def plane_scores(plane: Hyperplane, centre: Array, sums: Sums) -> tuple[Array, A
 def exact_sums(w: Array, x: Array, r: Array, centre: Array) -> Sums:
     """Return the sums, in one pass over finite rows. `w` and the size of `r` must be `pinned`."""
     size, finer = jnp.abs(w), 2.0 ** ((jnp.finfo(x.dtype).nmant + 1) // 3)
+    usual = rough_median(jnp.abs(x[spread_rows(len(x), None)] - centre[None]))
+    per_unit = jnp.where(usual > 0, 1 / (_FAR * usual), 0)
 
     def run(x: Array, r: Array) -> tuple[Array, ...]:
         z, lost = two_sum(x, -centre[None])
+        # A far row would coarsen the grid of all, so it is scaled down, and its weight up.
+        far = power_of_two(jnp.maximum(jnp.max(jnp.abs(z) * per_unit[None], axis=1), 1))
+        shrink = _reciprocal(far)[:, None]
+        z, lost, r = z * shrink, lost * shrink, r * far
         peak = jnp.max(jnp.abs(z), axis=0)
         coarse, fine, grid = _split(z, peak[None])
         middle, rest = _on_grid(fine, grid / finer)
@@ -135,18 +144,17 @@ def exact_sums(w: Array, x: Array, r: Array, centre: Array) -> Sums:
         # Only the small parts' products are rounded, and they are no larger than the row's own.
         sizes = matmul(jnp.abs(z), size)
         rounded = jnp.minimum(jnp.sum(size * grid + jnp.abs(w - w_coarse) * peak), sizes)
-        errors = dot_rounding(z, len(w)) * rounded + epsilon(z) * jnp.abs(scores)
+        errors = dot_rounding(z, len(w)) * rounded + epsilon(z) / 2 * jnp.abs(scores)
 
         # C multiplies the error of these sums twice over, so they keep a second level exact.
         r_coarse, r_rest, r_grid = _split(r, _size(r))
         r_parts = r_coarse, *_on_grid(r_rest, r_grid / finer)
-        *r_sums, r_size = short_sums(*r_parts, jnp.abs(r))
-        parts = jnp.column_stack([matmul(jnp.stack(r_parts), coarse), jnp.stack(r_sums)])
         others = matmul(jnp.stack([r_coarse, r_rest]), middle), matmul(r, rest)[None]
-        parts = jnp.concatenate([parts, jnp.pad(jnp.concatenate(others), ((0, 0), (0, 1)))])
+        parts = jnp.concatenate([matmul(jnp.stack(r_parts), coarse), *others])
         spread = matmul(jnp.abs(r), jnp.abs(z))
-        slip = epsilon(z) * jnp.minimum(8 * r_size * grid / finer, spread)
-        return parts, slip, spread, scores, errors, sizes, jnp.sqrt(jnp.sum(z * z, axis=1))
+        slip = epsilon(z) * jnp.minimum(8 * jnp.sum(jnp.abs(r)) * grid / finer, spread)
+        lengths = jnp.sqrt(jnp.sum(z * z, axis=1))
+        return parts, slip, spread, *(far * a for a in (scores, errors, sizes, lengths))
 
     def step(totals: tuple[Array, ...], x: Array, r: Array) -> Any:
         runs = -(-len(x) // _RUN)
@@ -164,10 +172,9 @@ def exact_sums(w: Array, x: Array, r: Array, centre: Array) -> Sums:
         per_row = [a.ravel()[: len(x)] for a in per_row]
         return (total, small, slip, totals[3] + jnp.sum(spread, axis=0)), per_row
 
-    zero = jnp.zeros(x.shape[1] + 1, x.dtype)
+    zero = jnp.zeros(x.shape[1], x.dtype)
     fewest = min(_RUN, max(_WIDEST_RUN // x.shape[1], 4))
-    start = zero, zero, zero[1:], zero[1:]
-    (total, small, slip, spread), per_row = sweep_rows(step, start, x, r, fewest=fewest)
+    (total, small, slip, spread), per_row = sweep_rows(step, (zero,) * 4, x, r, fewest=fewest)
     total = jnp.add(*_sum(total, small))
-    rows_error = norm(slip.T) + epsilon(x) / 2 * jnp.abs(total[:-1])
-    return Sums._make([*per_row, total[:-1], rows_error, jnp.sum(spread, axis=0), total[-1]])
+    rows_error = norm(slip.T) + epsilon(x) / 2 * jnp.abs(total)
+    return Sums._make([*per_row, total, rows_error, jnp.sum(spread, axis=0), exact_sum(r)])

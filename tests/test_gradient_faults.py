@@ -31,6 +31,10 @@ def exact_hinge_gradient(x, y, C, output, start):
     """Differentiate the optimality conditions on the exact optimum's support points."""
     (n, d), sign, centre = x.shape, signs(y), np.median(f64(x), axis=0)
     w, _, alpha = exact.hinge_optimum(f64(x), sign, C, True, start)
+    if not w.any():
+        return np.zeros_like(f64(x))
+    if not ((alpha > 0) & (alpha < C)).any():
+        return np.outer(sign * alpha, output[:d])
     free, unit = (alpha > 0) & (alpha < C), np.r_[f64(x).std(axis=0), 1]
     a = (sign[:, None] * np.c_[f64(x) - centre, np.ones(n)] / unit[None])[free]
     system = np.block([[np.diag(np.r_[unit[:d] ** -2, 0]), a.T], [a, np.zeros((len(a),) * 2)]])

@@ -24,8 +24,9 @@ from jaxdisc._solvers.kkt import Direction, Factor, Point, Rows
 # Against the scale of the scores, μ starts no lower than the first, since a start that hugs the
 # bounds allows only short steps. The indicators are trusted once it is below the second.
 _LEAST_START, _TRUSTED = 1e-3, 1e-4
-# If w tends to 0, the scale falls with μ. Then a μ of this many eps of the run's reach will do.
-_COLLAPSED = 16
+# If w tends to 0, the scale falls with μ. Then both need only fall to this power of eps of the run's
+# reach, well before the rounding of the margins tells rows apart that tie.
+_COLLAPSED = 0.35
 # A step goes this share of the way to the nearest bound.
 _SHARE = 0.99
 # A run that takes four times the usual steps has met rounding.
@@ -79,7 +80,8 @@ def minimise(rows: Rows, start: Point, thorough: Array, budget: Array) -> State:
         state = loop[0]
         new, mu = _step(rows, unit, state, going(loop)), _mu(rows, state.room, state.slack)
         clear = jnp.all(jnp.minimum(jnp.abs(new.indicator), jnp.abs(1 - new.indicator)) < _CLEAR)
-        trusted = mu <= _TRUSTED * scale(new.point) + _COLLAPSED * eps * first.reach
+        now = scale(new.point)
+        trusted = (mu <= _TRUSTED * now) | (jnp.maximum(mu, now) <= eps**_COLLAPSED * first.reach)
         solved = (clear & trusted & ~thorough) | (mu <= floor)
         sound = jnp.isfinite(jnp.sum(new.room * new.slack) + jnp.sum(new.point.residual))
         return new._replace(solved=solved & sound), sound

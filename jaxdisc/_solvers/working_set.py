@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxdisc._certificate import Certificate, balanced, certify, vanishes, with_low_part
 from jaxdisc._exact import Sums, exact_sum, exact_sums, score_at
-from jaxdisc._numerics import epsilon, matmul, norm, pinned, select
+from jaxdisc._numerics import epsilon, matmul, norm, pinned, positive_or_one, select
 from jaxdisc._products import row_sum
 from jaxdisc._sampling import lots
 from jaxdisc._solvers import hinges, interior, kkt
@@ -31,8 +31,6 @@ _FAR_CLEARANCE = 6
 _CLEARANCES, _WIDEST = 64, 2.75
 # A solve with the free rows is refined this often.
 _REFINEMENTS = 4
-# Rows draw lots for a place if their freedom is above this. A misplaced row's counts as the second.
-_LEAST_FREEDOM, _MISPLACED = 0.02, 8.0
 # A single draw of rounding errors may understate their effect by this factor.
 _SAFETY = 4
 
@@ -72,11 +70,14 @@ def _choose(model: Model, it: Iterate, draw: Array) -> Array | None:
     n, size = len(it.alpha), working_rows(*model.z.shape)
     if size == n:
         return None
-    misplaced = jnp.where(it.excess > 0, it.alpha == model.cost, it.alpha == 0)
-    doubt = jnp.where(misplaced, _MISPLACED, hinges.freedom(it.alpha, model.cost))
-    # Copies of a few rows could fill every place, so this is priority sampling.
-    doubt = doubt / lots(n, draw, doubt.dtype)
-    priority = jnp.where(doubt > _LEAST_FREEDOM, doubt, -jnp.abs(it.excess))
+    # Half of the places go to free rows, and half to those that violate optimality the most.
+    freedom = hinges.freedom(it.alpha, model.cost)
+    freedom = jnp.where(draw > 0, jnp.sign(freedom), freedom)
+    violation = _fenchel_young(model, it.alpha, it.excess) / hinges.units(it.alpha, model.cost)
+    chance = sum(size / 2 * a / positive_or_one(jnp.sum(a)) for a in (freedom, violation))
+    # Copies of a few rows could fill every place, so the rows draw lots.
+    chance = chance / lots(n, draw, freedom.dtype)
+    priority = jnp.where(chance > 1, chance, -jnp.abs(it.excess))
     return greatest(jnp.where(model.cost > 0, priority, -jnp.inf), -(-size // stripes(n)))
 
 
@@ -127,7 +128,11 @@ def _crossover(rows: Rows, state: interior.State) -> tuple[Point, Factor]:
     miss = _tolerance(sizes + state.reach, point.c, alpha)
     weight = jnp.minimum(alpha, rows.cost - alpha) / miss
     factor = kkt.refactor(rows, state.factor, weight, state.solved)
-    return _refine(rows, factor, kkt.with_multipliers(rows, point, alpha)), factor
+    point = kkt.with_multipliers(rows, point, alpha)
+    new = _refine(rows, factor, point)
+    # If the sides were misjudged, the interior point is the better start for another round.
+    outside = jnp.maximum(-new.alpha, new.alpha - rows.cost) / hinges.units(alpha, rows.cost)
+    return select(jnp.all(outside < epsilon(alpha) ** 0.5), new, point), factor
 
 
 def _refine(rows: Rows, factor: Factor, point: Point) -> Point:
@@ -156,10 +161,12 @@ def _prove(
 
     # If α is optimal for the best plane with w = 0, that plane is the optimum.
     level = hinges.excess_of(model, jnp.zeros_like(excess), jnp.zeros_like(it.c))
+    shift = hinges.midpoint_shift(model, alpha, excess, 0.0)
+    distance, violations, refined, least = _distance(task, it, shift, sums, finished)
     slack = jnp.sum(_fenchel_young(model, alpha, level))
-    zero = vanishes(sums) & (slack <= _ROUNDING * epsilon(w) * jnp.sum(alpha))
-    shift = hinges.midpoint_shift(model, alpha, jnp.where(zero, level, excess), 0.0)
-    distance, violations, refined = _distance(task, it, shift, sums, finished)
+    zero = vanishes(sums) | (solved & vanishes(least))
+    zero &= slack <= _ROUNDING * epsilon(w) * jnp.sum(alpha)
+    shift = jnp.where(zero, hinges.midpoint_shift(model, alpha, level, 0.0), shift)
     distance = jnp.where(solved, distance + (scale - 1) * norm(w), jnp.inf)
 
     c = jnp.where(zero, base + shift, scale * (base + (it.c + shift)))
@@ -195,8 +202,11 @@ def _fenchel_young(model: Model, alpha: Array, excess: Array) -> Array:
 
 def _distance(
     task: Task, it: Iterate, shift: Array, sums: Sums, finished: _Finished
-) -> tuple[Array, Array, Sums]:
-    """Estimate ‖w − w*‖ and count the violations. Also return the sums of the unrounded α."""
+) -> tuple[Array, Array, Sums, Sums]:
+    """Estimate ‖w − w*‖ and count the violations.
+
+    Also return the sums of the unrounded α, and the least that the free rows can make of Σαyx.
+    """
     assert it.excess is not None
     (chosen, rows, factor), model, eps = finished, task.model, epsilon(it.u)
     excess = it.excess + model.sign * shift
@@ -212,9 +222,10 @@ def _distance(
     starts = (
         zero._replace(residual=it.u - it.v, imbalance=it.imbalance),
         zero._replace(residual=task.data.project(signs(sums.rows_error)), excess=noise),
+        zero._replace(residual=-it.v, imbalance=it.imbalance),
     )
     steps = jax.vmap(lambda point: _refine(rows, factor, point))(
-        jax.tree.map(lambda *pair: jnp.stack(pair), *starts)
+        jax.tree.map(lambda *each: jnp.stack(each), *starts)
     )
     refined = with_low_part(task.problem, sums, put(chosen, 0 * it.alpha, steps.alpha[0]))
     left = norm(task.data.lift(it.u + steps.u[0]) - refined.rows)
@@ -223,4 +234,13 @@ def _distance(
     rounding = _ROUNDING * eps * (norm(sums.spread) + norm(it.u))
     stationary = norm(it.u - it.v) <= rounding
     violations = jnp.sum(~(slack <= 0), dtype=jnp.int32) + (~stationary).astype(jnp.int32)
-    return distance, violations, refined
+
+    alpha = take(chosen, it.alpha)
+    feasible = jnp.all(jnp.abs(steps.alpha[2]) <= jnp.minimum(alpha, rows.cost - alpha))
+    change = task.data.lift(matmul(rows.sign * steps.alpha[2], rows.z))
+    return (
+        distance,
+        violations,
+        refined,
+        sums._replace(rows=sums.rows + jnp.where(feasible, change, 0)),
+    )
