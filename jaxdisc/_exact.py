@@ -138,13 +138,17 @@ def exact_sums(w: Array, x: Array, r: Array, centre: Array) -> Sums:
         coarse, fine, grid = _split(z, peak[None])
         middle, rest = _on_grid(fine, grid / finer)
         rest, grid = rest + lost, grid[0]
-        w_coarse = _split(w * grid, _size(w * grid))[0] / grid
+        in_steps = jnp.where(peak > 0, w * grid, 0)
+        w_coarse = _split(in_steps, _size(in_steps))[0] / grid
         main, small = matmul(coarse, jnp.column_stack([w_coarse, w - w_coarse])).T
-        scores = main + (small + matmul(middle, w) + matmul(rest, w))
+        small += matmul(middle + rest, w)
+        scores = main + small
         # Only the small parts' products are rounded, and they are no larger than the row's own.
         sizes = matmul(jnp.abs(z), size)
-        rounded = jnp.minimum(jnp.sum(size * grid + jnp.abs(w - w_coarse) * peak), sizes)
-        errors = dot_rounding(z, len(w)) * rounded + epsilon(z) / 2 * jnp.abs(scores)
+        rounded = jnp.minimum(jnp.sum(jnp.abs(in_steps) + jnp.abs(w - w_coarse) * peak), sizes)
+        errors = dot_rounding(z, len(w)) * jnp.abs(small) + epsilon(z) * (
+            rounded + jnp.abs(scores) / 2
+        )
 
         # C multiplies the error of these sums twice over, so they keep a second level exact.
         r_coarse, r_rest, r_grid = _split(r, _size(r))

@@ -222,16 +222,17 @@ def _conjugate_gradients(
 
 
 class _Support(NamedTuple):
-    """The factored free rows, the rows at their bound, and each row's α and m − 1.
+    """The factored free rows, the rows at their bound, each row's α, and the intercept.
 
-    If no row is free, b is midway between the two rows that `ends` weights.
+    `c` is measured from `hinges.base_intercept`. If no row is free, it is midway between the two
+    rows that `ends` weights.
     """
 
     system: support.System
     bound: Array
     ends: Array
     alpha: Array
-    excess: Array
+    c: Array
 
 
 def _support(task: Task, known: Known) -> _Support:
@@ -240,20 +241,18 @@ def _support(task: Task, known: Known) -> _Support:
     u = task.data.project(plane.w)
     scores = products(u, model.z) - matmul(model.offset, u)
     base = hinges.base_intercept(model)
-    excess = task.sign * (scores + score_at(plane, task.data.centre)) - 1
+    c = score_at(plane, task.data.centre) - base
+    excess = hinges.excess_of(model, scores, c)
     # A solve that is cut short early proves nothing, and returns no multipliers.
     alpha = jnp.where(jnp.any(alpha > 0) | (excess >= 0), alpha, task.cost)
     near = hinges.freedom(alpha, task.cost) > _SHARPNESS * jnp.abs(excess)
     free = (alpha > 0) & (alpha < task.cost) & (known.exact | near)
     bound = ~free & (alpha > task.cost / 2)
-    # The free rows give the intercept to more digits than b holds.
-    level = task.sign - base - scores
-    c = hinges.weighted_mean(level, free.astype(u.dtype)) if task.fit_intercept else 0
-    excess = jnp.where(known.exact & jnp.any(free), task.sign * (c - level), excess)
+    if task.fit_intercept:  # The free rows give the intercept to more digits than b holds.
+        exact = hinges.weighted_mean(task.sign - base - scores, free.astype(u.dtype))
+        c = jnp.where(known.exact & jnp.any(free), exact, c)
     ends = jnp.where(jnp.any(free), 0, hinges.interval_ends(model, bound, excess))
-    return _Support(
-        support.factor(model, free, task.data.span is not None), bound, ends, alpha, excess
-    )
+    return _Support(support.factor(model, free, task.data.span is not None), bound, ends, alpha, c)
 
 
 def _hinge_rule(
@@ -263,13 +262,11 @@ def _hinge_rule(
     found = _in_groups(_support, task, known)
     rows, free, w = _Rows(x, task), found.system.free, optimum.plane.w
     alpha = moving(found.alpha, optimum.alpha)
-    m = rows.times(w, optimum.plane.b + matmul(task.data.centre, w))
-    sound = known.sound & jnp.isfinite(m)
-    m = jnp.where(sound, m, 1)
-    excess = jnp.where(task.cost > 0, moving(found.excess, m), m - 1)
-    direct = jnp.where(
-        sound & jnp.where(task.cost > 0, found.bound, found.excess < 0), change.cost, 0
-    )
+    c = moving(found.c, optimum.plane.b + matmul(task.data.centre, w))
+    excess = rows.times(w, c) + (task.sign * hinges.base_intercept(task.model) - 1)
+    sound = known.sound & jnp.isfinite(excess)
+    excess = jnp.where(sound, excess, 0)
+    direct = jnp.where(sound & jnp.where(task.cost > 0, found.bound, excess < 0), change.cost, 0)
     dm, dv = rows.moved(change, w, alpha)
     g, g0 = rows.summed(direct)
 

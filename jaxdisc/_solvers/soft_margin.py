@@ -22,7 +22,7 @@ from jaxdisc._status import RUNNING, Status
 
 # A round ends when its own estimates are this share of the tolerance. Each further round aims
 # lower by a factor.
-_AIM, _TIGHTER = 0.7, 0.25
+_AIM, _TIGHTER = 0.85, 0.25
 # A cycle's steps take about as long as its Hessian, but conjugacy fades after this many.
 _LONGEST_CYCLE = 24
 # A round has stalled after this many cycles without progress, and a solve after so many rounds.
