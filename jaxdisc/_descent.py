@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxdisc._batch import when
-from jaxdisc._frame import Frame
 from jaxdisc._geometry import scores
-from jaxdisc._inputs import Rows
-from jaxdisc._numerics import epsilon, least, norm, poison, positive_or_one, select
+from jaxdisc._inputs.arguments import Rows
+from jaxdisc._linalg.coordinates import Coordinates
+from jaxdisc._methods.whitening import Plain, Whitened, decorrelate, gradient_unit
+from jaxdisc._model.reductions import sure_margin
 from jaxdisc._objective import LossLike
 from jaxdisc._optimizers import held, initial_state, training_iterate, update
 from jaxdisc._plane import Hyperplane
-from jaxdisc._progress import show_progress
-from jaxdisc._reduce import sure_margin
+from jaxdisc._runtime.batching import when
+from jaxdisc._runtime.numerics import epsilon, least, norm, poison, positive_or_one, select
+from jaxdisc._runtime.progress import show_progress
 from jaxdisc._status import RUNNING, Status
-from jaxdisc._whiten import Plain, Whitened, decorrelate, gradient_unit
 
 # A constant, because each new optimizer object would compile again.
 LBFGS = optax.lbfgs()
@@ -103,14 +103,14 @@ class Point(NamedTuple):
 class Run(NamedTuple):
     """A run so far.
 
-    `marks` holds the loss, residual and -margin when each last improved. `moves` counts the steps
+    `records` holds the loss, residual and -margin when each last improved. `moves` counts the steps
     in which the optimizer didn't wait, and `improved_at` is such a count.
     """
 
     point: Point
     best: Hyperplane
     best_loss: Array
-    marks: Array
+    records: Array
     improved_at: Array
     moves: Array
     steps: Array
@@ -128,7 +128,7 @@ class Loop(NamedTuple):
 
 
 def descend(
-    settings: Settings, task: Task, space: Frame | Plain, start: Hyperplane, status: Array
+    settings: Settings, task: Task, space: Coordinates | Plain, start: Hyperplane, status: Array
 ) -> Run:
     """Run the optimizer from `start`, unless `status` is already that of bad input."""
     f = jnp.where(task.share > 0, scores(start, task.x), 0)
@@ -153,22 +153,22 @@ def descend(
     return run._replace(best=best, best_loss=best_loss)
 
 
-def _round(settings: Settings, task: Task, space: Frame | Plain, run: Run) -> Run:
+def _round(settings: Settings, task: Task, space: Coordinates | Plain, run: Run) -> Run:
     """Step in one set of coordinates. Only coordinates fitted to a point can call it converged."""
     optimizer = LBFGS if settings.optimizer is None else settings.optimizer
-    chart: Plain | Whitened
+    variables: Plain | Whitened
     if isinstance(space, Plain):
-        chart, params = space, run.point.plane
+        variables, params = space, run.point.plane
     else:
         task = task._replace(row_scale=_row_scale(settings, task, space, run.point))
-        chart = _whitened(settings, task, space, run.point)
-        params = Hyperplane(jnp.zeros_like(chart.mean), jnp.zeros_like(run.point.loss))
+        variables = _whitened(settings, task, space, run.point)
+        params = Hyperplane(jnp.zeros_like(variables.mean), jnp.zeros_like(run.point.loss))
     # A user's optimizer is never restarted on a schedule, since it may have one of its own.
     scheduled = settings.whiten and settings.optimizer is None
     end = 2 * run.steps + _FIRST_ROUND if scheduled else settings.max_steps
 
     def located_loss(params: Hyperplane) -> tuple[Array, tuple[Hyperplane, Array]]:
-        located = chart.locate(held(params, settings.fit_intercept))
+        located = variables.locate(held(params, settings.fit_intercept))
         return _loss(settings, task, *located), located
 
     def value_fn(params: Hyperplane) -> Array:
@@ -179,7 +179,9 @@ def _round(settings: Settings, task: Task, space: Frame | Plain, run: Run) -> Ru
         point = _point(settings, task, *located)
         point = point._replace(loss=_loss_on_x(settings, task, point)) if settings.whiten else point
         pull = jnp.sum(task.share * point.slope)
-        size = chart.gradient_size(grad, 0 if task.l2 is None else task.l2 / positive_or_one(pull))
+        size = variables.gradient_size(
+            grad, 0 if task.l2 is None else task.l2 / positive_or_one(pull)
+        )
         point = point._replace(residual=jnp.where(size == 0, 0, size / pull))
         return _judge(settings, task, _record(settings, task, run, point), fresh), grad
 
@@ -212,7 +214,9 @@ def _round(settings: Settings, task: Task, space: Frame | Plain, run: Run) -> Ru
     return lax.while_loop(going, step, start).run
 
 
-def _row_scale(settings: Settings, task: Task, frame: Frame, point: Point) -> Array | float:
+def _row_scale(
+    settings: Settings, task: Task, coordinates: Coordinates, point: Point
+) -> Array | float:
     """Return 1, or the inverse size of each outlier once only rounding hides a separation.
 
     A far row needs a margin in proportion to its size to clear its own rounding, and the loss asks
@@ -220,7 +224,9 @@ def _row_scale(settings: Settings, task: Task, frame: Frame, point: Point) -> Ar
     """
     if task.target is None or task.l2 is not None or settings.geometric:
         return 1.0
-    return jnp.where(task.is_passed(point.margin) & (task.share > 0), jnp.sqrt(frame.trust), 1)
+    return jnp.where(
+        task.is_passed(point.margin) & (task.share > 0), jnp.sqrt(coordinates.robust_weight), 1
+    )
 
 
 def _loss_on_x(settings: Settings, task: Task, point: Point) -> Array:
@@ -240,14 +246,14 @@ def _is_rough(settings: Settings, task: Task, plane: Hyperplane) -> Array:
     return rounding > _ROUGH_SCORE * (norm(plane.w) if settings.geometric else 1)
 
 
-def _whitened(settings: Settings, task: Task, frame: Frame, point: Point) -> Whitened:
+def _whitened(settings: Settings, task: Task, coordinates: Coordinates, point: Point) -> Whitened:
     slope = _slope(settings, task, point.plane, point.scores) / task.row_scale
     pull = positive_or_one(jnp.sum(task.share * slope))
     l2 = task.l2
     if settings.geometric:  # Dividing by ‖w‖ bends the loss as a penalty of this size would.
         l2 = jnp.sum(task.share * slope * jnp.abs(point.scores)) / norm(point.plane.w) ** 2
     mean, root = decorrelate(
-        frame,
+        coordinates,
         task.share,
         # Scaled rows are no outliers, and count alike. A row's weight is the square of its scale.
         jnp.where(task.is_scaled, task.row_scale, slope / pull),
@@ -256,8 +262,8 @@ def _whitened(settings: Settings, task: Task, frame: Frame, point: Point) -> Whi
     )
     # L-BFGS starts best with curvature near 1. A user's step size assumes unit variance.
     gain = jnp.sqrt(2 / pull) if settings.optimizer is None else jnp.ones_like(pull)
-    unit = gradient_unit(frame, root, task.share * slope / pull, task.rtol)
-    return Whitened(frame, point.plane, point.scores, mean, root, gain, unit)
+    unit = gradient_unit(coordinates, root, task.share * slope / pull, task.rtol)
+    return Whitened(coordinates, point.plane, point.scores, mean, root, gain, unit)
 
 
 def _terms(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Array:
@@ -302,13 +308,13 @@ def _record(settings: Settings, task: Task, run: Run, point: Point) -> Run:
     )
     rough = settings.whiten and _is_rough(settings, task, point.plane)
     gains = jnp.array([jnp.where(rough, SPOILED, _TIE * epsilon(now)), 0.1, 0.01], now.dtype)
-    improved = now + gains * jnp.abs(now) < run.marks
+    improved = now + gains * jnp.abs(now) < run.records
     # Where rounding spoils the loss, the gradient and the margin are not the plane's own either.
     improved &= (point.loss == point.value) | jnp.array([True, False, False])
-    marks = jnp.where(improved, now, run.marks)
+    records = jnp.where(improved, now, run.records)
     improved_at = jnp.where(jnp.any(improved), run.moves, run.improved_at)
     return Run(
-        point, best, best_loss, marks, improved_at, run.moves, run.steps, run.status, history
+        point, best, best_loss, records, improved_at, run.moves, run.steps, run.status, history
     )
 
 

@@ -11,11 +11,8 @@ import optax
 from jax import Array, lax
 
 from jaxdisc import losses
-from jaxdisc._batch import group_size, map_axes, varying_axes
-from jaxdisc._convert import is_traced
 from jaxdisc._descent import SPOILED, History, Settings, Task, descend
-from jaxdisc._frame import Frame, affine_frame, describe_columns, metric_frame, projected
-from jaxdisc._inputs import (
+from jaxdisc._inputs.arguments import (
     Rows,
     as_count,
     as_loss,
@@ -26,12 +23,7 @@ from jaxdisc._inputs import (
     batch_shape,
     float_plane,
 )
-from jaxdisc._mesh import joined, leading, on_mesh
-from jaxdisc._numerics import float_dtype, matmul, norm, opaque, poison, positive_or_one
-from jaxdisc._objective import LossLike, mean_loss
-from jaxdisc._optimizers import as_optimizer, held
-from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._problem import (
+from jaxdisc._inputs.data import (
     as_data,
     batch_rows,
     finite_rows,
@@ -41,10 +33,24 @@ from jaxdisc._problem import (
     report,
     shares,
 )
-from jaxdisc._progress import require_tqdm
-from jaxdisc._reduce import least_distance
+from jaxdisc._linalg.coordinates import (
+    Coordinates,
+    affine_coordinates,
+    describe_columns,
+    metric_coordinates,
+    projected,
+)
+from jaxdisc._methods.whitening import Plain
+from jaxdisc._model.reductions import least_distance
+from jaxdisc._objective import LossLike, mean_loss
+from jaxdisc._optimizers import as_optimizer, held
+from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._runtime.batching import group_size, map_axes, varying_axes
+from jaxdisc._runtime.convert import is_traced
+from jaxdisc._runtime.mesh import joined, leading, on_mesh
+from jaxdisc._runtime.numerics import float_dtype, matmul, norm, opaque, poison, positive_or_one
+from jaxdisc._runtime.progress import require_tqdm
 from jaxdisc._status import Status, show_result
-from jaxdisc._whiten import Plain
 
 
 class Fit(NamedTuple):
@@ -234,13 +240,15 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
         first = jax.tree.map(lambda a: a[(0,) * len(inner)], operands)
         kept = kept_weights(first.rows, finite, dtype) > 0
         arguments = x, kept, settings.fit_intercept, dtype
-        space: Frame | Plain
+        space: Coordinates | Plain
         if clean is not None:
             space = Plain(clean, describe_columns(*arguments))
         else:
             extra = first.init.w if spans_init else None
-            frame = metric_frame(*arguments, extra) if metric else affine_frame(*arguments)
-            space = projected(frame, x, kept)
+            coordinates = (
+                metric_coordinates(*arguments, extra) if metric else affine_coordinates(*arguments)
+            )
+            space = projected(coordinates, x, kept)
         peak = jnp.max(jnp.where(kept[:, None], jnp.abs(x.astype(dtype)), 0), axis=0)
         one = functools.partial(_fit_one, settings, x, peak, finite, space, target, rtol)
         return map_axes(one, operands, inner, range(len(inner)), group_size(per_problem))
@@ -254,7 +262,7 @@ def _fit_one(
     x: Array,
     peak: Array,
     finite: Array,
-    space: Frame | Plain,
+    space: Coordinates | Plain,
     target: Array | None,
     rtol: Array,
     operands: _Operands,

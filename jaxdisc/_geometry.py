@@ -12,10 +12,18 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxdisc._convert import as_array
-from jaxdisc._inputs import as_count, as_parameter, as_plane, as_points, as_scalar, float_plane
-from jaxdisc._mesh import Function, joined, leading, on_mesh
-from jaxdisc._numerics import (
+from jaxdisc._inputs.arguments import (
+    as_count,
+    as_parameter,
+    as_plane,
+    as_points,
+    as_scalar,
+    float_plane,
+)
+from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._runtime.convert import as_array
+from jaxdisc._runtime.mesh import Function, joined, leading, on_mesh
+from jaxdisc._runtime.numerics import (
     HIGHEST,
     float_dtype,
     poison,
@@ -23,8 +31,7 @@ from jaxdisc._numerics import (
     same_rank,
     trailing,
 )
-from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._products import products
+from jaxdisc._runtime.products import products
 
 
 def _pairwise(function: Function) -> Function:

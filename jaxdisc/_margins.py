@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxdisc._blocks import summed
 from jaxdisc._geometry import rescaled, scores, signed_distances
-from jaxdisc._inputs import (
+from jaxdisc._inputs.arguments import (
     Rows,
     as_labelled,
     as_mask,
@@ -26,10 +25,17 @@ from jaxdisc._inputs import (
     float_plane,
     refuse_bad_input,
 )
-from jaxdisc._mesh import joined, leading, on_mesh
-from jaxdisc._numerics import HIGHEST, poison
+from jaxdisc._model.reductions import (
+    aligned,
+    fold_planes,
+    least_distance,
+    rows_status,
+    weighted_sum,
+)
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._reduce import aligned, fold_planes, least_distance, rows_status, weighted_sum
+from jaxdisc._runtime.mesh import joined, leading, on_mesh
+from jaxdisc._runtime.numerics import HIGHEST, poison
+from jaxdisc._runtime.row_blocks import summed
 
 
 def evaluate(

@@ -9,14 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdisc import losses
-from jaxdisc._batch import batch_max, broadcast_map, group_size, grouped
-from jaxdisc._certificate import Certificate
-from jaxdisc._implicit import Known, Optimum, attach
-from jaxdisc._inputs import Rows, as_count, batch_shape
-from jaxdisc._mesh import joined, leading, on_mesh
-from jaxdisc._numerics import float_dtype, moving, opaque, poison, positive_or_one
-from jaxdisc._plane import ArrayLike, Hyperplane
-from jaxdisc._problem import (
+from jaxdisc._derivatives.implicit import Known, Optimum, attach
+from jaxdisc._inputs.arguments import Rows, as_count, batch_shape
+from jaxdisc._inputs.data import (
     as_given_data,
     as_rtol,
     batch_rows,
@@ -25,11 +20,16 @@ from jaxdisc._problem import (
     refuse_large_square,
     report,
 )
-from jaxdisc._recheck import CAUSE, recheck
-from jaxdisc._solvers import costs
-from jaxdisc._solvers.feasibility import Finding
-from jaxdisc._solvers.hard_margin import Labels, decide_all, maximise_all
-from jaxdisc._solvers.task import Data, prepare
+from jaxdisc._inputs.recheck import CAUSE, recheck
+from jaxdisc._methods.feasibility import Finding
+from jaxdisc._methods.hard_margin import Labels, decide_all, maximise_all
+from jaxdisc._model.duality_gap import Certificate
+from jaxdisc._model.problem import Data, prepare
+from jaxdisc._plane import ArrayLike, Hyperplane
+from jaxdisc._runtime import plan
+from jaxdisc._runtime.batching import batch_max, broadcast_map, group_size, grouped
+from jaxdisc._runtime.mesh import joined, leading, on_mesh
+from jaxdisc._runtime.numerics import float_dtype, opaque, poison, positive_or_one, straight_through
 from jaxdisc._status import Status, Verdict, show_result
 
 
@@ -171,7 +171,7 @@ def _bracket(
     fixed, max_steps = lax.stop_gradient(x), max_steps.astype(jnp.int32)
 
     def lanes(labels: Labels) -> int:
-        return min(costs.crowd(x.shape, labels.shape), group_size(3 * x.size))
+        return min(plan.queue_capacity(x.shape, labels.shape), group_size(3 * x.size))
 
     decide = grouped(functools.partial(decide_all, fit_intercept), lanes, batches=True)
     found, hinge, data = decide((fixed, max_steps), labels), None, None
@@ -232,10 +232,10 @@ def _differentiable(
     # A product with a bound of 0 would hide that a bad problem's result is used.
     margin = jnp.where(bad, objective, margin)
     return result._replace(
-        plane=jax.tree.map(moving, result.plane, plane),
-        lower=moving(result.lower, margin),
-        upper=moving(result.upper, margin),
-        witness=moving(result.witness, alpha / (mass * growth)),
+        plane=jax.tree.map(straight_through, result.plane, plane),
+        lower=straight_through(result.lower, margin),
+        upper=straight_through(result.upper, margin),
+        witness=straight_through(result.witness, alpha / (mass * growth)),
     )
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 
 from jaxdisc import losses
-from jaxdisc._convert import is_traced
 from jaxdisc._geometry import rescaled
-from jaxdisc._inputs import Rows, as_labelled, as_loss, as_parameter, batch_shape
+from jaxdisc._inputs.arguments import Rows, as_labelled, as_loss, as_parameter, batch_shape
 from jaxdisc._margins import evaluate
-from jaxdisc._numerics import poison, same_rank
+from jaxdisc._model.reductions import weighted_sum
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._reduce import weighted_sum
+from jaxdisc._runtime.convert import is_traced
+from jaxdisc._runtime.numerics import poison, same_rank
 
 LossLike = Callable[[Array], Array]
 

@@ -20,8 +20,8 @@ import optax
 from jax import Array
 from optax import contrib
 
-from jaxdisc._numerics import select
 from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.numerics import select
 
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 

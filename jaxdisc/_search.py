@@ -10,8 +10,7 @@ import optax
 from jax import Array, lax
 
 from jaxdisc import losses
-from jaxdisc._batch import broadcast_map
-from jaxdisc._inputs import (
+from jaxdisc._inputs.arguments import (
     Rows,
     as_labelled,
     as_loss,
@@ -21,12 +20,13 @@ from jaxdisc._inputs import (
     float_plane,
     refuse_bad_input,
 )
-from jaxdisc._mesh import joined, leading, on_mesh
-from jaxdisc._numerics import poison, select
+from jaxdisc._model.reductions import least_distance, rows_status
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._optimizers import as_optimizer, held, initial_state, training_iterate, update
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._reduce import least_distance, rows_status
+from jaxdisc._runtime.batching import broadcast_map
+from jaxdisc._runtime.mesh import joined, leading, on_mesh
+from jaxdisc._runtime.numerics import poison, select
 
 
 class SearchState(NamedTuple):

@@ -8,14 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdisc import losses
-from jaxdisc._batch import broadcast_map, grouped
-from jaxdisc._implicit import Known, Optimum, attach
-from jaxdisc._inputs import Rows, as_count, as_loss, as_parameter, batch_shape
-from jaxdisc._loss_check import check_solvable
-from jaxdisc._mesh import joined, leading, on_mesh
-from jaxdisc._numerics import float_dtype, moving, poison, trailing
-from jaxdisc._plane import ArrayLike, Hyperplane
-from jaxdisc._problem import (
+from jaxdisc._derivatives.implicit import Known, Optimum, attach
+from jaxdisc._inputs.arguments import Rows, as_count, as_loss, as_parameter, batch_shape
+from jaxdisc._inputs.data import (
     as_data,
     as_rtol,
     batch_rows,
@@ -25,10 +20,15 @@ from jaxdisc._problem import (
     refuse_large_square,
     report,
 )
-from jaxdisc._solvers import costs
-from jaxdisc._solvers.batches import Problems, minimise_all
-from jaxdisc._solvers.soft_margin import Outcome
-from jaxdisc._solvers.task import Data, Task, prepare
+from jaxdisc._inputs.loss_check import check_solvable
+from jaxdisc._methods.driver import Problems, minimise_all
+from jaxdisc._methods.soft_margin import Outcome
+from jaxdisc._model.problem import Data, Task, prepare
+from jaxdisc._plane import ArrayLike, Hyperplane
+from jaxdisc._runtime import plan
+from jaxdisc._runtime.batching import broadcast_map, grouped
+from jaxdisc._runtime.mesh import joined, leading, on_mesh
+from jaxdisc._runtime.numerics import float_dtype, poison, straight_through, trailing
 from jaxdisc._status import Status, show_result
 
 
@@ -146,7 +146,7 @@ def _solve(
         rows, C
     )
     weight = kept_weights(rows, lax.broadcast_to_rank(finite, len(shape) + 1), dtype)
-    C = moving(jnp.where((C > 0) & jnp.isfinite(C), C, 1), C)
+    C = straight_through(jnp.where((C > 0) & jnp.isfinite(C), C, 1), C)
     problems = Problems(rows.signs(dtype), C[..., None] * weight, status)
 
     # Rows of weight 0 have a derivative, but must not touch the solver's sums.
@@ -161,9 +161,9 @@ def _solve(
             Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, rounded_dual), problems
         )
 
-    best, steps, ending, _ = grouped(run, lambda p: costs.crowd(x.shape, p.shape), batches=True)(
-        (data, *limits), lax.stop_gradient(problems)
-    )
+    best, steps, ending, _ = grouped(
+        run, lambda p: plan.queue_capacity(x.shape, p.shape), batches=True
+    )((data, *limits), lax.stop_gradient(problems))
     # α = 0 is feasible too, and proves that P ≥ 0.
     whole = best.objective + best.rounding
     alpha = jnp.where((best.gap > whole)[..., None], 0, best.alpha)
@@ -178,6 +178,8 @@ def _solve(
         lambda cost, known: attach(loss, fit_intercept, x, cost, data, known), shape
     )(problems.cost, known)
     values = (*optimum, jnp.fmin(best.gap, whole))
-    values = jax.tree.map(lambda a: moving(poison(a, trailing(status != 0, a.ndim)), a), values)
+    values = jax.tree.map(
+        lambda a: straight_through(poison(a, trailing(status != 0, a.ndim)), a), values
+    )
     plane, dual, objective, gap = values
     return Solution(plane, dual, objective, gap, steps, ending)

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._convert import as_array
-from jaxdisc._numerics import float_dtype
 from jaxdisc._plane import ArrayLike
+from jaxdisc._runtime.convert import as_array
+from jaxdisc._runtime.numerics import float_dtype
 
 __all__ = [
     "Loss",

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdisc._batch import map_axes, queued
+from jaxdisc._runtime.batching import map_axes, queued
 
 from helpers import assert_close, normal
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxdisc import Hyperplane
-from jaxdisc._exact import exact_sum, exact_sums, plane_scores
+from jaxdisc._linalg.compensated import exact_sum, exact_sums, plane_scores
 
 from helpers import f64, working
 

@@ -10,7 +10,7 @@ from jax.scipy.special import entr
 from jax.sharding import PartitionSpec
 
 import jaxdisc as jd
-from jaxdisc._loss_check import check_solvable
+from jaxdisc._inputs.loss_check import check_solvable
 from jaxdisc.losses import Loss, exponential, hinge, logistic, smooth_hinge, squared_hinge
 from jaxdisc.sklearn import MarginClassifier, MarginClassifierCV
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdisc import losses
-from jaxdisc._loss_check import check_solvable
+from jaxdisc._inputs.loss_check import check_solvable
 
 _SOLVABLE = {
     name: loss

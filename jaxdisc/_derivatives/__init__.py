@@ -1,0 +1,1 @@
+"""Derivatives of an optimum, through its optimality conditions."""

@@ -1,0 +1,301 @@
+"""Derivatives of an optimum, through its optimality conditions and not through the steps.
+
+With rows centred and θ = (w, c), the optimum satisfies w = Σ αᵢyᵢxᵢ and Σ αᵢyᵢ = 0. For a smooth
+loss αᵢ = −costᵢ φ′(mᵢ). For the hinge, αᵢ is 0 or costᵢ except on the support points, where mᵢ = 1
+takes its place. Differentiating gives a symmetric linear system in δθ. It goes through
+`custom_linear_solve`, so reverse mode and higher derivatives follow.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxdisc._derivatives import active_set, polish
+from jaxdisc._derivatives.polish import Reached
+from jaxdisc._linalg.compensated import score_at
+from jaxdisc._methods.nonlinear_cg import Metric, Model
+from jaxdisc._model import hinges
+from jaxdisc._model.problem import Data, Task
+from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime import plan
+from jaxdisc._runtime.batching import grouped
+from jaxdisc._runtime.numerics import (
+    epsilon,
+    matmul,
+    norm,
+    poison,
+    positive_or_one,
+    straight_through,
+    undefined,
+)
+from jaxdisc._runtime.products import products, row_sum
+from jaxdisc.losses import Loss
+
+# Conjugate gradients stop once the residual is down to this power of eps, or after so many steps.
+_ACCURACY, _MOST_STEPS = 0.45, 200
+# They have failed if the true residual is then above this power of eps.
+_FAILURE = 0.25
+# In a solve that ended short, a row is free if its freedom is this many times its excess.
+_SHARPNESS = 10
+
+
+class Optimum(NamedTuple):
+    """The differentiable part of a solution."""
+
+    plane: Hyperplane
+    alpha: Array
+    objective: Array
+
+
+class Known(NamedTuple):
+    """What a solve found, and its constants. No derivative reaches these.
+
+    Attributes:
+        sound: Rows that count, or that would if their weight were not 0.
+        exact: Whether α marks the hinge's support points, to rounding.
+        bad: Whether the derivatives are undefined. The other fields must still be finite.
+    """
+
+    optimum: Optimum
+    sign: Array
+    sound: Array
+    steps: Array
+    converged: Array
+    exact: Array
+    bad: Array
+
+
+class _Change(NamedTuple):
+    """The tangents of x (None if it is constant) and of the costs."""
+
+    x: Array | None
+    cost: Array
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def attach(
+    loss: Loss, fit_intercept: bool, x: Array, cost: Array, data: Data, known: Known
+) -> Optimum:
+    """Return the known optimum, as a function of finite rows `x` and of `cost`."""
+    return known.optimum
+
+
+@functools.partial(attach.defjvp, symbolic_zeros=True)
+def _attach_jvp(
+    loss: Loss, fit_intercept: bool, primals: Any, tangents: Any
+) -> tuple[Optimum, Optimum]:
+    x, cost, data, known = primals
+    optimum = attach(loss, fit_intercept, *primals)
+    dx, dcost = tangents[:2]
+    # Reverse mode needs every part of a linear system's right side to come from some tangent.
+    dcost = 0 * dx[:, 0] if isinstance(dcost, SymbolicZero) else dcost
+    change = _Change(None if isinstance(dx, SymbolicZero) else dx, dcost)
+    task = Task(
+        data,
+        loss,
+        known.sign,
+        lax.stop_gradient(cost),
+        fit_intercept,
+        jnp.zeros((), x.dtype),
+        known.steps,
+    )
+    rule = _smooth_rule if loss.smooth else _hinge_rule
+    (dw, dc, dalpha, dobjective), unsure = rule(task, known, optimum, x, cost, change)
+    # This carries a NaN back to every row, though its cotangent may be 0.
+    everything = 0 * jnp.sum(dcost if change.x is None else dcost + matmul(dx, 0 * data.centre))
+    dw, dc, dalpha = (undefined(a + everything, known.bad | unsure) for a in (dw, dc, dalpha))
+    dplane = Hyperplane(dw, dc - matmul(data.centre, dw))
+    return optimum, Optimum(dplane, dalpha, undefined(dobjective + everything, known.bad))
+
+
+def _in_groups(run: Callable[[Task, Any], Any], task: Task, operand: Any) -> Any:
+    """Return `run(task, operand)`, in groups of problems under a `vmap`."""
+
+    def rebuilt(data: Data, own: tuple[Array, Array, Any]) -> Any:
+        sign, cost, operand = own
+        limits = jnp.zeros_like(cost[0]), jnp.int32(0)
+        return run(Task(data, task.loss, sign, cost, task.fit_intercept, *limits), operand)
+
+    return grouped(rebuilt, plan.lanes(*task.data.x.shape))(
+        task.data, (task.sign, task.cost, operand)
+    )
+
+
+class _Rows(NamedTuple):
+    """The differentiable rows `yᵢ (xᵢ − centre, 1)`, as a matrix that is never formed.
+
+    Its products are plain ones. Those that choose a kernel for large x can't be transposed.
+    """
+
+    x: Array
+    task: Task
+
+    def times(self, w: Array, c: Array) -> Array:
+        c = c if self.task.fit_intercept else 0 * c
+        return self.task.sign * (matmul(self.x, w) + (c - matmul(self.task.data.centre, w)))
+
+    def summed(self, alpha: Array) -> tuple[Array, Array]:
+        r = self.task.sign * alpha
+        total = jnp.sum(r) if self.task.fit_intercept else 0 * r[0]
+        return matmul(r, self.x) - total * self.task.data.centre, total
+
+    def moved(self, change: _Change, w: Array, alpha: Array) -> tuple[Array, Array]:
+        """Return what a change of x alone does to the margins, and to Σαyx."""
+        if change.x is None:
+            return 0 * change.cost, jnp.zeros_like(w)
+        return self.task.sign * matmul(change.x, w), matmul(self.task.sign * alpha, change.x)
+
+
+def _through_basis(
+    data: Data, g: Array, solve: Callable[[Array], tuple[Array, ...]]
+) -> tuple[Array, ...]:
+    """Solve in the coordinates of z. Outside the span of the rows, the system is the identity."""
+    if data.basis is None:
+        return solve(g)
+    within = matmul(g, data.basis)
+    du, *rest = solve(within)
+    return g + matmul(data.basis, du - within), *rest
+
+
+def _smooth_rule(
+    task: Task, known: Known, optimum: Optimum, x: Array, cost: Array, change: _Change
+) -> tuple[tuple[Array, ...], Array]:
+    """Return the tangents of w, c, α and the objective, and whether the first three are unsure."""
+    reached = Reached(known.optimum.plane, known.optimum.alpha, known.steps, known.converged)
+    it, metric, unsure = _in_groups(polish.smooth_optimum, task, reached)
+    rows, model, curve, sound = _Rows(x, task), task.model, task.model.curve, known.sound
+    w = straight_through(task.data.lift(it.u), optimum.plane.w)
+    m = rows.times(w, straight_through(it.c, optimum.plane.b + matmul(task.data.centre, w)))
+    e = jnp.where(task.cost > 0, it.e, lax.stop_gradient(m) - curve.kink)
+    sound = sound & jnp.isfinite(e) & jnp.isfinite(curve.value(e))
+    e = straight_through(jnp.where(sound, e, 0), jnp.where(sound, m, 0))
+    dcost = jnp.where(sound, change.cost, 0)
+
+    # Support points that crowd a corner make the system too stiff to solve. Past a point more
+    # stiffness changes the answer by less than rounding would, so it is capped there.
+    slack = jnp.sum(task.cost * curve.value(it.e)) / positive_or_one(jnp.sum(it.u * it.u) / 2)
+    ease = jnp.where(slack > 0, jnp.minimum(slack / epsilon(x) ** 0.5, 1), 1)
+    alpha, bend = cost * curve.pull(e), ease * cost * curve.bend(e)
+    dm, dv = rows.moved(change, w, alpha)
+    direct = jnp.where(task.cost > 0, ease, 1) * dcost * curve.pull(e) - bend * dm
+    g, g0 = rows.summed(direct)
+
+    def hessian(theta: tuple[Array, Array]) -> tuple[Array, Array]:
+        v, total = rows.summed(bend * jnp.where(sound, rows.times(*theta), 0))
+        return theta[0] + v, total if task.fit_intercept else theta[1]
+
+    def solve(_: Any, b: tuple[Array, Array]) -> tuple[Array, ...]:
+        inner = functools.partial(
+            _conjugate_gradients, model, metric, lax.stop_gradient(bend), b[1]
+        )
+        return _through_basis(task.data, b[0], inner)
+
+    dw, dc = lax.custom_linear_solve(hessian, (g + dv, g0), solve, symmetric=True)
+    dmargins = jnp.where(sound, rows.times(dw, dc), 0)
+    if task.loss.softness is not None and task.loss.dual_limit < jnp.inf:
+        # With no row on the rounded part, b keeps to the middle between two others.
+        bound = it.alpha > task.cost / 2
+        ends = hinges.interval_ends(model, bound, jnp.where(bound, it.e + task.loss.softness, it.e))
+        dc -= jnp.sum(jnp.where(jnp.any(bend > 0), 0, ends) * task.sign * (dmargins + dm))
+    dobjective = jnp.sum(dcost * curve.value(e)) - jnp.sum(alpha * dm)
+    return (dw, dc, direct - bend * dmargins, dobjective), unsure
+
+
+def _conjugate_gradients(
+    model: Model, metric: Metric, bend: Array, g0: Array, g: Array
+) -> tuple[Array, Array]:
+    """Solve with the Hessian of these row weights, or return NaN if that fails.
+
+    The intercept is eliminated first, since its part of a residual could hide all of w's.
+    """
+    mass, mean, level = jnp.sum(bend), model.offset, jnp.zeros_like(g0)
+    if model.fit_intercept:
+        mean = jnp.where(mass > 0, row_sum(bend, model.z) / mass, mean)
+        level, g = jnp.where(mass > 0, g0 / mass, 0), g - g0 * (mean - model.offset)
+
+    def hessian(v: Array) -> Array:
+        u = matmul(metric.root, v)
+        r = jnp.where(bend > 0, bend * (products(u, model.z) - matmul(mean, u)), 0)
+        return matmul(u + (row_sum(r, model.z) - jnp.sum(r) * mean), metric.root)
+
+    b = matmul(g, metric.root)
+    size, eps = norm(b), epsilon(g)
+    b /= positive_or_one(size)
+    v, _ = jax.scipy.sparse.linalg.cg(hessian, b, tol=eps**_ACCURACY, maxiter=_MOST_STEPS)
+    du = matmul(metric.root, poison(v * size, ~(norm(hessian(v) - b) <= eps**_FAILURE)))
+    return du, level - matmul(mean - model.offset, du)
+
+
+class _Support(NamedTuple):
+    """The factored free rows, the rows at their bound, each row's α, and the intercept.
+
+    `c` is measured from `hinges.base_intercept`. If no row is free, it is midway between the two
+    rows that `ends` weights.
+    """
+
+    system: active_set.System
+    bound: Array
+    ends: Array
+    alpha: Array
+    c: Array
+
+
+def _support(task: Task, known: Known) -> _Support:
+    """Read the support points from the multipliers."""
+    model, (plane, alpha, _) = task.model, known.optimum
+    u = task.data.project(plane.w)
+    scores = products(u, model.z) - matmul(model.offset, u)
+    base = hinges.base_intercept(model)
+    c = score_at(plane, task.data.centre) - base
+    excess = hinges.excess_of(model, scores, c)
+    # A solve that is cut short early proves nothing, and returns no multipliers.
+    alpha = jnp.where(jnp.any(alpha > 0) | (excess >= 0), alpha, task.cost)
+    near = hinges.freedom(alpha, task.cost) > _SHARPNESS * jnp.abs(excess)
+    free = (alpha > 0) & (alpha < task.cost) & (known.exact | near)
+    bound = ~free & (alpha > task.cost / 2)
+    if task.fit_intercept:  # The free rows give the intercept to more digits than b holds.
+        exact = hinges.weighted_mean(task.sign - base - scores, free.astype(u.dtype))
+        c = jnp.where(known.exact & jnp.any(free), exact, c)
+    ends = jnp.where(jnp.any(free), 0, hinges.interval_ends(model, bound, excess))
+    return _Support(
+        active_set.factor(model, free, task.data.basis is not None), bound, ends, alpha, c
+    )
+
+
+def _hinge_rule(
+    task: Task, known: Known, optimum: Optimum, x: Array, _: Array, change: _Change
+) -> tuple[tuple[Array, ...], Array]:
+    """Return the tangents of w, c, α and the objective, and whether the first three are unsure."""
+    found = _in_groups(_support, task, known)
+    rows, free, w = _Rows(x, task), found.system.free, optimum.plane.w
+    alpha = straight_through(found.alpha, optimum.alpha)
+    c = straight_through(found.c, optimum.plane.b + matmul(task.data.centre, w))
+    excess = rows.times(w, c) + (task.sign * hinges.base_intercept(task.model) - 1)
+    sound = known.sound & jnp.isfinite(excess)
+    excess = jnp.where(sound, excess, 0)
+    direct = jnp.where(sound & jnp.where(task.cost > 0, found.bound, excess < 0), change.cost, 0)
+    dm, dv = rows.moved(change, w, alpha)
+    g, g0 = rows.summed(direct)
+
+    def conditions(unknown: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        dw, dc, a = unknown
+        v, total = rows.summed(jnp.where(free, a, 0))
+        return dw - v, -total, jnp.where(free, -rows.times(dw, dc), 0)
+
+    def solve(_: Any, b: tuple[Array, Array, Array]) -> tuple[Array, ...]:
+        return _through_basis(
+            task.data, b[0], lambda g: active_set.solve_system(task.model, found.system, g, *b[1:])
+        )
+
+    dw, dc, a = lax.custom_linear_solve(
+        conditions, (g + dv, g0, jnp.where(free, dm, 0)), solve, symmetric=True
+    )
+    # With no free row, b keeps to the middle between two others.
+    dc -= jnp.sum(found.ends * task.sign * jnp.where(sound, rows.times(dw, dc) + dm, 0))
+    dloss = -jnp.sum(jnp.where(sound & (excess < 0), change.cost, 0) * excess)
+    return (dw, dc, direct + a, dloss - jnp.sum(alpha * dm)), known.converged & ~known.exact

@@ -1,0 +1,1 @@
+"""The checks of users' arguments, and their messages."""

@@ -1,0 +1,238 @@
+"""The checks of shapes, labels and options that the public functions share."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._runtime.convert import as_array, as_numbers, is_hidden, is_traced
+from jaxdisc._runtime.numerics import float_dtype
+from jaxdisc._status import ADVICE, Status, first_true, name_problem, on_host
+
+
+class Rows(NamedTuple):
+    """What is known of each row besides x. Each field is `[..., n]` or None."""
+
+    y: Any = None
+    weight: Any = None
+    where: Any = None
+
+    @property
+    def kept(self) -> Any:
+        """Which rows count, or None if all do."""
+        if self.weight is None:
+            return self.where
+        weighted = self.weight != 0
+        return weighted if self.where is None else weighted & self.where
+
+    def signs(self, dtype: jnp.dtype) -> Array:
+        """Return the labels as ±1. Filler labels get a sign too, never a NaN."""
+        return jnp.where(self.y.astype(dtype) > 0, jnp.ones((), dtype), -1)
+
+
+def as_plane(plane: PlaneLike, name: str = "plane") -> Hyperplane:
+    """Return a `Hyperplane` whose `b` is a scalar or has the leading shape of `w`."""
+    if not isinstance(plane, tuple | list) or len(plane) != 2:
+        hint = "; pass its .plane" if hasattr(plane, "plane") else ""
+        raise TypeError(
+            f"{name} must be a Hyperplane or a (w, b) pair, not {type(plane).__name__}{hint}"
+        )
+    w, b = as_array("w", plane[0]), as_parameter("b", plane[1])
+    if w.ndim == 0 or w.shape[-1] == 0:
+        raise ValueError(f"w must have shape [..., d] with d ≥ 1, but has shape {w.shape}")
+    if np.shape(b) not in ((), w.shape[:-1]):
+        raise ValueError(
+            f"b has shape {np.shape(b)}, but w has shape {w.shape}, "
+            f"so b must be a scalar or have shape {w.shape[:-1]}"
+        )
+    return Hyperplane(w, b)
+
+
+def as_parameter(name: str, value: ArrayLike) -> Any:
+    """Like `as_array`, but a Python number stays one, so that it widens no dtype."""
+    return float(value) if type(value) in (int, float) else as_array(name, value)
+
+
+def as_scalar(name: str, value: ArrayLike, rule: str, holds: Callable[[Any], Any]) -> Any:
+    """Return one number, which must satisfy `holds` unless it is traced."""
+    value = as_parameter(name, value)
+    if np.ndim(value):
+        raise ValueError(f"{name} must be a scalar, but has shape {value.shape}; use jax.vmap")
+    if not is_traced(value) and not holds(np.asarray(value)):
+        raise ValueError(f"{name} must be {rule}, but is {value}")
+    return value
+
+
+def as_count(name: str, value: Any, minimum: int = 0) -> int:
+    """Return an integer that sets a shape or a loop's length."""
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer, but is {value!r}")
+    if not minimum <= int(value) < 2**31:
+        raise ValueError(f"{name} must be at least {minimum} and under 2**31, but is {value}")
+    return int(value)
+
+
+def as_points(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
+    """Return `x` as `[*N, d]`, with the `d` of the plane."""
+    x = as_array("x", x)
+    if plane is not None and x.shape[-1:] != plane.w.shape[-1:]:
+        raise ValueError(
+            f"x has shape {x.shape}, but w has shape {plane.w.shape}: "
+            "their last axes count the features and must agree"
+        )
+    if x.ndim == 0:
+        raise ValueError("x must have shape [..., d], but has shape ()")
+    return x
+
+
+def as_table(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
+    """Return `x` as `[n, d]`, with at least one row and one feature."""
+    x = as_array("x", x)
+    if x.ndim != 2:
+        hint = "for one feature pass x[:, None]" if x.ndim < 2 else "use jax.vmap for many x"
+        raise ValueError(f"x must have shape [n, d], but has shape {x.shape}; {hint}")
+    if 0 in x.shape:
+        raise ValueError(f"x has no {'features' if len(x) else 'rows'}: its shape is {x.shape}")
+    return as_points(x, plane)
+
+
+def as_rows(x: Array, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike) -> Rows:
+    """Return labels, weights and mask, each ending in the `n` of `x`."""
+    y = as_array("y", y)
+    if len(x) > 1 and y.shape == (len(x), 1):
+        y = y.reshape(-1)
+    weight = None if sample_weight is None else as_array("sample_weight", sample_weight)
+    return Rows(_per_row("y", y, x), _per_row("sample_weight", weight, x), as_mask(x, where))
+
+
+def as_mask(x: Array, where: ArrayLike) -> Any:
+    """Return a bool mask that ends in the `n` of `x`, or None."""
+    if where is None:
+        return None
+    where = as_numbers("where", where)
+    if where.dtype != bool:
+        raise TypeError(
+            f"where must be a bool mask, but its dtype is {where.dtype}; for 0/1 flags pass "
+            "where != 0, and for row indices pass np.isin(np.arange(n), indices)"
+        )
+    return _per_row("where", where, x)
+
+
+def _per_row(name: str, value: Any, x: Array) -> Any:
+    if value is not None and value.shape[-1:] != x.shape[:1]:
+        raise ValueError(
+            f"{name} has shape {value.shape}, but x has shape {x.shape}: "
+            f"{name} must end in one entry per row"
+        )
+    return value
+
+
+def batch_shape(rows: Rows, w: Any = None, C: Any = None) -> tuple[int, ...]:
+    """Return the shape that the leading axes of the arguments broadcast to."""
+    arrays = {"w": w, "y": rows.y, "sample_weight": rows.weight, "where": rows.where, "C": C}
+    shapes = {name: np.shape(a) for name, a in arrays.items() if a is not None}
+    try:
+        batch = np.broadcast_shapes(*(s if k == "C" else s[:-1] for k, s in shapes.items()))
+        if 0 not in batch:
+            return batch
+        fault = "the batch is empty"
+    except ValueError:
+        fault = "the leading axes don't broadcast to one batch"
+    raise ValueError(f"{fault}: " + ", ".join(f"{k} has shape {s}" for k, s in shapes.items()))
+
+
+def as_labelled(
+    plane: PlaneLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    sample_weight: ArrayLike = None,
+    where: ArrayLike = None,
+) -> tuple[Hyperplane, Array, Rows]:
+    """Return the arguments of a function of a plane and labelled data."""
+    plane = as_plane(plane)
+    x = as_table(x, plane)
+    rows = as_rows(x, y, sample_weight, where)
+    batch_shape(rows, plane.w)
+    return plane, x, rows
+
+
+def as_loss(loss: Any, *, to_minimise: bool = False) -> Callable[[Array], Array]:
+    """Return `loss` if it is a function of the margin that suits the job."""
+    if not callable(loss):
+        raise TypeError(f"loss must be a function such as jd.losses.hinge, but is {loss!r}")
+    if to_minimise and not getattr(loss, "has_slope", True):
+        raise ValueError(
+            f"{loss!r} is flat, so no gradient can minimise it; use a surrogate such as "
+            "losses.logistic or losses.sigmoid"
+        )
+    try:
+        hash(loss)
+    except TypeError:  # It may change between calls, so each call gets its own key in jit's cache.
+        return functools.partial(loss)
+    return loss
+
+
+def float_plane(plane: Hyperplane, x: Array | None = None) -> Hyperplane:
+    """Return the plane in the dtype to compute in, with one `b` for each `w`."""
+    dtype = float_dtype(*plane, x)
+    return Hyperplane(
+        plane.w.astype(dtype), jnp.broadcast_to(plane.b.astype(dtype), plane.w.shape[:-1])
+    )
+
+
+def row_flags(rows: Rows) -> list[Array]:
+    """Flag rows with a label outside {0, 1}, with one outside {-1, 1}, and with a bad weight."""
+    y = rows.y.astype(float_dtype(rows.y))
+    flags = [(y != 1) & (y != 0), (y != 1) & (y != -1)]
+    if rows.weight is None:
+        return flags
+    weight = rows.weight.astype(float_dtype())
+    return [*flags, ~jnp.isfinite(weight) | (weight < 0)]
+
+
+def fault_status(faults: Array) -> Array:
+    """Return the status given which `row_flags` some kept row has. It is 0 for good rows."""
+    status = jnp.where(jnp.any(faults[..., 2:], axis=-1), int(Status.BAD_WEIGHTS), jnp.int32(0))
+    return jnp.where(faults[..., 0] & faults[..., 1], int(Status.BAD_LABELS), status)
+
+
+def refuse_bad_input(status: Array, rows: Rows, x: Array | None = None) -> None:
+    """Raise a `ValueError` for the first problem with bad input, unless the call is traced."""
+    if is_traced(status):
+        return
+    codes = on_host(status)
+    bad = codes >= Status.BAD_LABELS
+    if not bad.any():
+        return
+    index = first_true(bad)
+    cause = Status(codes[index])
+    message = ADVICE[cause]
+    # Under `grad` the status is known though the arrays are not.
+    if not any(map(is_hidden, (*rows, x))):
+        own = jax.tree.map(lambda a: np.broadcast_to(a, bad.shape + a.shape[-1:])[index], rows)
+        message = _evidence(cause, own, x) + message
+    if cause == Status.BAD_LABELS:
+        message += "; for one class against the rest pass y == k"
+    raise ValueError(name_problem(bad) + message)
+
+
+def _evidence(cause: Status, rows: Rows, x: Array | None) -> str:
+    kept = np.ones(rows.y.shape, bool) if rows.kept is None else rows.kept
+    if cause == Status.BAD_LABELS:
+        labels = np.unique(rows.y[kept].astype(float))
+        shown = ", ".join(f"{label:.8g}" for label in labels[:10])
+        return f"y has {len(labels)} distinct labels ({shown}{', ...' * (len(labels) > 10)}); "
+    if cause == Status.BAD_WEIGHTS:
+        (row,) = first_true(kept & ~(np.isfinite(rows.weight) & (rows.weight >= 0)))
+        return f"row {row} has weight {rows.weight[row]}; "
+    if cause == Status.NOT_FINITE and x is not None:
+        broken = ~np.isfinite(np.asarray(x)) & kept[:, None]
+        if broken.any():
+            return f"x{list(first_true(broken))} is not finite in {x.dtype}; "
+    return ""

@@ -1,0 +1,136 @@
+"""The input of `fit` and the solvers: its checks, and the status of each problem."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdisc._inputs.arguments import (
+    Rows,
+    as_rows,
+    as_scalar,
+    as_table,
+    batch_shape,
+    fault_status,
+    refuse_bad_input,
+    row_flags,
+)
+from jaxdisc._inputs.narrowing import narrowed, refuse_lost_gap, refuse_lost_spread
+from jaxdisc._plane import ArrayLike
+from jaxdisc._runtime.convert import as_numbers, is_traced
+from jaxdisc._runtime.numerics import float_dtype, matmul, positive_or_one, power_of_two
+from jaxdisc._status import ConvergenceWarning, Status, describe_failure
+
+# A square of this side takes 1 GB in float32, and factoring it takes several.
+_LARGEST_SQUARE = 16_384
+
+
+def as_data(
+    x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
+) -> tuple[Array, Rows]:
+    """Return checked data, and refuse data that the working precision would destroy."""
+    table, rows, wide = as_given_data(x, y, sample_weight, where)
+    if wide is not None:
+        refuse_lost_spread(wide, rows)
+        refuse_lost_gap(wide, rows)
+    return table, rows
+
+
+def as_given_data(
+    x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
+) -> tuple[Array, Rows, np.ndarray | None]:
+    """Return checked data, and x as given if the working precision is narrower."""
+    given = as_numbers("x", x)
+    table = as_table(given)
+    rows = as_rows(table, y, sample_weight, where)
+    batch_shape(rows)
+    return table, rows, narrowed(given, table, rows)
+
+
+def as_rtol(rtol: ArrayLike, x: Array) -> Any:
+    """Return a solver's tolerance, whose default suits the dtype."""
+    if rtol is None:
+        return 1e-4 if float_dtype(x) == jnp.float32 else 1e-8
+    return as_scalar("rtol", rtol, "at least 0", lambda v: v >= 0)
+
+
+def refuse_large_square(x: Array) -> None:
+    """Refuse data whose short side is too long to factor a square of."""
+    if min(x.shape) > _LARGEST_SQUARE:
+        raise ValueError(
+            f"x has shape {x.shape}, but factoring a Hessian needs n or d to be at most "
+            f"{_LARGEST_SQUARE}; use fit with whiten=False, or search"
+        )
+
+
+def finite_rows(x: Array) -> Array:
+    """Return which rows hold neither NaN nor inf."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.ones(len(x), bool)
+    dtype = float_dtype(x)
+    # A product reads x several times faster than a test of each entry. This one can't overflow.
+    return jnp.isfinite(matmul(x.astype(dtype), jnp.full(x.shape[1], 2.0**-40, dtype)))
+
+
+def batch_rows(rows: Rows, rank: int, dtype: jnp.dtype) -> Rows:
+    """Return the rows with `rank` leading axes, and the weights as the arithmetic will see them."""
+    rows = rows if rows.weight is None else rows._replace(weight=rows.weight.astype(dtype))
+    return jax.tree.map(lambda a: lax.broadcast_to_rank(a, rank + 1), rows)
+
+
+def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array | None]:
+    """Return x as floats that no removed row can spoil, its finite rows, and the rows in use."""
+    x = x.astype(float_dtype(x))
+    finite = finite_rows(lax.stop_gradient(x))
+    if rows.kept is None:  # Then a row that is not finite makes every problem bad anyway.
+        return x, finite, None
+
+    def anywhere(mask: Array | None) -> Array:
+        return finite if mask is None else finite & jnp.any(mask, axis=range(mask.ndim - 1))
+
+    # A row of weight 0 stays, since it has a derivative in that weight.
+    return jnp.where(anywhere(rows.where)[:, None], x, 0), finite, anywhere(rows.kept)
+
+
+def kept_weights(rows: Rows, finite: Array, dtype: jnp.dtype) -> Array:
+    """Return each row's weight: 0 if it is removed, and 0 if it would spoil the arithmetic."""
+    weight = jnp.ones(finite.shape, dtype) if rows.weight is None else rows.weight.astype(dtype)
+    usable = finite & jnp.isfinite(weight) & (weight >= 0)
+    return jnp.where(usable if rows.where is None else usable & rows.where, weight, 0)
+
+
+def shares(weight: Array) -> tuple[Array, Array]:
+    """Return the weights as shares of their sum, and that sum."""
+    unit = power_of_two(jnp.max(weight))
+    total = positive_or_one(jnp.sum(weight / unit))
+    return weight / unit / total, total * unit
+
+
+def input_status(rows: Rows, finite: Array, C: Array | None, needs_both_classes: bool) -> Array:
+    """Return the status of one problem's bad input, or 0 if it has none."""
+    kept = jnp.ones_like(finite) if rows.kept is None else rows.kept
+    positive = rows.signs(float_dtype(rows.y)) > 0
+    flags = jnp.stack([positive, ~positive, ~finite, *row_flags(rows)]) & kept[None]
+    has_positive, has_negative, not_finite = (found := jnp.any(flags, axis=1))[:3]
+    status = fault_status(found[3:])
+    faults = {
+        Status.NO_ROWS: ~(has_positive | has_negative),
+        Status.NOT_FINITE: not_finite,
+        Status.BAD_C: False if C is None else ~((C > 0) & jnp.isfinite(C)),
+        Status.ONE_CLASS: ~(has_positive & has_negative) & needs_both_classes,
+    }
+    for cause, holds in faults.items():
+        status = jnp.where((status == 0) & holds, int(cause), status)
+    return status
+
+
+def report(result: Any, x: Array, rows: Rows, advice: str | None) -> None:
+    """In a direct call, raise for bad input, and warn of a short ending unless `advice` is None."""
+    refuse_bad_input(result.status, rows, x)
+    if advice is None or is_traced(result.status):
+        return
+    if failure := describe_failure(result.status):
+        warnings.warn(f"{failure}. {advice}", ConvergenceWarning, stacklevel=3)

@@ -1,0 +1,134 @@
+"""Data that loses digits on its way to float32, and the refusal of fits that the loss would spoil.
+
+These checks run on the host before a fit, and know neither its loss nor its C.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdisc._inputs.arguments import Rows
+from jaxdisc._runtime.convert import is_hidden
+from jaxdisc._runtime.numerics import float_dtype
+
+_EPS, _TINY = float(np.finfo(np.float32).eps), float(np.finfo(np.float32).tiny)
+# A column whose range spans fewer steps of a float than this is not resolved by it.
+_FEWEST_LEVELS = 256
+# One that float32 holds exactly only has to stand clear of what whitening drops as rounding.
+_FEWEST_EXACT_LEVELS = 16
+# The penalty keeps w moderate, so an error in x that is this small beside 1, and beside the spread
+# of another column, moves the margins by less than the solvers' default tolerance.
+_NEGLIGIBLE = 1e-4
+# The likelihood-ratio statistic of a correlation that is six standard deviations from chance.
+_SIGNIFICANT = 36
+# A perfect correlation counts as this r², since among fewer than eight rows it can be chance.
+_HIGHEST_R2 = 0.99
+# The bits of a 64-bit integer that float64 may have no room for.
+_LOW_BITS = 2**11 - 1
+
+
+def narrowed(given: Any, table: Any, rows: Rows) -> np.ndarray | None:
+    """Return x as given if it is wider than the working precision, and can be looked at."""
+    wider = given.dtype.itemsize >= 4 and given.dtype != jnp.float32
+    if wider and float_dtype(table) == jnp.float32 and not any(map(is_hidden, (given, *rows))):
+        return np.asarray(given)
+    return None
+
+
+def difference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return a − b in float64, with no digit of a 64-bit integer lost before subtracting."""
+    if a.dtype.kind == "f" or a.dtype.itemsize < 8:
+        return np.subtract(a, b, dtype=float)
+    low_a, low_b = a & _LOW_BITS, b & _LOW_BITS
+    return np.subtract(a - low_a, b - low_b, dtype=float) + np.subtract(low_a, low_b, dtype=float)
+
+
+@np.errstate(all="ignore")  # NaN and inf get their own error, from the problem's status.
+def rounding_error(x: np.ndarray) -> np.ndarray:
+    """Return what each entry loses in float32."""
+    high = x if x.dtype.kind == "f" else x - (x & _LOW_BITS)
+    return np.subtract(high, x.astype(np.float32), dtype=float) + (x - high)
+
+
+@np.errstate(all="ignore")
+def refuse_lost_spread(x: np.ndarray, rows: Rows) -> None:
+    """Refuse a column that float32 can't resolve, unless what it loses can't matter."""
+    for kept, positive in _problems_by_mask(rows):
+        own = x if kept.all() else x[kept]
+        low, high = np.fmin.reduce(own), np.fmax.reduce(own)
+        spread, size = difference(high, low), _size(low, high)
+        noise = _FEWEST_LEVELS * np.finfo(float).eps * size if x.dtype.kind == "f" else 0
+        varies = spread > noise
+        coarse = varies & (spread < _FEWEST_LEVELS * _EPS * size)
+        error = np.zeros_like(spread)
+        error[coarse] = np.ptp(rounding_error(own[:, coarse]), axis=0)
+        coarse &= (error > 0) | (spread < _FEWEST_EXACT_LEVELS * _EPS * size)
+
+        resolved = varies & ~coarse & (size >= _TINY)
+        negligible = _NEGLIGIBLE * min(1, spread.max(where=resolved, initial=0))
+        lost = coarse & (np.where(error > 0, error, spread) >= negligible)
+        # Without a penalty a column's unit means nothing, so a faint one may hold the answer.
+        faint = coarse & ~lost & (error > 0)
+        if faint.any():
+            lost[faint] = _predicts(difference(own[:, faint], low[faint]), positive)
+        if not resolved.any():
+            lost = varies
+        if lost.any():
+            j = int(np.argmax(lost))
+            _refuse(f"column {j} of x runs from {low[j].item()} to {high[j].item()}, a spread")
+
+
+@np.errstate(all="ignore")
+def refuse_lost_gap(x: np.ndarray, rows: Rows) -> None:
+    """Refuse a column in which the ranges of the classes part, or meet, within one rounding."""
+    size = _size(np.fmin.reduce(x), np.fmax.reduce(x))
+    columns = np.flatnonzero(_EPS * size > _NEGLIGIBLE)
+    columns = columns[rounding_error(x[:, columns]).any(axis=0)]
+    if not len(columns):
+        return
+    for kept, positive in _problems_by_mask(rows):
+        own = x[np.ix_(kept, columns)]
+        for labels in positive[positive.any(axis=1) & ~positive.all(axis=1)]:
+            one, other = own[labels], own[~labels]
+            ends = np.array(
+                [np.maximum(one.min(0), other.min(0)), np.minimum(one.max(0), other.max(0))]
+            )
+            gap = np.abs(difference(*ends))
+            lost = (gap > _NEGLIGIBLE) & (gap < _EPS * _size(*ends))
+            if (lost := lost & rounding_error(ends).any(axis=0)).any():
+                j = int(np.argmax(lost))
+                low, high = sorted(ends[:, j].tolist())
+                _refuse(f"in column {columns[j]} of x the classes meet from {low} to {high}, a gap")
+
+
+def _problems_by_mask(rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield each distinct mask that keeps a row, and its problems' labels on the kept rows."""
+    rows = jax.device_get(rows)
+    positive, kept = np.broadcast_arrays(rows.y > 0, True if rows.kept is None else rows.kept)
+    groups: dict[bytes, list[np.ndarray]] = {}
+    for index in np.ndindex(kept.shape[:-1]):
+        groups.setdefault(kept[index].tobytes(), []).append(positive[index])
+    for key, labels in groups.items():
+        if (mask := np.frombuffer(key, bool)).any():
+            yield mask, np.array(labels)[:, mask]
+
+
+def _size(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.maximum(np.abs(low.astype(float)), np.abs(high.astype(float)))
+
+
+def _predicts(x: np.ndarray, positive: np.ndarray) -> np.ndarray:
+    """Return which columns are correlated beyond chance with the labels of any problem."""
+    x, y = x - x.mean(axis=0), positive - positive.mean(axis=1, keepdims=True)
+    r2 = (y @ x) ** 2 / np.outer(np.sum(y * y, axis=1), np.sum(x * x, axis=0))
+    return np.any(-len(x) * np.log1p(-np.minimum(r2, _HIGHEST_R2)) > _SIGNIFICANT, axis=0)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise ValueError(
+        f"{what} that is lost in float32; centre the data and scale it, or enable x64 with "
+        "jax.config.update('jax_enable_x64', True)"
+    )

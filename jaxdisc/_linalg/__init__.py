@@ -1,0 +1,1 @@
+"""The design matrix, factorisations, preconditioners and accurate sums."""

@@ -1,0 +1,144 @@
+"""Newton's method can't see round a corner, so the hinge losses are reached in stages.
+
+The hinge goes by the method of multipliers with an entropy term: α = cost·σ(−e), and each stage
+adds κ·(m − 1) to e, for a growing κ. A stage is a logistic regression. They end once the rows
+whose side is in doubt are few enough for `working_set` to finish on.
+
+A rounded hinge needs no stages unless C is so large that its support points crowd the corner.
+Then e = κ·(m − 1) with κ < 1 widens the corner, and each stage narrows it, up to κ = 1.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdisc._methods.nonlinear_cg import Iterate, Model
+from jaxdisc._model import hinges
+from jaxdisc._runtime.numerics import epsilon, least, matmul, norm, positive_or_one
+from jaxdisc._runtime.plan import working_rows
+from jaxdisc._runtime.products import products
+
+# κ grows by these factors, once the decrement is this share of what the smoothing costs.
+_HINGE_GROWTH, _ROUNDED_GROWTH, _SOLVED = 3.0, 10.0, 0.1
+# Where the rows in doubt hug the margin, κ jumps until they move e this far, up to this factor.
+_STRIDE, _LONGEST_JUMP = 0.1, 300.0
+# Rows still in doubt when κ is this large, against the scale of the scores, tie on the margin.
+_SHARPEST = 1000.0
+# The hinge's stages may end once their smoothing costs this share of the objective.
+_NEAR = 0.01
+# A w that has shrunk to this many eps of its greatest length is on its way to 0.
+_VANISHED = 16
+# A stage forgets how far e is beyond this, so that any row can come back from its bound.
+_MEMORY = 12.0
+# A least margin above this shows that no row is at its bound.
+_FAR = 2.0
+# Support points that are on average nearer to the corner than the first are eased to the second.
+_CROWDED, _EASED = 0.01, 0.1
+
+
+class Schedule(NamedTuple):
+    """Whether this stage is `later` than the first, or the `last`, and the `longest` w so far."""
+
+    later: Array
+    last: Array
+    longest: Array
+
+
+class Stage(NamedTuple):
+    """Where a solve stands.
+
+    Attributes:
+        loss: The true loss term of the objective.
+        mismatch: The part of the gap that only a later stage can close.
+        over: Whether to go on to the next stage.
+        final: Whether the hinge needs no more stages.
+    """
+
+    loss: Array
+    mismatch: Array
+    over: Array
+    final: Array
+
+
+def clearing_scale(model: Model, it: Iterate, clearance: Array) -> Array:
+    """Return a factor that moves support points off a rounded corner that they all but touch."""
+    if model.curve.loss.softness is None:
+        return jnp.ones_like(clearance)
+    loss = model.total(model.cost * model.curve.value(it.e / it.kappa))
+    return jnp.where(loss < clearance * jnp.sum(it.u * it.u) / 2, 1 + clearance, 1)
+
+
+def assess(
+    model: Model, it: Iterate, penalty: Array, decrement: Array, schedule: Schedule
+) -> Stage:
+    """Assess the stage. `penalty` is ½‖u‖²."""
+    no = jnp.array(False)
+    if it.excess is not None:
+        return _assess_hinge(model, it, it.excess, penalty, decrement, schedule.last)
+    if model.curve.loss.softness is None:
+        loss = model.total(model.cost * model.curve.value(it.e))
+        return Stage(loss, jnp.zeros_like(loss), no, no)
+    loss = model.total(model.cost * model.curve.value(it.e / it.kappa))
+    # This is the loss as the stage sees it. The two differ by no less than the mismatch.
+    seen = model.total(model.cost * model.curve.value(it.e)) / it.kappa
+    crowded = ~schedule.later & (loss < _CROWDED * penalty)
+    solved = (it.kappa < 1) & (decrement <= _SOLVED**2 * seen)
+    return Stage(loss, jnp.where(it.kappa < 1, loss - seen, 0), crowded | solved, no)
+
+
+def _assess_hinge(
+    model: Model, it: Iterate, excess: Array, penalty: Array, decrement: Array, last: Array
+) -> Stage:
+    spare = jax.nn.sigmoid(it.e)
+    loss = model.total(model.cost * jnp.maximum(-excess, 0))
+    mismatch = jnp.sum(jnp.where(excess < 0, -model.cost * spare, it.alpha) * excess)
+    smoothing = model.total(it.alpha * spare * jnp.abs(excess))
+    floor = epsilon(loss) * jnp.sum(it.alpha) / it.kappa
+    solved = decrement <= _SOLVED * jnp.maximum(smoothing, floor)
+    near = mismatch <= _NEAR * (penalty + loss)
+    if (size := working_rows(*model.z.shape)) < len(excess):
+        # The participation ratio counts the rows in doubt, however small their multipliers are.
+        freedom = hinges.freedom(it.alpha, model.cost)
+        total = jnp.sum(freedom)
+        near &= (total * total <= size / 2 * jnp.sum(freedom * freedom)) | (total < _NEAR)
+    return Stage(loss, mismatch, solved & ~(near | last), solved & (near | last))
+
+
+def next_stage(model: Model, it: Iterate, schedule: Schedule) -> tuple[Iterate, Schedule]:
+    """Return the first iterate of the next stage, yet to be `refreshed`."""
+    later = schedule._replace(later=jnp.array(True))
+    if it.excess is not None:
+        return _next_hinge_stage(model, it, it.excess, later)
+    # At the optimum ‖w‖² = Σαm, so near the corner the multipliers must sum to about ‖w‖².
+    pull = model.total(model.cost * model.curve.pull(jnp.where(it.e < _EASED, -_EASED, 0 * it.e)))
+    first = jnp.sum(it.u * it.u) / positive_or_one(pull)
+    kappa = jnp.where(schedule.later, _ROUNDED_GROWTH * it.kappa, first)
+    kappa = jnp.clip(kappa, jnp.finfo(pull.dtype).tiny, 1)
+    return it._replace(e=it.e * (kappa / it.kappa), kappa=kappa), later
+
+
+def _next_hinge_stage(
+    model: Model, it: Iterate, excess: Array, schedule: Schedule
+) -> tuple[Iterate, Schedule]:
+    # With a large C the first stage leaves every margin far above 1. Shrinking the plane and
+    # the multipliers to match gives the solution of a stage with that much more κ.
+    kept, base = model.cost > 0, hinges.base_intercept(model)
+    lowest = 1 + least(excess, kept)
+    shrink = jnp.where((lowest > _FAR) & jnp.isfinite(lowest), lowest, 1)
+    u, c = it.u / shrink, jnp.where(shrink > 1, (it.c + base) / shrink - base, it.c)
+    # The carried margins hold the rounding of earlier, larger steps, which κ would multiply.
+    scores = products(u, model.z) - matmul(model.offset, u)
+    excess = hinges.excess_of(model, scores, c)
+
+    miss = hinges.weighted_mean(jnp.abs(excess), hinges.freedom(it.alpha, model.cost))
+    growth = jnp.clip(_STRIDE / positive_or_one(it.kappa * miss), _HINGE_GROWTH, _LONGEST_JUMP)
+    longest = jnp.maximum(schedule.longest, norm(u))
+    vanished = norm(u) <= _VANISHED * epsilon(u) * longest
+    most = jnp.where(vanished, it.kappa, _SHARPEST / hinges.score_scale(scores, it.alpha))
+    kappa = jnp.minimum(jnp.maximum(growth, shrink) * it.kappa, most)
+    e = jnp.clip(it.e, -_MEMORY, jnp.maximum(least(it.e, kept), 0) + _MEMORY)
+    e = jnp.where(kept, e + jnp.log(shrink) + kappa * excess, 0)
+    it = it._replace(u=u, c=c, e=e, kappa=kappa, excess=excess)
+    return it, schedule._replace(last=kappa >= most, longest=longest)

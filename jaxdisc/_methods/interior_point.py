@@ -1,0 +1,132 @@
+"""Tell which rows support the hinge's plane, by Mehrotra's interior-point method.
+
+With the excess e = m − 1, the optimum satisfies
+
+    u = Σ αᵢyᵢzᵢ,    Σ αᵢyᵢ = 0,    e = p − q,    α p = 0,    (cost − α) q = 0,
+
+where α, cost − α, p and q are all at least 0. The method keeps the two products near a small μ,
+and drives that down. About a dozen steps do, however many rows change sides on the way.
+
+Which factor of a product is bound for 0 shows in the share of it that a Newton step would remove:
+nearly all, or nearly none. These shares are Tapia's indicators, and no unit enters them.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdisc._methods import kkt
+from jaxdisc._methods.kkt import Direction, Factor, Point, Rows
+from jaxdisc._model import hinges
+from jaxdisc._runtime.numerics import epsilon, matmul
+
+# Against the scale of the scores, μ starts no lower than the first, since a start that hugs the
+# bounds allows only short steps. The indicators are trusted once it is below the second.
+_LEAST_START, _TRUSTED = 1e-3, 1e-4
+# If w tends to 0, the scale falls with μ. Then both need only fall to this power of eps of the run's
+# reach, well before the rounding of the margins tells rows apart that tie.
+_COLLAPSED = 0.35
+# A step goes this share of the way to the nearest bound.
+_SHARE = 0.99
+# A run that takes four times the usual steps has met rounding.
+_MOST_STEPS = 50
+# An indicator this near to 0 or 1 is clear. Where both factors vanish each tends to ½, and such a
+# row counts as at its bound.
+_CLEAR, _VANISHING = 0.1, 0.3
+
+
+class State(NamedTuple):
+    """An interior point.
+
+    Attributes:
+        room: `[2, n]`: α and cost − α, in each row's unit.
+        slack: `[2, n]`: p and q.
+        indicator: `[2, n]`: the share of each room that the last Newton step would have removed.
+        reach: The size of the run's changes of the margins, whose rounding they carry.
+        solved: Whether the indicators tell every row's side, as far as rounding allows.
+    """
+
+    point: Point
+    room: Array
+    slack: Array
+    factor: Factor
+    indicator: Array
+    reach: Array
+    solved: Array
+    steps: Array
+
+    def bounds(self) -> Array:
+        """Return `[2, n]` flags: the rows whose α is bound for 0, and for its cost."""
+        return (self.indicator > _VANISHING) & (self.room <= self.room[::-1])
+
+
+def minimise(rows: Rows, start: Point, thorough: Array, budget: Array) -> State:
+    """Take at most `budget` steps. A `thorough` run goes on until only rounding is left."""
+    unit, eps = hinges.units(start.alpha, rows.cost), epsilon(rows.z)
+
+    def scale(point: Point) -> Array:
+        return hinges.score_scale(matmul(rows.z, point.u), point.alpha)
+
+    first = _centred(rows, unit, start, jnp.where(scale(start) > 0, scale(start), eps))
+    # A row is told from a support point if its excess is above √μ.
+    floor = first.reach * jnp.where(thorough, eps**1.7, max(eps**1.3, 1e-15))
+
+    def going(loop: tuple[State, Array]) -> Array:
+        state, sound = loop
+        return sound & ~state.solved & (state.steps < jnp.minimum(budget, _MOST_STEPS))
+
+    def advance(loop: tuple[State, Array]) -> tuple[State, Array]:
+        state = loop[0]
+        new, mu = _step(rows, unit, state, going(loop)), _mu(rows, state.room, state.slack)
+        clear = jnp.all(jnp.minimum(jnp.abs(new.indicator), jnp.abs(1 - new.indicator)) < _CLEAR)
+        now = scale(new.point)
+        trusted = (mu <= _TRUSTED * now) | (jnp.maximum(mu, now) <= eps**_COLLAPSED * first.reach)
+        solved = (clear & trusted & ~thorough) | (mu <= floor)
+        sound = jnp.isfinite(jnp.sum(new.room * new.slack) + jnp.sum(new.point.residual))
+        return new._replace(solved=solved & sound), sound
+
+    return lax.while_loop(going, advance, (first, jnp.array(True)))[0]
+
+
+def _mu(rows: Rows, room: Array, slack: Array) -> Array:
+    return hinges.weighted_mean(jnp.mean(room * slack, axis=0), (rows.cost > 0).astype(room.dtype))
+
+
+def _centred(rows: Rows, unit: Array, point: Point, scale: Array) -> State:
+    """Return a state near the point at which all products are equal."""
+    kept, distance = rows.cost > 0, jnp.abs(point.excess)
+    room = jnp.stack([point.alpha, rows.cost - point.alpha]) / unit[None]
+    # A row counts by the room that it should not have, on its side of the margin.
+    doubt = jnp.where(kept, jnp.clip(jnp.where(point.excess > 0, room[0], room[1]), 0, 1), 0)
+    mu = jnp.clip(hinges.weighted_mean(distance, doubt), _LEAST_START * scale, 1)
+    lift = jnp.where(kept[None], jnp.maximum((mu / (distance + 4 * mu))[None] - room, 0), 0)
+    room = jnp.where(kept[None], room + lift - lift[::-1], 1)
+    point = kkt.with_multipliers(rows, point, point.alpha + unit * (lift[0] - lift[1]))
+    factor, reach, no = kkt.unfactored(rows), jnp.maximum(mu, scale), jnp.array(False)
+    return State(point, room, mu / room, factor, jnp.zeros_like(room), reach, no, jnp.int32(0))
+
+
+def _step(rows: Rows, unit: Array, state: State, active: Array) -> State:
+    room, slack, kept = state.room, state.slack, rows.cost > 0
+    weight = jnp.where(kept, unit / jnp.sum(slack / room, axis=0), 0)
+    factor = kkt.refactor(rows, state.factor, weight, active)
+
+    def towards(products: Array) -> tuple[Direction, Array, Array]:
+        aims = products / room
+        step = kkt.direction(rows, factor, state.point, aims[0] - aims[1] - state.point.excess)
+        droom = jnp.stack([step.alpha, -step.alpha]) / unit[None]
+        return step, droom, jnp.where(kept[None], aims - slack - slack * droom / room, 0)
+
+    def longest(droom: Array, dslack: Array, share: float) -> Array:
+        return share / jnp.maximum(jnp.max(jnp.maximum(-droom / room, -dslack / slack)), share)
+
+    _, droom, dslack = towards(jnp.zeros_like(room))
+    indicator, mu, t = -droom / room, _mu(rows, room, slack), longest(droom, dslack, 1)
+    centring = (_mu(rows, room + t * droom, slack + t * dslack) / mu) ** 3
+    step, droom, dslack = towards(jnp.minimum(centring, 1) * mu - t * droom * dslack)
+    t = longest(droom, dslack, _SHARE)
+    point = kkt.moved(rows, state.point, jax.tree.map(lambda a: t * a, step))
+    room, slack = room + t * droom, slack + t * dslack
+    return State(point, room, slack, factor, indicator, state.reach, state.solved, state.steps + 1)

@@ -1,0 +1,115 @@
+"""The linearised optimality conditions of the hinge, on a working set of rows.
+
+    du − Σ dαᵢyᵢzᵢ = −residual,    Σ dαᵢyᵢ = −imbalance,    dαᵢ = weightᵢ (targetᵢ − dmᵢ),
+
+where dmᵢ = yᵢ(zᵢ·du + dc). A weight of 0 holds αᵢ, and a large one holds the row to its target.
+Eliminating dα leaves the normal equations, whose matrix is I + Σ weightᵢ zᵢzᵢᵀ.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdisc._linalg.factor import gram, inverse_root
+from jaxdisc._runtime.numerics import matmul, positive_or_one
+
+
+class Rows(NamedTuple):
+    """Centred rows, of which those that cost 0 are 0 and are ignored."""
+
+    z: Array
+    sign: Array
+    cost: Array
+    fit_intercept: bool
+
+
+class Point(NamedTuple):
+    """A plane, its margins less 1, and multipliers.
+
+    Only changes are ever added to the last two, so they can fall far below the rounding of the
+    sums that they stand for.
+
+    Attributes:
+        residual: u − Σ αᵢyᵢzᵢ, over all rows of the problem.
+        imbalance: Σ αᵢyᵢ likewise, or 0 without an intercept.
+    """
+
+    u: Array
+    c: Array
+    excess: Array
+    alpha: Array
+    residual: Array
+    imbalance: Array
+
+
+class Direction(NamedTuple):
+    """A change of the plane, of the margins and of the multipliers."""
+
+    u: Array
+    c: Array
+    excess: Array
+    alpha: Array
+
+
+class Factor(NamedTuple):
+    """The normal equations in the coordinates `z·root = white + mean`, factored by `turn`."""
+
+    white: Array
+    mean: Array
+    root: Array
+    turn: Array
+    weight: Array
+
+
+def unfactored(rows: Rows) -> Factor:
+    """Return the factor of no weights."""
+    identity = jnp.eye(rows.z.shape[1], dtype=rows.z.dtype)
+    return Factor(rows.z, jnp.zeros_like(rows.z[0]), identity, identity, jnp.zeros_like(rows.cost))
+
+
+def refactor(rows: Rows, last: Factor, weight: Array, active: Array) -> Factor:
+    """Return the factor of new weights.
+
+    The matrix grows too stiff to form, but changes little from step to step. So it is formed in
+    the coordinates that whitened it last.
+    """
+    white, mean, root = (matmul(a, last.turn) for a in (last.white, last.mean, last.root))
+    if rows.fit_intercept:
+        share = weight / positive_or_one(jnp.sum(weight))
+        for _ in range(2):  # The weights would multiply the rounding of a single pass.
+            shift = matmul(share, white)
+            white, mean = white - shift[None], mean + shift
+    matrix = gram(white, weight, jnp.zeros_like(mean)) + matmul(root.T, root)
+    return Factor(white, mean, root, inverse_root(matrix, active), weight)
+
+
+def direction(rows: Rows, factor: Factor, point: Point, target: Array) -> Direction:
+    """Solve the conditions at a point."""
+    white, mean, root, turn, weight = factor
+    r, mass = rows.sign * weight * target, jnp.sum(weight)
+    right = matmul(r, white) - matmul(point.residual, root) - point.imbalance * mean
+    v = matmul(turn, matmul(right, turn))
+    level = jnp.where((mass > 0) & rows.fit_intercept, (jnp.sum(r) + point.imbalance) / mass, 0)
+    dm = jnp.where(rows.cost > 0, rows.sign * (matmul(white, v) + level), 0)
+    return Direction(matmul(root, v), level - matmul(mean, v), dm, weight * (target - dm))
+
+
+def moved(rows: Rows, point: Point, step: Direction) -> Point:
+    """Return the point after a step."""
+    r = rows.sign * step.alpha
+    return Point(
+        u=point.u + step.u,
+        c=point.c + step.c,
+        excess=point.excess + step.excess,
+        alpha=point.alpha + step.alpha,
+        residual=point.residual + (step.u - matmul(r, rows.z)),
+        imbalance=point.imbalance + (jnp.sum(r) if rows.fit_intercept else 0),
+    )
+
+
+def with_multipliers(rows: Rows, point: Point, alpha: Array) -> Point:
+    """Return the point with other multipliers."""
+    zeros = (jnp.zeros_like(a) for a in (point.u, point.c, point.excess))
+    step = Direction._make([*zeros, alpha - point.alpha])
+    return moved(rows, point, step)._replace(alpha=alpha)

@@ -1,0 +1,1 @@
+"""The problems, and what a plane and its multipliers prove about them."""

@@ -1,0 +1,187 @@
+"""Minima and sums of margins over rows, for any number of planes, in bounded memory."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.lax import PrecisionLike
+
+from jaxdisc._geometry import rescaled, scores
+from jaxdisc._inputs.arguments import Rows, fault_status, row_flags
+from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.numerics import HIGHEST, dot_rounding, least, poison, ranked, same_rank
+from jaxdisc._runtime.products import guarded_products
+from jaxdisc._runtime.row_blocks import Step, fold_rows, summed
+
+_least = functools.partial(jnp.min, axis=0)
+
+
+def aligned(plane: Hyperplane, rows: Rows) -> tuple[Hyperplane, Rows]:
+    """Give a plane and its rows the same number of leading axes."""
+    w, b, rows = same_rank((plane.w, plane.b[..., None], rows))
+    return Hyperplane(w, b[..., 0]), rows
+
+
+def fold_planes(
+    step: Step,
+    merge: Step,
+    start: Any,
+    plane: Hyperplane,
+    x: Array,
+    rows: Rows,
+    copies: bool = False,
+    **how: Any,
+) -> Any:
+    """Run `fold_rows` with blocks that suit the number of planes and problems."""
+    planes = _count((plane.w, rows))
+    copies = copies or x.dtype != plane.w.dtype
+    return fold_rows(
+        step, merge, start, x, rows, operands=plane, planes=planes, copies=copies, **how
+    )
+
+
+def _count(tree: Any) -> int:
+    """Return how many problems the leading axes of some arrays broadcast to."""
+    return math.prod(jnp.broadcast_shapes(*(a.shape[:-1] for a in jax.tree.leaves(tree))))
+
+
+def rows_status(rows: Rows) -> Array:
+    """Return `BAD_LABELS`, `BAD_WEIGHTS` or 0 for each problem."""
+
+    def step(faults: Array, _: Array, rows: Rows) -> Array:
+        kept = True if rows.kept is None else rows.kept
+        found = [jnp.any(flags & kept, axis=-1) for flags in row_flags(rows)]
+        return faults | jnp.stack(jnp.broadcast_arrays(*found), axis=-1)
+
+    no_features = jnp.zeros((rows.y.shape[-1], 0))
+    faults = fold_rows(
+        step,
+        lambda found: jnp.any(found, axis=0),
+        False,
+        no_features,
+        same_rank(rows),
+        planes=_count(rows),
+    )
+    return fault_status(faults)
+
+
+def _oriented(f: Array, rows: Rows) -> Array:
+    """Return the functional margins, or |f| if there are no labels."""
+    return jnp.abs(f) if rows.y is None else f * rows.signs(f.dtype)
+
+
+def least_distance(
+    plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike = HIGHEST
+) -> Array:
+    """Return the margin of a plane of floats, or its clearance if `rows` has no labels."""
+    plane, rows = aligned(plane, rows)
+    plane, length = rescaled(plane)
+    lowest = _lowest(precision, plane, x, rows)
+    return poison(lowest, ~jnp.isfinite(lowest)) / length
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _lowest(precision: PrecisionLike, plane: Hyperplane, x: Array, rows: Rows) -> Array:
+    def step(lowest: Array, x: Array, rows: Rows) -> Array:
+        return jnp.minimum(lowest, least(_oriented(scores(plane, x, precision), rows), rows.kept))
+
+    return fold_planes(step, _least, jnp.inf, plane, x, rows)
+
+
+@_lowest.defjvp
+def _lowest_jvp(precision: PrecisionLike, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # A minimum moves as the row that attains it does, so derivatives need that row alone.
+    plane, x, rows = primals
+    lowest, row, sign = _nearest_row(precision, *lax.stop_gradient(primals))
+
+    def at_row(plane: Hyperplane, x: Array) -> Array:
+        w = jnp.broadcast_to(plane.w, row.shape + x.shape[1:])
+        m = sign * (jnp.sum(w * x[row].astype(w.dtype), axis=-1) + plane.b)
+        return lowest + (m - lax.stop_gradient(m))
+
+    return jax.jvp(at_row, (plane, x), tangents[:2])
+
+
+def _nearest_row(
+    precision: PrecisionLike, plane: Hyperplane, x: Array, rows: Rows
+) -> tuple[Array, Array, Array]:
+    """Return the least margin, its row, and the sign that turned that row's f into it."""
+
+    def step(best: Any, x: Array, rows: Rows, index: Array) -> Any:
+        f = scores(plane, x, precision)
+        m = ranked(_oriented(f, rows), rows.kept)
+        lowest = jnp.min(m, axis=-1)
+        negative = f < 0 if rows.y is None else rows.signs(f.dtype) < 0
+        # One integer holds the row and its sign, so that a plain minimum finds both.
+        code = 2 * lax.broadcast_to_rank(index, m.ndim) + negative.astype(index.dtype)
+        code = jnp.min(jnp.where(m == lowest[..., None], code, ~jnp.uint32(0)), axis=-1)
+        return jnp.minimum(best[0], lowest), jnp.where(lowest < best[0], code, best[1])
+
+    def merge(best: tuple[Array, Array]) -> tuple[Array, Array]:
+        lowest = _least(best[0])
+        return lowest, _least(jnp.where(best[0] == lowest[None], best[1], ~jnp.uint32(0)))
+
+    lowest, code = fold_planes(step, merge, (jnp.inf, 0), plane, x, rows, numbered=True)
+    return lowest, code // 2, 1 - 2 * (code % 2).astype(lowest.dtype)
+
+
+def sure_margin(plane: Hyperplane, x: Array, rows: Rows) -> Array:
+    """Return the margin less its rounding error: a value that exact arithmetic would reach."""
+    plane, rows = aligned(plane, rows)
+    plane, length = rescaled(plane)
+    sizes = Hyperplane(jnp.abs(plane.w), jnp.abs(plane.b))
+
+    def step(lowest: Array, x: Array, rows: Rows) -> Array:
+        x = x.astype(length.dtype)
+        error = dot_rounding(length, x.shape[1]) * scores(sizes, jnp.abs(x))
+        return jnp.minimum(lowest, least(_oriented(scores(plane, x), rows) - error, rows.kept))
+
+    return fold_planes(step, _least, jnp.inf, plane, x, rows, copies=True) / length
+
+
+def weighted_sum(
+    term: Callable[[Array], Array],
+    plane: Hyperplane,
+    x: Array,
+    rows: Rows,
+    precision: PrecisionLike = HIGHEST,
+) -> tuple[Array, Array]:
+    """Return `Σ sᵢ term(mᵢ)` and `Σ sᵢ` over the kept rows, for an aligned plane and rows."""
+    dtype = plane.w.dtype
+    masked = rows.weight is not None or rows.where is not None
+
+    def step(totals: tuple[Array, Array], x: Array, rows: Rows) -> tuple[Array, Array]:
+        if not masked:
+            m = _oriented(scores(plane, x, precision), rows)
+            return totals[0] + jnp.sum(_keep_nan(term(m), m), axis=-1), totals[1] + len(x)
+        f = guarded_products(precision, plane.w, x.astype(dtype)) + plane.b[..., None]
+        m = _oriented(f, rows)
+        s, counted = jnp.ones((), dtype), rows.kept
+        if rows.weight is not None:
+            s = rows.weight.astype(dtype)
+            s = s if rows.where is None else jnp.where(rows.where, s, 0)
+            # A sound row of weight 0 adds 0, but keeps its derivative in that weight.
+            y, probe = rows.y.astype(dtype), lax.stop_gradient(m)
+            sound = jnp.isfinite(probe) & jnp.isfinite(term(probe)) & ((y == 0) | (jnp.abs(y) == 1))
+            counted = counted | sound
+        m = jnp.where(counted, m, 1)
+        terms = s * jnp.where(counted, _keep_nan(term(m), m), 0)
+        weights = jnp.where(counted, s, 0)
+        return totals[0] + jnp.sum(terms, axis=-1), totals[1] + jnp.sum(weights, axis=-1)
+
+    zero = jnp.zeros((), dtype)
+    total, weight = fold_planes(step, summed, (zero, zero), plane, x, rows, copies=masked)
+    return poison(total, jnp.isnan(total)), weight
+
+
+def _keep_nan(terms: Array, m: Array) -> Array:
+    """Return `terms`, with NaN wherever the margin was: a user's loss may swallow it."""
+    if jnp.shape(terms) != m.shape:
+        raise ValueError(
+            f"loss must be elementwise, but turned shape {m.shape} into {jnp.shape(terms)}"
+        )
+    return jnp.where(jnp.isnan(m), jnp.nan, terms.astype(m.dtype))

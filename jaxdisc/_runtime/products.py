@@ -1,0 +1,77 @@
+"""Products of planes with rows, in the form that reads x fastest or that isolates a NaN."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.lax import PrecisionLike
+
+from jaxdisc._runtime.batching import if_mapped
+from jaxdisc._runtime.numerics import HIGHEST, matmul
+
+# From this size on, one plane's product is limited by reading x from memory.
+_MANY_VALUES, _LONG_ROW = 2**22, 256
+
+
+def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
+    """Return `[*P, *N]` dot products of `w: [*P, d]` with `x: [*N, d]`, in the dtype of `w`."""
+    x, d = x.astype(w.dtype), w.shape[-1]
+    streams = w.size == d and x.size >= _MANY_VALUES and w.dtype == jnp.float32
+    if not (streams and jax.default_backend() == "cpu"):
+        return _dot(precision, w, x)
+    return if_mapped((w, x), lambda: _dot(precision, w, x), lambda: _streamed(precision, w, x))
+
+
+def row_sum(r: Array, x: Array) -> Array:
+    """Return `Σ rᵢ xᵢ` for `r: [n]`. A `vmap` over its tangents would copy x, so take none."""
+    if x.size < _MANY_VALUES or x.shape[1] < _LONG_ROW or jax.default_backend() != "cpu":
+        return matmul(r, x)
+    # A CPU reads long rows faster in a fused sum than in its vector-matrix kernel.
+    return if_mapped((r, x), lambda: matmul(r, x), lambda: jnp.sum(r[:, None] * x, axis=0))
+
+
+def _dot(precision: PrecisionLike, w: Array, x: Array) -> Array:
+    axes = ((w.ndim - 1,), (x.ndim - 1,))
+    return lax.dot_general(w, x, (axes, ((), ())), precision=precision)
+
+
+def _product_rule(precision: PrecisionLike, *pairs: tuple[Any, Any]) -> Array:
+    moving = [pair for pair in pairs if not any(isinstance(a, SymbolicZero) for a in pair)]
+    return functools.reduce(jnp.add, [_dot(precision, *pair) for pair in moving])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _streamed(precision: PrecisionLike, w: Array, x: Array) -> Array:
+    """Return one plane's products with many rows."""
+    # On a CPU both names mean float32 arithmetic, but recent XLA runs HIGHEST five times slower.
+    return lax.platform_dependent(
+        cpu=lambda: _dot(lax.DotAlgorithmPreset.F32_F32_F32, w, x),
+        default=lambda: _dot(precision, w, x),
+    )
+
+
+@functools.partial(_streamed.defjvp, symbolic_zeros=True)
+def _streamed_jvp(precision: PrecisionLike, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (w, x), (dw, dx) = primals, tangents
+
+    # Two rows make the gradient a matrix product, whose CPU kernel beats the vector one.
+    def twice(a: Any) -> Any:
+        return a if isinstance(a, SymbolicZero) else jnp.stack([a, a])
+
+    return _streamed(precision, w, x), _product_rule(precision, (twice(dw), x), (twice(w), dx))[0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def guarded_products(precision: PrecisionLike, w: Array, x: Array) -> Array:
+    """Return `products`, where a NaN in x spoils its own row but no derivative in `w`."""
+    return _dot(precision, w, x)
+
+
+@functools.partial(guarded_products.defjvp, symbolic_zeros=True)
+def _guarded_jvp(precision: PrecisionLike, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (w, x), (dw, dx) = primals, tangents
+    change = _product_rule(precision, (dw, jnp.where(jnp.isfinite(x), x, 0)), (w, dx))
+    return guarded_products(precision, w, x), change

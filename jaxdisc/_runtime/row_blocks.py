@@ -1,0 +1,178 @@
+"""Go through the rows of x in blocks, so that no `[planes, n]` array is ever held."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdisc._runtime.batching import if_mapped
+from jaxdisc._runtime.shards import shards
+
+# A CPU wants a block to stay in cache. An accelerator wants few, large kernels.
+_CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**25
+# A sweep holds several arrays like its block, for each of several problems.
+_CPU_SWEEP = 2**16
+# The size of an outer `vmap` is unknown while tracing, so blocks leave room for this many planes.
+_MAPPED_PLANES = 4096
+# Below this many rows a matrix product no longer runs at full speed.
+_FEWEST_ROWS = 64
+
+Step = Callable[..., Any]
+
+
+def summed(totals: Any) -> Any:
+    """Merge sums."""
+    return jax.tree.map(lambda a: jnp.sum(a, axis=0, dtype=a.dtype), totals)
+
+
+def fold_rows(
+    step: Step,
+    merge: Step,
+    start: Any,
+    x: Array,
+    per_row: Any,
+    *,
+    operands: Any = (),
+    planes: int = 1,
+    copies: bool = True,
+    numbered: bool = False,
+) -> Any:
+    """Return `total` after `total = step(total, x[block], per_row[..., block])` for all blocks.
+
+    Args:
+        step: Folds in one block. Blocks come in no particular order.
+        merge: Joins totals that are stacked along a first axis.
+        start: The total of no rows. The first step may broadcast it.
+        x: `[n, d]`.
+        per_row: A pytree of `[..., n]` arrays.
+        operands: The arrays that `step` closes over, in case a `vmap` runs over them.
+        planes: How many values `step` computes for each row.
+        copies: Whether `step` builds an array like `x`. If not, one plane takes all rows at once,
+            because cutting a block out of `x` would cost as much as the product.
+        numbered: Whether `step` takes the rows' indices as a last argument.
+    """
+    n, d = x.shape
+    values = _CPU_VALUES if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
+    fewest = min(_FEWEST_ROWS, max(values // (d + 1), 1))
+    alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
+    mapped = min(alone, max(values // (planes * _MAPPED_PLANES), fewest))
+    indexed = step if numbered else lambda total, x, per_row, _: step(total, x, per_row)
+    fold = functools.partial(_fold, indexed, merge, start, x, per_row)
+    if mapped == alone:
+        return fold(alone)
+    return if_mapped((operands, x, per_row), lambda: fold(mapped), lambda: fold(alone))
+
+
+def _fold(step: Step, merge: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
+    n, count = len(x), shards(len(x))
+    if size >= n:
+        return step(start, x, per_row, jnp.arange(n, dtype=jnp.uint32))
+    if count == 1:
+        return _fold_shard(step, start, size, x, per_row, 0)
+    # Each shard keeps its own total, so a sharded x sends one message and not one a block. For
+    # the same reason it gets its own copy of what `step` closes over, to gather gradients in.
+    per_row = jax.tree.map(
+        lambda a: jnp.moveaxis(a.reshape(*a.shape[:-1], count, -1), -2, 0), per_row
+    )
+    parts = x.reshape(count, n // count, x.shape[1]), per_row, jnp.arange(0, n, n // count)
+    fold = functools.partial(_fold_shard, step, start, max(size // count, 1))
+    closed, shared = jax.closure_convert(fold, *jax.tree.map(lambda a: a[0], parts))
+    return merge(jax.vmap(closed)(*parts, *(lax.broadcast(a, (count,)) for a in shared)))
+
+
+def _fold_shard(
+    step: Step, start: Any, size: int, x: Array, per_row: Any, offset: Array | int
+) -> Any:
+    blocks, head = divmod(len(x) - 1, size)
+    head += 1
+    leaves, structure = jax.tree.flatten(per_row)
+    arrays = [(x, 0), *((a, a.ndim - 1) for a in leaves)]
+
+    def apply(total: Any, parts: list[Array], first: Array | int) -> Any:
+        index = (offset + first + jnp.arange(len(parts[0]))).astype(jnp.uint32)
+        return step(total, parts[0], jax.tree.unflatten(structure, parts[1:]), index)
+
+    def stacked(a: Array, axis: int) -> Array:
+        shape = a.shape[:axis] + (blocks, size) + a.shape[axis + 1 :]
+        return jnp.moveaxis(lax.slice_in_dim(a, head, None, axis=axis).reshape(shape), axis, 0)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def body(total: Any, block: tuple[Array, list[Array]]) -> Any:
+        first, sources = block
+        cut = [lax.dynamic_slice_in_dim(lax.stop_gradient(a), first, size, k) for a, k in arrays]
+        return apply(total, list(map(_read, cut, sources)), first), None
+
+    total = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in arrays], 0)
+    if not blocks:
+        return total
+    firsts = head + size * jnp.arange(blocks)
+    return lax.scan(body, total, (firsts, [stacked(*a) for a in arrays]))[0]
+
+
+@jax.custom_jvp
+def _read(cut: Array, source: Array) -> Array:
+    """Return a block, given twice: cut from the whole array, and as an input of the scan.
+
+    Reading values from the scan's input would copy all of x first. Taking derivatives through
+    the cut would add up one x-sized array a block. So values come from one and derivatives from
+    the other, and the compiler drops what is unused.
+    """
+    return cut
+
+
+@_read.defjvp
+def _read_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _read(*primals), tangents[1]
+
+
+def sweep_rows(
+    step: Step, start: Any, x: Array, weight: Array, *, fewest: int = 4
+) -> tuple[Any, Any]:
+    """Run `total, out[block] = step(total, x[block], weight[block])` on each shard of the rows.
+
+    This is `fold_rows` for one problem and no derivatives, and it compiles `step` once: the last
+    block overlaps the one before it. So `step` must ignore rows of weight 0, and keep the shape of
+    `start`. Its second result is None or holds `[rows]` arrays.
+
+    Returns:
+        The shards' totals, stacked, and `out` for all rows.
+    """
+    (n, d), count = x.shape, shards(len(x))
+    values = _CPU_SWEEP if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
+    length = n // count
+    depth = -(-length // -(-length // max(values // d, fewest)))
+    blocks = -(-length // depth)
+
+    def sweep(x: Array, weight: Array) -> tuple[Any, Any]:
+        if blocks == 1:
+            return step(start, x, weight)
+
+        def body(total: Any, block: Array) -> Any:
+            first = jnp.minimum(block * depth, length - depth)
+            rows, weights = (lax.dynamic_slice_in_dim(a, first, depth) for a in (x, weight))
+            unseen = first + jnp.arange(depth) >= block * depth
+            return step(total, rows, jnp.where(unseen, weights, jnp.zeros_like(weights)))
+
+        def joined(out: Array) -> Array:
+            return jnp.concatenate([out[:-1].ravel(), out[-1, blocks * depth - length :]])
+
+        total, out = lax.scan(body, start, jnp.arange(blocks))
+        return total, jax.tree.map(joined, out)
+
+    if count == 1:
+        total, out = sweep(x, weight)
+        return jax.tree.map(lambda a: a[None], total), out
+    totals, out = jax.vmap(sweep)(x.reshape(count, length, d), weight.reshape(count, length))
+    return totals, jax.tree.map(jnp.ravel, out)
+
+
+def sum_rows(term: Callable[[Array, Array], Array], x: Array, weight: Array, **how: Any) -> Array:
+    """Return the sum of `term(x[block], weight[block])`, to which rows of weight 0 add nothing."""
+    zero = jnp.zeros_like(jax.eval_shape(term, x, weight))
+    totals, _ = sweep_rows(
+        lambda total, *block: (total + term(*block), None), zero, x, weight, **how
+    )
+    return jnp.sum(totals, axis=0)

@@ -1,0 +1,47 @@
+"""Pick rows, or problems, without moving any between devices.
+
+An axis is cut into equal shards, none of which crosses a device's edge. `places: [shards, k]`
+holds indices within each shard, and None stands for the whole axis.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def shards(n: int) -> int:
+    """Return into how many shards to cut an axis of this length."""
+    return math.gcd(n, jax.device_count())
+
+
+def greatest(values: Array, size: int) -> Array:
+    """Return the places of each shard's `size` greatest values, the first among equals."""
+    count = shards(len(values))
+    if count == 1:
+        return lax.top_k(values, size)[1][None]
+    # The compiler would gather the shards for `top_k`, but sorts each where it lies.
+    return jnp.argsort(-values.reshape(count, -1), axis=1)[:, :size]
+
+
+def take(places: Array | None, a: Array) -> Array:
+    """Return the entries of the first axis at these places."""
+    if places is None:
+        return a
+    if len(places) == 1:
+        return (
+            jnp.asarray(a).at[places[0]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+    sharded = a.reshape(len(places), -1, *a.shape[1:])
+    return lax.collapse(jax.vmap(take)(places[:, None], sharded), 0, 2)
+
+
+def put(places: Array | None, a: Array, new: Array) -> Array:
+    """Return `a` with `new` at these places. Those past the end of a shard are skipped."""
+    if places is None:
+        return new
+    if len(places) == 1:
+        return jnp.asarray(a).at[places[0]].set(new, mode="drop", wrap_negative_indices=False)
+    sharded = (b.reshape(len(places), -1, *a.shape[1:]) for b in (a, new))
+    return jax.vmap(put)(places[:, None], *sharded).reshape(a.shape)

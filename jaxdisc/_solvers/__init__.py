@@ -1,1 +1,0 @@
-"""Numerical methods on clean arrays, and the way that batches go through them."""
