@@ -12,6 +12,7 @@ import functools
 import multiprocessing
 import sys
 import time
+import warnings
 import zlib
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -165,11 +166,22 @@ def save(folder, record, program, problem):
     )
 
 
-def run_family(program, family, batches, seed, dtype, folder):
+def solved_directly(program, batch):
+    """Return the results of direct calls, which NumPy runs."""
+    one = functools.partial(call, program.job, program.fit_intercept)
+    with warnings.catch_warnings(action="ignore", category=jd.ConvergenceWarning):
+        if program.shared_x:
+            return one(batch)
+        results = [one(lane_of(batch, lane)) for lane in range(BATCH)]
+    return jax.tree.map(lambda *each: np.stack(each), *results)
+
+
+def run_family(program, family, batches, seed, dtype, folder, direct):
     records, short = [], 0
     for number in range(batches):
         batch = batch_of(program, family, seed, number, dtype)
-        results = jax.device_get(compiled(program)(batch))
+        results = solved_directly(program, batch) if direct else compiled(program)(batch)
+        results = jax.device_get(results)
         for lane in range(BATCH):
             name = f"{program.name}-{family}-{seed}-{number * BATCH + lane}"
             problem = lane_of(batch, lane)
@@ -183,13 +195,13 @@ def run_family(program, family, batches, seed, dtype, folder):
     return records
 
 
-def run(program, batches, families=FAMILIES, seed=0, x64=False, folder=None):
+def run(program, batches, families=FAMILIES, seed=0, x64=False, folder=None, direct=False):
     """Solve and check `batches` calls from each family. Return a `Record` of each problem."""
     records, start = [], time.perf_counter()
     with jax.enable_x64(x64):
         for family in families:
             dtype = np.float64 if x64 else np.float32
-            records += run_family(program, family, batches, seed, dtype, folder)
+            records += run_family(program, family, batches, seed, dtype, folder, direct)
     false, short = sum(bool(r.false) for r in records), sum(r.short for r in records)
     counts = f"{len(records)} problems, {false} false, {short} short"
     print(f"{program.name}: {counts}, {time.perf_counter() - start:.0f} s", file=sys.stderr)
@@ -237,6 +249,7 @@ def main(arguments=None):
     parser.add_argument("--families", nargs="+", choices=list(FAMILIES), default=list(FAMILIES))
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
     parser.add_argument("--x64", action="store_true", help="solve in float64")
+    parser.add_argument("--direct", action="store_true", help="call directly, not under vmap")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write faults as .npz files")
     parser.add_argument("--workers", type=int, default=1, help="processes to share the programs")
     options = parser.parse_args(arguments)
@@ -250,7 +263,12 @@ def main(arguments=None):
     unit = options.problems / (sum(p.share for p in programs) * len(families) * BATCH)
     batches = [int(np.ceil(unit * program.share)) for program in programs]
     work = functools.partial(
-        run, families=families, seed=options.seed, x64=options.x64, folder=options.save
+        run,
+        families=families,
+        seed=options.seed,
+        x64=options.x64,
+        folder=options.save,
+        direct=options.direct,
     )
     if options.workers == 1:
         parts = list(map(work, programs, batches))

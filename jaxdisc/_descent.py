@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxdisc._geometry import scores
-from jaxdisc._inputs.arguments import Rows
 from jaxdisc._linalg.coordinates import Coordinates
+from jaxdisc._methods.stall import Stall
 from jaxdisc._methods.whitening import Plain, Whitened, decorrelate, gradient_unit
 from jaxdisc._model.reductions import sure_margin
+from jaxdisc._model.rows import Rows
+from jaxdisc._model.scores import scores
 from jaxdisc._objective import LossLike
 from jaxdisc._optimizers import held, initial_state, training_iterate, update
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime.batching import when
-from jaxdisc._runtime.numerics import epsilon, least, norm, poison, positive_or_one, select
+from jaxdisc._runtime.batching import select, when
+from jaxdisc._runtime.numerics import epsilon, least, norm, poison, positive_or_one
 from jaxdisc._runtime.progress import show_progress
 from jaxdisc._status import RUNNING, Status
 
@@ -103,15 +104,14 @@ class Point(NamedTuple):
 class Run(NamedTuple):
     """A run so far.
 
-    `records` holds the loss, residual and -margin when each last improved. `moves` counts the steps
-    in which the optimizer didn't wait, and `improved_at` is such a count.
+    `stall` follows the loss, the residual and -margin. Its turns are `moves`: the steps in which
+    the optimizer didn't wait.
     """
 
     point: Point
     best: Hyperplane
     best_loss: Array
-    records: Array
-    improved_at: Array
+    stall: Stall
     moves: Array
     steps: Array
     status: Array
@@ -137,7 +137,7 @@ def descend(
     blank = jnp.full(settings.max_steps + 1, jnp.nan, f.dtype)
     history = History(blank, blank) if settings.history else None
     status = jnp.where(status == 0, RUNNING, status)
-    run = Run(point, start, inf, jnp.stack([inf] * 3), zero, zero, zero, status, history)
+    run = Run(point, start, inf, Stall.fresh(jnp.stack([inf] * 3)), zero, zero, status, history)
     next_round = functools.partial(_round, settings, task, space)
     run = lax.while_loop(lambda run: run.status == RUNNING, next_round, run)
     if settings.progress:
@@ -178,12 +178,12 @@ def _round(settings: Settings, task: Task, space: Coordinates | Plain, run: Run)
         grad, located = jax.grad(located_loss, has_aux=True)(params)
         point = _point(settings, task, *located)
         point = point._replace(loss=_loss_on_x(settings, task, point)) if settings.whiten else point
-        pull = jnp.sum(task.share * point.slope)
+        mean_slope = jnp.sum(task.share * point.slope)
         size = variables.gradient_size(
-            grad, 0 if task.l2 is None else task.l2 / positive_or_one(pull)
+            grad, 0 if task.l2 is None else task.l2 / positive_or_one(mean_slope)
         )
-        point = point._replace(residual=jnp.where(size == 0, 0, size / pull))
-        return _judge(settings, task, _record(settings, task, run, point), fresh), grad
+        point = point._replace(residual=jnp.where(size == 0, 0, size / mean_slope))
+        return _test(settings, task, _record(settings, task, run, point), fresh), grad
 
     def going(loop: Loop) -> Array:
         run = loop.run
@@ -201,9 +201,9 @@ def _round(settings: Settings, task: Task, space: Coordinates | Plain, run: Run)
             optimizer, params, state, value_fn, value, grad, settings.fit_intercept
         )
         moved = active if settings.optimizer is None else active & ~waited
-        run = run._replace(
-            steps=run.steps + active.astype(jnp.int32), moves=run.moves + moved.astype(jnp.int32)
-        )
+        moved, steps = moved.astype(jnp.int32), run.steps + active.astype(jnp.int32)
+        stall = run.stall._replace(idle=run.stall.idle + moved)
+        run = run._replace(steps=steps, moves=run.moves + moved, stall=stall)
         run, grad = visit(run, params, fresh=not settings.whiten)
         if settings.progress:
             show_progress(run.steps, settings.max_steps)
@@ -248,7 +248,7 @@ def _is_rough(settings: Settings, task: Task, plane: Hyperplane) -> Array:
 
 def _whitened(settings: Settings, task: Task, coordinates: Coordinates, point: Point) -> Whitened:
     slope = _slope(settings, task, point.plane, point.scores) / task.row_scale
-    pull = positive_or_one(jnp.sum(task.share * slope))
+    mean_slope = positive_or_one(jnp.sum(task.share * slope))
     l2 = task.l2
     if settings.geometric:  # Dividing by ‖w‖ bends the loss as a penalty of this size would.
         l2 = jnp.sum(task.share * slope * jnp.abs(point.scores)) / norm(point.plane.w) ** 2
@@ -256,13 +256,13 @@ def _whitened(settings: Settings, task: Task, coordinates: Coordinates, point: P
         coordinates,
         task.share,
         # Scaled rows are no outliers, and count alike. A row's weight is the square of its scale.
-        jnp.where(task.is_scaled, task.row_scale, slope / pull),
-        None if l2 is None else l2 / pull,
+        jnp.where(task.is_scaled, task.row_scale, slope / mean_slope),
+        None if l2 is None else l2 / mean_slope,
         settings.fit_intercept,
     )
     # L-BFGS starts best with curvature near 1. A user's step size assumes unit variance.
-    gain = jnp.sqrt(2 / pull) if settings.optimizer is None else jnp.ones_like(pull)
-    unit = gradient_unit(coordinates, root, task.share * slope / pull, task.rtol)
+    gain = jnp.sqrt(2 / mean_slope) if settings.optimizer is None else jnp.ones_like(mean_slope)
+    unit = gradient_unit(coordinates, root, task.share * slope / mean_slope, task.rtol)
     return Whitened(coordinates, point.plane, point.scores, mean, root, gain, unit)
 
 
@@ -308,17 +308,14 @@ def _record(settings: Settings, task: Task, run: Run, point: Point) -> Run:
     )
     rough = settings.whiten and _is_rough(settings, task, point.plane)
     gains = jnp.array([jnp.where(rough, SPOILED, _TIE * epsilon(now)), 0.1, 0.01], now.dtype)
-    improved = now + gains * jnp.abs(now) < run.records
+    improved = run.stall.improves(now, gains)
     # Where rounding spoils the loss, the gradient and the margin are not the plane's own either.
     improved &= (point.loss == point.value) | jnp.array([True, False, False])
-    records = jnp.where(improved, now, run.records)
-    improved_at = jnp.where(jnp.any(improved), run.moves, run.improved_at)
-    return Run(
-        point, best, best_loss, records, improved_at, run.moves, run.steps, run.status, history
-    )
+    stall = run.stall.after(now, improved, turns=0)
+    return Run(point, best, best_loss, stall, run.moves, run.steps, run.status, history)
 
 
-def _judge(settings: Settings, task: Task, run: Run, fresh: bool) -> Run:
+def _test(settings: Settings, task: Task, run: Run, fresh: bool) -> Run:
     """Set the status that the current iterate ends the run with, if any."""
     point, running = run.point, run.status == RUNNING
     separated = beyond = jnp.array(False)
@@ -333,7 +330,7 @@ def _judge(settings: Settings, task: Task, run: Run, fresh: bool) -> Run:
     settled = (point.residual < task.rtol) & fresh
     # A plane that separates only within rounding is no answer if the slopes have merely vanished.
     stationary = (point.residual > 0) & ~task.is_scaled
-    idle = run.moves - run.improved_at >= jnp.maximum(_PATIENCE, run.improved_at)
+    idle = run.stall.idle >= jnp.maximum(_PATIENCE, run.moves - run.stall.idle)
     broken = ~jnp.all(jnp.isfinite(point.plane.w)) | jnp.isnan(point.loss)
     # One more look in fresh coordinates may yet show that the last step converged.
     pending = (point.residual < task.rtol) & (not fresh)

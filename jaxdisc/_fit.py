@@ -13,7 +13,6 @@ from jax import Array, lax
 from jaxdisc import losses
 from jaxdisc._descent import SPOILED, History, Settings, Task, descend
 from jaxdisc._inputs.arguments import (
-    Rows,
     as_count,
     as_loss,
     as_parameter,
@@ -26,12 +25,14 @@ from jaxdisc._inputs.arguments import (
 from jaxdisc._inputs.data import (
     as_data,
     batch_rows,
+    can_factor,
     finite_rows,
     input_status,
     kept_weights,
     refuse_large_square,
     report,
     shares,
+    with_shape,
 )
 from jaxdisc._linalg.coordinates import (
     Coordinates,
@@ -42,14 +43,17 @@ from jaxdisc._linalg.coordinates import (
 )
 from jaxdisc._methods.whitening import Plain
 from jaxdisc._model.reductions import least_distance
+from jaxdisc._model.rows import Rows
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._optimizers import as_optimizer, held
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._runtime.batching import group_size, map_axes, varying_axes
+from jaxdisc._runtime.batching import map_axes
 from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
-from jaxdisc._runtime.numerics import float_dtype, matmul, norm, opaque, poison, positive_or_one
+from jaxdisc._runtime.numerics import float_dtype, matmul, norm, poison, positive_or_one
+from jaxdisc._runtime.plan import group_size, varying_axes
 from jaxdisc._runtime.progress import require_tqdm
+from jaxdisc._runtime.tangents import opaque
 from jaxdisc._status import Status, show_result
 
 
@@ -144,15 +148,15 @@ def fit(
         )
     if progress:
         require_tqdm()
-    x, rows = as_data(x, y, sample_weight, where)
     if whiten:
-        refuse_large_square(x)
+        refuse_large_square(x := with_shape(x))
+    x, rows = as_data(x, y, sample_weight, where)
     settings = Settings(
         as_loss(loss, to_minimise=True),
         None if optimizer is None else as_optimizer(optimizer),
         bool(geometric),
         bool(fit_intercept),
-        optimizer is None and _can_whiten(x) if whiten is None else bool(whiten),
+        optimizer is None and can_factor(x) if whiten is None else bool(whiten),
         as_count("max_steps", max_steps),
         bool(history),
         bool(progress),
@@ -174,17 +178,9 @@ def fit(
     return result
 
 
-def _can_whiten(x: Array) -> bool:
-    try:
-        refuse_large_square(x)
-    except ValueError:
-        return False
-    return True
-
-
 def _advice(settings: Settings, x: Array, has_target: bool) -> str:
     hints = ["fit returned its best plane, which doesn't show that none is better."]
-    if not settings.whiten and _can_whiten(x):
+    if not settings.whiten and can_factor(x):
         hints.append("On unscaled or correlated features, try whiten=True.")
     if not getattr(settings.loss, "smooth", True):
         hints.append("A loss with a kink can stall an optimizer; solve minimises hinge exactly.")

@@ -20,6 +20,7 @@ from jaxdisc._inputs.arguments import (
     as_scalar,
     float_plane,
 )
+from jaxdisc._model.scores import rescaled, scores
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.convert import as_array
 from jaxdisc._runtime.mesh import Function, joined, leading, on_mesh
@@ -27,11 +28,9 @@ from jaxdisc._runtime.numerics import (
     HIGHEST,
     float_dtype,
     poison,
-    power_of_two,
     same_rank,
     trailing,
 )
-from jaxdisc._runtime.products import products
 
 
 def _pairwise(function: Function) -> Function:
@@ -43,23 +42,6 @@ def _pairwise(function: Function) -> Function:
 def _planewise(function: Function) -> Function:
     """Compile a function of a plane alone."""
     return cast(Function, jax.jit(on_mesh(lambda plane: joined(leading(plane.w)))(function)))
-
-
-def scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
-    """Return f(x) for a plane of floats."""
-    f = products(plane.w, x, precision)
-    return f + trailing(plane.b, f.ndim)
-
-
-def rescaled(plane: Hyperplane) -> tuple[Hyperplane, Array]:
-    """Return the same plane with `w` of moderate size, and that `w`'s length (NaN for 0).
-
-    The factor is a power of two, so every f(x) keeps its digits and its sign.
-    """
-    unit = power_of_two(jnp.max(jnp.abs(plane.w), axis=-1))
-    w = plane.w / unit[..., None]
-    length = jnp.sqrt(jnp.sum(w * w, axis=-1))
-    return Hyperplane(w, plane.b / unit), poison(length, (length == 0) | jnp.isinf(length))
 
 
 def _arguments(plane: PlaneLike, x: ArrayLike) -> tuple[Hyperplane, Array]:

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxdisc._geometry import rescaled, scores, signed_distances
+from jaxdisc._geometry import signed_distances
 from jaxdisc._inputs.arguments import (
-    Rows,
     as_labelled,
     as_mask,
     as_plane,
@@ -32,6 +31,8 @@ from jaxdisc._model.reductions import (
     rows_status,
     weighted_sum,
 )
+from jaxdisc._model.rows import Rows
+from jaxdisc._model.scores import rescaled, scores
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import HIGHEST, poison

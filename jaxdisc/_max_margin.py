@@ -4,13 +4,12 @@ import functools
 from typing import Any, NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxdisc import losses
 from jaxdisc._derivatives.implicit import Known, Optimum, attach
-from jaxdisc._inputs.arguments import Rows, as_count, batch_shape
+from jaxdisc._inputs.arguments import as_count, batch_shape
 from jaxdisc._inputs.data import (
     as_given_data,
     as_rtol,
@@ -19,17 +18,22 @@ from jaxdisc._inputs.data import (
     input_status,
     refuse_large_square,
     report,
+    with_shape,
 )
 from jaxdisc._inputs.recheck import CAUSE, recheck
+from jaxdisc._methods.driver import Batch
 from jaxdisc._methods.feasibility import Finding
-from jaxdisc._methods.hard_margin import Labels, decide_all, maximise_all
+from jaxdisc._methods.hard_margin import decide_all, maximise_all
 from jaxdisc._model.duality_gap import Certificate
 from jaxdisc._model.problem import Data, prepare
+from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime import plan
-from jaxdisc._runtime.batching import batch_max, broadcast_map, group_size, grouped
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
-from jaxdisc._runtime.numerics import float_dtype, opaque, poison, positive_or_one, straight_through
+from jaxdisc._runtime.numerics import float_dtype, poison, positive_or_one
+from jaxdisc._runtime.tangents import opaque, straight_through
 from jaxdisc._status import Status, Verdict, show_result
 
 
@@ -99,9 +103,7 @@ def max_margin(
     (0.5, 0.5)
     """
     x, rows, given = _arguments(x, y, where)
-    result = _bracket(
-        x, rows, as_rtol(rtol, x), as_count("max_steps", max_steps), bool(fit_intercept)
-    )
+    result = _run(bool(fit_intercept), x, rows, as_rtol(rtol, x), as_count("max_steps", max_steps))
     result, spoiled = recheck(result, given, rows, bool(fit_intercept), maximised=True)
     report(result, x, rows, f"{CAUSE} {_ADVICE}" if spoiled else _ADVICE)
     return result
@@ -125,7 +127,7 @@ def separability(
     ('NOT_SEPARABLE', Array([0.5, 1. , 0.5], dtype=float32))
     """
     x, rows, given = _arguments(x, y, where)
-    result = _bracket(x, rows, None, as_count("max_steps", max_steps), bool(fit_intercept))
+    result = _run(bool(fit_intercept), x, rows, None, as_count("max_steps", max_steps))
     result, spoiled = recheck(result, given, rows, bool(fit_intercept), maximised=False)
     report(result, x, rows, f"{CAUSE} {_ADVICE}" if spoiled else _ADVICE)
     return result
@@ -134,70 +136,74 @@ def separability(
 def _arguments(
     x: ArrayLike, y: ArrayLike, where: ArrayLike
 ) -> tuple[Array, Rows, np.ndarray | None]:
-    x, rows, given = as_given_data(x, y, None, where)
-    refuse_large_square(x)
-    return x, rows, given
+    refuse_large_square(x := with_shape(x))
+    return as_given_data(x, y, None, where)
 
 
-def _layout(x: Array, rows: Rows, *_: Any) -> Any:
+def _run(fit_intercept: bool, *arrays: Any) -> MarginBounds:
+    if is_direct(arrays):
+        return run_directly(functools.partial(bracket, fit_intercept), *arrays)
+    return compiled(fit_intercept, *arrays)
+
+
+def _layout(_: bool, x: Array, rows: Rows, *limits: Any) -> Any:
     batch = leading(rows)
     return MarginBounds._make([joined(batch)] * 7)._replace(
         witness=cast(Any, joined(batch, leading(x)))
     )
 
 
-@functools.partial(jax.jit, static_argnames="fit_intercept")
-@on_mesh(_layout)
-def _bracket(
-    x: Array, rows: Rows, rtol: Array | None, max_steps: Array, fit_intercept: bool
+def bracket(
+    fit_intercept: bool, x: Array, rows: Rows, rtol: Array | None, max_steps: Array
 ) -> MarginBounds:
-    """Settle the verdict, and with an `rtol` go on to maximise the margin."""
-    if rtol is None:
-        x = opaque(
-            "separability has no derivative, since any plane will do; use max_margin",
-            x,
-        )
+    """Settle the verdict with the current backend, and with an `rtol` maximise the margin."""
+    if rtol is None and xp.has_derivatives:
+        x = opaque("separability has no derivative, since any plane will do; use max_margin", x)
     shape = batch_shape(rows)
     rows = batch_rows(rows, len(shape), float_dtype(x))
     x, finite, used = cleaned(x, rows)
     rtol = None if rtol is None else rtol.astype(x.dtype)
     needs_both = fit_intercept and rtol is not None
-    status = broadcast_map(lambda rows: input_status(rows, finite, None, needs_both), shape)(rows)
-    kept = lax.broadcast_to_rank(finite, len(shape) + 1)
-    labels = Labels(
-        rows.signs(x.dtype), kept if rows.where is None else kept & rows.where, status == 0
+    status = xp.broadcast_map(lambda rows: input_status(rows, finite, None, needs_both), shape)(
+        rows
     )
+    kept = xp.broadcast_to_rank(finite, len(shape) + 1)
+    kept = kept if rows.where is None else kept & rows.where
+    labels = Batch(rows.signs(x.dtype), kept.astype(x.dtype), status)
 
-    fixed, max_steps = lax.stop_gradient(x), max_steps.astype(jnp.int32)
+    fixed, max_steps = xp.stop_gradient(x), max_steps.astype(xp.int32)
 
-    def lanes(labels: Labels) -> int:
-        return min(plan.queue_capacity(x.shape, labels.shape), group_size(3 * x.size))
+    def lanes(labels: Batch) -> int:
+        return min(plan.queue_capacity(x.shape, labels.shape), plan.group_size(3 * x.size))
 
-    decide = grouped(functools.partial(decide_all, fit_intercept), lanes, batches=True)
+    decide = xp.grouped(functools.partial(decide_all, fit_intercept), lanes, batches=True)
     found, hinge, data = decide((fixed, max_steps), labels), None, None
     if rtol is not None:
         if x.shape[1] > len(x):
-            # Waiting for the verdicts keeps two spans of wide data from being held at once.
-            used = (finite if used is None else used) & (batch_max(jnp.max(found.steps)) >= 0)
+            # Waiting for the verdicts keeps two bases of wide data from being held at once.
+            used = (finite if used is None else used) & (xp.batch_max(xp.max(found.steps)) >= 0)
         data = prepare(fixed, used, fit_intercept)
-        maximise = grouped(
+        maximise = xp.grouped(
             functools.partial(maximise_all, fit_intercept),
             lambda pair: lanes(pair[0]),
             batches=True,
         )
-        found, hinge = maximise((data, lax.stop_gradient(rtol), max_steps), (labels, found))
+        found, hinge = maximise((data, xp.stop_gradient(rtol), max_steps), (labels, found))
 
-    def conclude(found: Finding, hinge: Certificate, labels: Labels, status: Array) -> MarginBounds:
+    def conclude(found: Finding, hinge: Certificate, labels: Batch, status: Array) -> MarginBounds:
         primal, dual, _ = found
         closed = primal.separates & (
             True if rtol is None else primal.lower >= (1 - rtol) * dual.upper
         )
         result = _result(found, closed, status, max_steps)
-        if data is None:
+        if data is None or not xp.has_derivatives:
             return result
         return _differentiable(result, hinge, x, data, labels, fit_intercept)
 
-    return broadcast_map(conclude, shape)(found, hinge, labels, status)
+    return xp.broadcast_map(conclude, shape)(found, hinge, labels, status)
+
+
+compiled = jax.jit(on_mesh(_layout)(bracket), static_argnames="fit_intercept")
 
 
 def _differentiable(
@@ -205,32 +211,32 @@ def _differentiable(
     hinge: Certificate,
     x: Array,
     data: Data,
-    labels: Labels,
+    labels: Batch,
     fit_intercept: bool,
 ) -> MarginBounds:
     """Give the result the derivatives of a hinge whose C no multiplier reaches."""
     bad = result.verdict != int(Verdict.SEPARABLE)
     converged, exact = result.status == int(Status.CONVERGED), hinge.violations == 0
-    plane, lower = jax.tree.map(lambda a: jnp.where(bad, 0, a), (result.plane, result.lower))
-    square = positive_or_one(jnp.sum(plane.w**2))
+    plane, lower = jax.tree.map(lambda a: xp.where(bad, 0, a), (result.plane, result.lower))
+    square = positive_or_one(xp.sum(plane.w**2))
     mass = square / (2 if fit_intercept else 1)
-    alpha = jnp.where(bad, 0, jnp.where(exact & converged, hinge.alpha, result.witness * mass))
+    alpha = xp.where(bad, 0, xp.where(exact & converged, hinge.alpha, result.witness * mass))
     known = Known(
         Optimum(plane, alpha, square / 2),
         labels.sign,
-        labels.kept,
+        labels.cost > 0,
         result.steps,
         converged,
         exact & converged,
         bad,
     )
-    cost = jnp.where(labels.kept, 4 * square, 0)
+    cost = xp.where(labels.cost > 0, 4 * square, 0)
     plane, alpha, objective = attach(losses.hinge, fit_intercept, x, cost, data, known)
     # The margin is (2P)^-½, and the multipliers sum to 2P.
     growth = objective / (square / 2)
-    margin = lower * lax.rsqrt(growth)
+    margin = lower * xp.rsqrt(growth)
     # A product with a bound of 0 would hide that a bad problem's result is used.
-    margin = jnp.where(bad, objective, margin)
+    margin = xp.where(bad, objective, margin)
     return result._replace(
         plane=jax.tree.map(straight_through, result.plane, plane),
         lower=straight_through(result.lower, margin),
@@ -242,15 +248,15 @@ def _differentiable(
 def _result(found: Finding, closed: Array, status: Array, max_steps: Array) -> MarginBounds:
     primal, dual, steps = found
     overlaps = dual.overlaps & ~primal.separates
-    verdict = jnp.where(overlaps, int(Verdict.NOT_SEPARABLE), jnp.int32(Verdict.UNDECIDED))
-    verdict = jnp.where(primal.separates, int(Verdict.SEPARABLE), verdict)
-    ending = jnp.where(steps >= max_steps, int(Status.MAX_STEPS), jnp.int32(Status.STALLED))
-    ending = jnp.where(closed | overlaps, int(Status.CONVERGED), ending)
-    lower = jnp.where(overlaps, jnp.minimum(primal.lower, 0), primal.lower)
+    verdict = xp.where(overlaps, int(Verdict.NOT_SEPARABLE), xp.int32(Verdict.UNDECIDED))
+    verdict = xp.where(primal.separates, int(Verdict.SEPARABLE), verdict)
+    ending = xp.where(steps >= max_steps, int(Status.MAX_STEPS), xp.int32(Status.STALLED))
+    ending = xp.where(closed | overlaps, int(Status.CONVERGED), ending)
+    lower = xp.where(overlaps, xp.minimum(primal.lower, 0), primal.lower)
     values = jax.tree.map(
         lambda a: poison(a, status != 0), (primal.plane, lower, dual.upper, dual.witness)
     )
     plane, lower, upper, witness = values
     return MarginBounds(
-        plane, lower, upper, witness, verdict, steps, jnp.where(status != 0, status, ending)
+        plane, lower, upper, witness, verdict, steps, xp.where(status != 0, status, ending)
     )

@@ -7,10 +7,11 @@ import numpy as np
 from jax import Array
 
 from jaxdisc import losses
-from jaxdisc._geometry import rescaled
-from jaxdisc._inputs.arguments import Rows, as_labelled, as_loss, as_parameter, batch_shape
+from jaxdisc._inputs.arguments import as_labelled, as_loss, as_parameter, batch_shape
 from jaxdisc._margins import evaluate
 from jaxdisc._model.reductions import weighted_sum
+from jaxdisc._model.rows import Rows
+from jaxdisc._model.scores import rescaled
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.numerics import poison, same_rank

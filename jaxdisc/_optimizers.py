@@ -21,7 +21,7 @@ from jax import Array
 from optax import contrib
 
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime.numerics import select
+from jaxdisc._runtime.batching import select
 
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 

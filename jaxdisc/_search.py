@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from jaxdisc import losses
 from jaxdisc._inputs.arguments import (
-    Rows,
     as_labelled,
     as_loss,
     as_plane,
@@ -21,12 +20,13 @@ from jaxdisc._inputs.arguments import (
     refuse_bad_input,
 )
 from jaxdisc._model.reductions import least_distance, rows_status
+from jaxdisc._model.rows import Rows
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._optimizers import as_optimizer, held, initial_state, training_iterate, update
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._runtime.batching import broadcast_map
+from jaxdisc._runtime.batching import broadcast_map, select
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
-from jaxdisc._runtime.numerics import poison, select
+from jaxdisc._runtime.numerics import poison
 
 
 class SearchState(NamedTuple):

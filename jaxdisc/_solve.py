@@ -1,15 +1,15 @@
 """`solve`: check the input, minimise the objective of each problem, and build the result."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxdisc import losses
 from jaxdisc._derivatives.implicit import Known, Optimum, attach
-from jaxdisc._inputs.arguments import Rows, as_count, as_loss, as_parameter, batch_shape
+from jaxdisc._inputs.arguments import as_count, as_loss, as_parameter, batch_shape
 from jaxdisc._inputs.data import (
     as_data,
     as_rtol,
@@ -19,16 +19,21 @@ from jaxdisc._inputs.data import (
     kept_weights,
     refuse_large_square,
     report,
+    with_shape,
 )
 from jaxdisc._inputs.loss_check import check_solvable
-from jaxdisc._methods.driver import Problems, minimise_all
+from jaxdisc._methods.driver import Batch, minimise_all
 from jaxdisc._methods.soft_margin import Outcome
-from jaxdisc._model.problem import Data, Task, prepare
+from jaxdisc._methods.task import Task
+from jaxdisc._model.curve import is_built_in
+from jaxdisc._model.problem import Data, prepare
+from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime import plan
-from jaxdisc._runtime.batching import broadcast_map, grouped
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
-from jaxdisc._runtime.numerics import float_dtype, poison, straight_through, trailing
+from jaxdisc._runtime.numerics import float_dtype, poison, trailing
 from jaxdisc._status import Status, show_result
 
 
@@ -92,94 +97,84 @@ def solve(
     """
     as_loss(loss)
     check_solvable(loss)
+    refuse_large_square(x := with_shape(x))
     x, rows = as_data(x, y, sample_weight, where)
-    refuse_large_square(x)
     C = as_parameter("C", C)
     batch_shape(rows, C=C)
     limits = as_rtol(rtol, x), as_count("max_steps", max_steps)
-    result = _solve(x, rows, C, *limits, loss, bool(fit_intercept), True)
+    options = Options(loss, bool(fit_intercept))
+    if is_built_in(loss) and is_direct((x, rows, C, limits)):
+        result = run_directly(functools.partial(minimise, options), x, rows, C, *limits)
+    else:
+        result = compiled(options, x, rows, C, *limits)
     report(result, x, rows, "The objective is still within the gap of its optimum.")
     return result
 
 
-def solve_quietly(
-    x: Array,
-    y: Array,
-    sample_weight: Array,
-    C: Array,
-    *,
-    loss: losses.Loss,
-    fit_intercept: bool,
-    rtol: float | None,
-    max_steps: int,
-) -> Solution:
-    """Solve checked arrays for a caller who words the status, and keeps only the support of α.
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What shapes the program of a solve. `rounded_dual` is as in `Task`."""
 
-    The gap is that of α before it is rounded, so it closes however large a feature is.
-    """
-    rows = Rows(y, sample_weight)
-    return _solve(x, rows, C, as_rtol(rtol, x), max_steps, loss, fit_intercept, False)
+    loss: losses.Loss
+    fit_intercept: bool
+    rounded_dual: bool = True
 
 
-def _layout(x: Array, rows: Rows, C: Array, *_: Any) -> Any:
+def _layout(_: Options, x: Array, rows: Rows, C: Array, *limits: Any) -> Any:
     batch = leading(rows, scalars=C)
     return Solution._make([joined(batch)] * 6)._replace(dual=cast(Any, joined(batch, leading(x))))
 
 
-@functools.partial(jax.jit, static_argnames=("loss", "fit_intercept", "rounded_dual"))
-@on_mesh(_layout)
-def _solve(
-    x: Array,
-    rows: Rows,
-    C: Array,
-    rtol: Array,
-    max_steps: Array,
-    loss: losses.Loss,
-    fit_intercept: bool,
-    rounded_dual: bool,
+def minimise(
+    options: Options, x: Array, rows: Rows, C: Array, rtol: Array, max_steps: Array
 ) -> Solution:
+    """Solve checked arrays with the current backend, and leave the status to the caller."""
+    loss, fit_intercept = options.loss, options.fit_intercept
     dtype, shape = float_dtype(x), batch_shape(rows, C=C)
     rows = batch_rows(rows, len(shape), dtype)
-    C = lax.broadcast_to_rank(C.astype(dtype), len(shape))
+    C = xp.broadcast_to_rank(C.astype(dtype), len(shape))
     x, finite, used = cleaned(x, rows)
-    status = broadcast_map(lambda rows, C: input_status(rows, finite, C, fit_intercept), shape)(
-        rows, C
-    )
-    weight = kept_weights(rows, lax.broadcast_to_rank(finite, len(shape) + 1), dtype)
-    C = straight_through(jnp.where((C > 0) & jnp.isfinite(C), C, 1), C)
-    problems = Problems(rows.signs(dtype), C[..., None] * weight, status)
+    check = xp.broadcast_map(lambda rows, C: input_status(rows, finite, C, fit_intercept), shape)
+    status = check(rows, C)
+    weight = kept_weights(rows, xp.broadcast_to_rank(finite, len(shape) + 1), dtype)
+    C = xp.straight_through(xp.where((C > 0) & xp.isfinite(C), C, 1), C)
+    batch = Batch(rows.signs(dtype), C[..., None] * weight, status)
 
     # Rows of weight 0 have a derivative, but must not touch the solver's sums.
-    fixed = x if rows.weight is None or used is None else jnp.where(used[:, None], x, 0)
-    data = prepare(lax.stop_gradient(fixed), used, fit_intercept)
-    limits = lax.stop_gradient(rtol.astype(dtype)), max_steps.astype(jnp.int32)
+    fixed = x if rows.weight is None or used is None else xp.where(used[:, None], x, 0)
+    data = prepare(xp.stop_gradient(fixed), used, fit_intercept)
+    limits = xp.stop_gradient(rtol.astype(dtype)), max_steps.astype(xp.int32)
 
-    def run(common: tuple[Data, Array, Array], problems: Problems) -> Outcome:
-        data, rtol, max_steps = common
-        unset = data.x[:, 0]
-        return minimise_all(
-            Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, rounded_dual), problems
-        )
+    def run(common: tuple[Data, Array, Array], batch: Batch) -> Outcome:
+        (data, *limits), unset = common, batch.status
+        task = Task(data, loss, unset, unset, fit_intercept, *limits, options.rounded_dual)
+        return minimise_all(task, batch)
 
-    best, steps, ending, _ = grouped(
-        run, lambda p: plan.queue_capacity(x.shape, p.shape), batches=True
-    )((data, *limits), lax.stop_gradient(problems))
+    run_all = xp.grouped(run, lambda batch: plan.queue_capacity(x.shape, batch.shape), batches=True)
+    best, steps, ending, _ = run_all((data, *limits), xp.stop_gradient(batch))
     # α = 0 is feasible too, and proves that P ≥ 0.
     whole = best.objective + best.rounding
-    alpha = jnp.where((best.gap > whole)[..., None], 0, best.alpha)
-    y = rows.y.astype(dtype)
-    sound = lax.broadcast_to_rank(finite, y.ndim) & ((y == 0) | (jnp.abs(y) == 1))
-    sound = sound if rows.where is None else sound & rows.where
-    optimum, converged = Optimum(best.plane, alpha, best.objective), ending == int(Status.CONVERGED)
-    known = Known(
-        optimum, problems.sign, sound, steps, converged, best.violations == 0, status != 0
+    optimum = Optimum(
+        best.plane, xp.where((best.gap > whole)[..., None], 0, best.alpha), best.objective
     )
-    optimum = broadcast_map(
-        lambda cost, known: attach(loss, fit_intercept, x, cost, data, known), shape
-    )(problems.cost, known)
-    values = (*optimum, jnp.fmin(best.gap, whole))
-    values = jax.tree.map(
-        lambda a: straight_through(poison(a, trailing(status != 0, a.ndim)), a), values
+    if xp.has_derivatives:
+        flags = ending == int(Status.CONVERGED), best.violations == 0, status != 0
+        known = Known(optimum, batch.sign, _sound_rows(rows, finite), steps, *flags)
+        optimum = xp.broadcast_map(
+            lambda cost, known: attach(loss, fit_intercept, x, cost, data, known), shape
+        )(batch.cost, known)
+    plane, dual, objective, gap = jax.tree.map(
+        lambda a: xp.straight_through(poison(a, trailing(status != 0, a.ndim)), a),
+        (*optimum, xp.fmin(best.gap, whole)),
     )
-    plane, dual, objective, gap = values
     return Solution(plane, dual, objective, gap, steps, ending)
+
+
+def _sound_rows(rows: Rows, finite: Array) -> Array:
+    """Return the rows that count, or that would if their weight were not 0."""
+    y = rows.y.astype(float_dtype(rows.y))
+    sound = xp.broadcast_to_rank(finite, y.ndim) & ((y == 0) | (xp.abs(y) == 1))
+    return sound if rows.where is None else sound & rows.where
+
+
+compiled = jax.jit(on_mesh(_layout)(minimise), static_argnames="options")

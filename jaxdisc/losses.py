@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdisc._plane import ArrayLike
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_array
 from jaxdisc._runtime.numerics import float_dtype
 
@@ -48,7 +49,7 @@ class Loss:
         has_slope: Whether φ′ is anywhere nonzero, so that an optimizer can follow it.
         conjugate: `ψ(u) = −φ*(−u)`, the loss's term in the dual objective, or None.
         dual_limit: ψ is defined on `0 ≤ u ≤ dual_limit`, so this is the largest −φ′.
-        softness: q, if `ψ(u) = u − q u²/2`: the width over which the hinge's corner is rounded.
+        softness: q, if `ψ(u) = u − q u²/2`: the width over which the hinge's kink is rounded.
     """
 
     name: str
@@ -122,11 +123,11 @@ def _zero_one(m: Array) -> Array:
 
 
 def _u_log_u(u: Array) -> Array:
-    return u * jnp.log(jnp.where(u == 0, 1, u))
+    return u * xp.log(xp.where(u == 0, 1, u))
 
 
 def _entropy(u: Array) -> Array:
-    return -_u_log_u(u) - (1 - u) * jnp.log1p(-jnp.where(u == 1, 0, u))
+    return -_u_log_u(u) - (1 - u) * xp.log1p(-xp.where(u == 1, 0, u))
 
 
 #: max(0, 1 − m), for the support vector machine.

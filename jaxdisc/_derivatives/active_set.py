@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdisc._linalg.design import Design
 from jaxdisc._linalg.factor import null_space_and_root, r_factor
-from jaxdisc._methods.nonlinear_cg import Model
+from jaxdisc._model.problem import Problem
 from jaxdisc._runtime.numerics import matmul, norm, poison, positive_or_one
-from jaxdisc._runtime.products import products, row_sum
 from jaxdisc._runtime.shards import shards, take
 
 # A solve takes this many passes, and has failed if the last still changes it by this share.
@@ -38,17 +38,17 @@ class System(NamedTuple):
     root: Array
 
 
-def factor(model: Model, free: Array, rotated: bool) -> System:
+def factor(problem: Problem, free: Array, rotated: bool) -> System:
     """Factor the free rows. If z is `rotated`, its columns share one level of rounding."""
-    mean = model.offset
-    if model.fit_intercept:
+    mean = problem.design.offset
+    if problem.fit_intercept:
         # Measuring from one of the rows leaves a feature in which they all agree at exactly 0.
         # Indexing all rows at once would gather them from other devices.
         first = jnp.argmax(free.reshape(shards(len(free)), -1), axis=1, keepdims=True)
-        mean = take(first, model.z)[jnp.argmax(take(first, free))]
+        mean = take(first, problem.design.z)[jnp.argmax(take(first, free))]
     # Eliminating a first column of ones centres the others.
-    r = _free_r_factor(model.z, free, mean, float(model.fit_intercept))
-    if model.fit_intercept:
+    r = _free_r_factor(problem.design.z, free, mean, float(problem.fit_intercept))
+    if problem.fit_intercept:
         mean, r = mean + jnp.where(jnp.any(free), r[0, 1:] / r[0, 0], 0), r[1:]
     return System(free, mean, *null_space_and_root(r[:, 1:], scale_columns=not rotated))
 
@@ -79,35 +79,37 @@ def _free_r_factor(z: Array, free: Array, origin: Array, first: float) -> Array:
 
 
 def solve_system(
-    model: Model, system: System, g: Array, g0: Array, gi: Array
+    problem: Problem, system: System, g: Array, g0: Array, gi: Array
 ) -> tuple[Array, Array, Array]:
     """Return `(δu, δc, a)`, with a = 0 off the free rows, or NaN if rounding defeats the solve."""
     free, mean, null, root = system
+    centred = Design(problem.design.z, mean)
     share = free.astype(g.dtype) / positive_or_one(jnp.sum(free.astype(g.dtype)))
 
     def along(v: Array) -> Array:
-        return jnp.where(free, products(v, model.z) - matmul(mean, v), 0)
-
-    def across(r: Array) -> Array:
-        return row_sum(r, model.z) - jnp.sum(r) * mean
+        return jnp.where(free, centred.matvec(v), 0)
 
     def inverse(v: Array) -> Array:
         return matmul(root, matmul(v, root))
 
-    target, level = jnp.where(free, -model.sign * gi, 0), jnp.zeros_like(g0)
-    if model.fit_intercept:
-        level, g = jnp.sum(share * target), g - g0 * (mean - model.offset)
+    target, level = jnp.where(free, -problem.sign * gi, 0), jnp.zeros_like(g0)
+    if problem.fit_intercept:
+        level, g = jnp.sum(share * target), g - g0 * (mean - problem.design.offset)
     target = jnp.where(free, target - level, 0)
     # Going through the Gram matrix squares the condition. Refinement wins that back.
-    fitted, pull = jnp.zeros_like(g), jnp.zeros_like(target)
+    fitted, multipliers = jnp.zeros_like(g), jnp.zeros_like(target)
     for _ in range(_REFINEMENTS):
-        fitted += (correction := inverse(across(target - along(fitted))))
+        fitted += (correction := inverse(centred.rmatvec(target - along(fitted))))
     failed = norm(along(correction)) > _UNSETTLED * norm(target)
     du = fitted + matmul(null, matmul(g - fitted, null))
     for _ in range(_REFINEMENTS):
-        pull += (correction := along(inverse(du - g - across(pull))))
-    failed |= norm(correction) > _UNSETTLED * norm(pull)
-    du, pull = poison(du, failed), poison(pull, failed)
-    if not model.fit_intercept:
-        return du, level, model.sign * pull
-    return du, level - matmul(mean - model.offset, du), model.sign * (pull - g0 * share)
+        multipliers += (correction := along(inverse(du - g - centred.rmatvec(multipliers))))
+    failed |= norm(correction) > _UNSETTLED * norm(multipliers)
+    du, multipliers = poison(du, failed), poison(multipliers, failed)
+    if not problem.fit_intercept:
+        return du, level, problem.sign * multipliers
+    return (
+        du,
+        level - matmul(mean - problem.design.offset, du),
+        problem.sign * (multipliers - g0 * share),
+    )

@@ -18,22 +18,16 @@ from jax.custom_derivatives import SymbolicZero
 from jaxdisc._derivatives import active_set, polish
 from jaxdisc._derivatives.polish import Reached
 from jaxdisc._linalg.compensated import score_at
-from jaxdisc._methods.nonlinear_cg import Metric, Model
+from jaxdisc._linalg.preconditioner import Preconditioner
+from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
-from jaxdisc._model.problem import Data, Task
+from jaxdisc._model.curve import Curve
+from jaxdisc._model.problem import Data, Problem
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.batching import grouped
-from jaxdisc._runtime.numerics import (
-    epsilon,
-    matmul,
-    norm,
-    poison,
-    positive_or_one,
-    straight_through,
-    undefined,
-)
-from jaxdisc._runtime.products import products, row_sum
+from jaxdisc._runtime.numerics import epsilon, matmul, norm, poison, positive_or_one, weighted_mean
+from jaxdisc._runtime.tangents import straight_through, undefined
 from jaxdisc.losses import Loss
 
 # Conjugate gradients stop once the residual is down to this power of eps, or after so many steps.
@@ -107,9 +101,11 @@ def _attach_jvp(
     rule = _smooth_rule if loss.smooth else _hinge_rule
     (dw, dc, dalpha, dobjective), unsure = rule(task, known, optimum, x, cost, change)
     # This carries a NaN back to every row, though its cotangent may be 0.
-    everything = 0 * jnp.sum(dcost if change.x is None else dcost + matmul(dx, 0 * data.centre))
+    everything = 0 * jnp.sum(
+        dcost if change.x is None else dcost + matmul(dx, 0 * data.original.offset)
+    )
     dw, dc, dalpha = (undefined(a + everything, known.bad | unsure) for a in (dw, dc, dalpha))
-    dplane = Hyperplane(dw, dc - matmul(data.centre, dw))
+    dplane = Hyperplane(dw, dc - matmul(data.original.offset, dw))
     return optimum, Optimum(dplane, dalpha, undefined(dobjective + everything, known.bad))
 
 
@@ -121,7 +117,7 @@ def _in_groups(run: Callable[[Task, Any], Any], task: Task, operand: Any) -> Any
         limits = jnp.zeros_like(cost[0]), jnp.int32(0)
         return run(Task(data, task.loss, sign, cost, task.fit_intercept, *limits), operand)
 
-    return grouped(rebuilt, plan.lanes(*task.data.x.shape))(
+    return grouped(rebuilt, plan.lanes(*task.data.original.shape))(
         task.data, (task.sign, task.cost, operand)
     )
 
@@ -137,12 +133,14 @@ class _Rows(NamedTuple):
 
     def times(self, w: Array, c: Array) -> Array:
         c = c if self.task.fit_intercept else 0 * c
-        return self.task.sign * (matmul(self.x, w) + (c - matmul(self.task.data.centre, w)))
+        return self.task.sign * (
+            matmul(self.x, w) + (c - matmul(self.task.data.original.offset, w))
+        )
 
     def summed(self, alpha: Array) -> tuple[Array, Array]:
         r = self.task.sign * alpha
         total = jnp.sum(r) if self.task.fit_intercept else 0 * r[0]
-        return matmul(r, self.x) - total * self.task.data.centre, total
+        return matmul(r, self.x) - total * self.task.data.original.offset, total
 
     def moved(self, change: _Change, w: Array, alpha: Array) -> tuple[Array, Array]:
         """Return what a change of x alone does to the margins, and to Σαyx."""
@@ -167,10 +165,14 @@ def _smooth_rule(
 ) -> tuple[tuple[Array, ...], Array]:
     """Return the tangents of w, c, α and the objective, and whether the first three are unsure."""
     reached = Reached(known.optimum.plane, known.optimum.alpha, known.steps, known.converged)
-    it, metric, unsure = _in_groups(polish.smooth_optimum, task, reached)
-    rows, model, curve, sound = _Rows(x, task), task.model, task.model.curve, known.sound
+    it, inverse, unsure = _in_groups(polish.smooth_optimum, task, reached)
+    rows, problem, curve, sound = _Rows(x, task), task.problem, task.problem.curve, known.sound
+    # Higher derivatives go through the slope, which autodiff keeps finite far into the tails.
+    curve = curve if task.loss.softness is not None else Curve(task.loss)
     w = straight_through(task.data.lift(it.u), optimum.plane.w)
-    m = rows.times(w, straight_through(it.c, optimum.plane.b + matmul(task.data.centre, w)))
+    m = rows.times(
+        w, straight_through(it.c, optimum.plane.b + matmul(task.data.original.offset, w))
+    )
     e = jnp.where(task.cost > 0, it.e, lax.stop_gradient(m) - curve.kink)
     sound = sound & jnp.isfinite(e) & jnp.isfinite(curve.value(e))
     e = straight_through(jnp.where(sound, e, 0), jnp.where(sound, m, 0))
@@ -180,18 +182,18 @@ def _smooth_rule(
     # stiffness changes the answer by less than rounding would, so it is capped there.
     slack = jnp.sum(task.cost * curve.value(it.e)) / positive_or_one(jnp.sum(it.u * it.u) / 2)
     ease = jnp.where(slack > 0, jnp.minimum(slack / epsilon(x) ** 0.5, 1), 1)
-    alpha, bend = cost * curve.pull(e), ease * cost * curve.bend(e)
+    alpha, curvature = cost * curve.slope(e), ease * cost * curve.curvature(e)
     dm, dv = rows.moved(change, w, alpha)
-    direct = jnp.where(task.cost > 0, ease, 1) * dcost * curve.pull(e) - bend * dm
+    direct = jnp.where(task.cost > 0, ease, 1) * dcost * curve.slope(e) - curvature * dm
     g, g0 = rows.summed(direct)
 
     def hessian(theta: tuple[Array, Array]) -> tuple[Array, Array]:
-        v, total = rows.summed(bend * jnp.where(sound, rows.times(*theta), 0))
+        v, total = rows.summed(curvature * jnp.where(sound, rows.times(*theta), 0))
         return theta[0] + v, total if task.fit_intercept else theta[1]
 
     def solve(_: Any, b: tuple[Array, Array]) -> tuple[Array, ...]:
         inner = functools.partial(
-            _conjugate_gradients, model, metric, lax.stop_gradient(bend), b[1]
+            _conjugate_gradients, problem, inverse, lax.stop_gradient(curvature), b[1]
         )
         return _through_basis(task.data, b[0], inner)
 
@@ -200,35 +202,41 @@ def _smooth_rule(
     if task.loss.softness is not None and task.loss.dual_limit < jnp.inf:
         # With no row on the rounded part, b keeps to the middle between two others.
         bound = it.alpha > task.cost / 2
-        ends = hinges.interval_ends(model, bound, jnp.where(bound, it.e + task.loss.softness, it.e))
-        dc -= jnp.sum(jnp.where(jnp.any(bend > 0), 0, ends) * task.sign * (dmargins + dm))
+        ends = hinges.interval_ends(
+            problem, bound, jnp.where(bound, it.e + task.loss.softness, it.e)
+        )
+        dc -= jnp.sum(jnp.where(jnp.any(curvature > 0), 0, ends) * task.sign * (dmargins + dm))
     dobjective = jnp.sum(dcost * curve.value(e)) - jnp.sum(alpha * dm)
-    return (dw, dc, direct - bend * dmargins, dobjective), unsure
+    return (dw, dc, direct - curvature * dmargins, dobjective), unsure
 
 
 def _conjugate_gradients(
-    model: Model, metric: Metric, bend: Array, g0: Array, g: Array
+    problem: Problem, inverse: Preconditioner, curvature: Array, g0: Array, g: Array
 ) -> tuple[Array, Array]:
     """Solve with the Hessian of these row weights, or return NaN if that fails.
 
     The intercept is eliminated first, since its part of a residual could hide all of w's.
     """
-    mass, mean, level = jnp.sum(bend), model.offset, jnp.zeros_like(g0)
-    if model.fit_intercept:
-        mean = jnp.where(mass > 0, row_sum(bend, model.z) / mass, mean)
-        level, g = jnp.where(mass > 0, g0 / mass, 0), g - g0 * (mean - model.offset)
+    centred, level = problem.design, jnp.zeros_like(g0)
+    if problem.fit_intercept:
+        centred, level = (
+            centred.centred(curvature),
+            jnp.where(jnp.sum(curvature) > 0, g0 / jnp.sum(curvature), 0),
+        )
+    mean = centred.offset - problem.design.offset
+    g -= g0 * mean
 
     def hessian(v: Array) -> Array:
-        u = matmul(metric.root, v)
-        r = jnp.where(bend > 0, bend * (products(u, model.z) - matmul(mean, u)), 0)
-        return matmul(u + (row_sum(r, model.z) - jnp.sum(r) * mean), metric.root)
+        u = matmul(inverse.factor, v)
+        r = jnp.where(curvature > 0, curvature * centred.matvec(u), 0)
+        return matmul(u + centred.rmatvec(r), inverse.factor)
 
-    b = matmul(g, metric.root)
+    b = matmul(g, inverse.factor)
     size, eps = norm(b), epsilon(g)
     b /= positive_or_one(size)
     v, _ = jax.scipy.sparse.linalg.cg(hessian, b, tol=eps**_ACCURACY, maxiter=_MOST_STEPS)
-    du = matmul(metric.root, poison(v * size, ~(norm(hessian(v) - b) <= eps**_FAILURE)))
-    return du, level - matmul(mean - model.offset, du)
+    du = matmul(inverse.factor, poison(v * size, ~(norm(hessian(v) - b) <= eps**_FAILURE)))
+    return du, level - matmul(mean, du)
 
 
 class _Support(NamedTuple):
@@ -247,23 +255,23 @@ class _Support(NamedTuple):
 
 def _support(task: Task, known: Known) -> _Support:
     """Read the support points from the multipliers."""
-    model, (plane, alpha, _) = task.model, known.optimum
+    problem, (plane, alpha, _) = task.problem, known.optimum
     u = task.data.project(plane.w)
-    scores = products(u, model.z) - matmul(model.offset, u)
-    base = hinges.base_intercept(model)
-    c = score_at(plane, task.data.centre) - base
-    excess = hinges.excess_of(model, scores, c)
+    scores = problem.design.matvec(u)
+    base = hinges.base_intercept(problem)
+    c = score_at(plane, task.data.original.offset) - base
+    excess = hinges.excess_of(problem, scores, c)
     # A solve that is cut short early proves nothing, and returns no multipliers.
     alpha = jnp.where(jnp.any(alpha > 0) | (excess >= 0), alpha, task.cost)
     near = hinges.freedom(alpha, task.cost) > _SHARPNESS * jnp.abs(excess)
     free = (alpha > 0) & (alpha < task.cost) & (known.exact | near)
     bound = ~free & (alpha > task.cost / 2)
     if task.fit_intercept:  # The free rows give the intercept to more digits than b holds.
-        exact = hinges.weighted_mean(task.sign - base - scores, free.astype(u.dtype))
+        exact = weighted_mean(task.sign - base - scores, free.astype(u.dtype))
         c = jnp.where(known.exact & jnp.any(free), exact, c)
-    ends = jnp.where(jnp.any(free), 0, hinges.interval_ends(model, bound, excess))
+    ends = jnp.where(jnp.any(free), 0, hinges.interval_ends(problem, bound, excess))
     return _Support(
-        active_set.factor(model, free, task.data.basis is not None), bound, ends, alpha, c
+        active_set.factor(problem, free, task.data.basis is not None), bound, ends, alpha, c
     )
 
 
@@ -274,8 +282,8 @@ def _hinge_rule(
     found = _in_groups(_support, task, known)
     rows, free, w = _Rows(x, task), found.system.free, optimum.plane.w
     alpha = straight_through(found.alpha, optimum.alpha)
-    c = straight_through(found.c, optimum.plane.b + matmul(task.data.centre, w))
-    excess = rows.times(w, c) + (task.sign * hinges.base_intercept(task.model) - 1)
+    c = straight_through(found.c, optimum.plane.b + matmul(task.data.original.offset, w))
+    excess = rows.times(w, c) + (task.sign * hinges.base_intercept(task.problem) - 1)
     sound = known.sound & jnp.isfinite(excess)
     excess = jnp.where(sound, excess, 0)
     direct = jnp.where(sound & jnp.where(task.cost > 0, found.bound, excess < 0), change.cost, 0)
@@ -289,7 +297,9 @@ def _hinge_rule(
 
     def solve(_: Any, b: tuple[Array, Array, Array]) -> tuple[Array, ...]:
         return _through_basis(
-            task.data, b[0], lambda g: active_set.solve_system(task.model, found.system, g, *b[1:])
+            task.data,
+            b[0],
+            lambda g: active_set.solve_system(task.problem, found.system, g, *b[1:]),
         )
 
     dw, dc, a = lax.custom_linear_solve(

@@ -6,10 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdisc._linalg.compensated import score_at
+from jaxdisc._linalg.preconditioner import Preconditioner
 from jaxdisc._methods import nonlinear_cg, soft_margin
-from jaxdisc._methods.nonlinear_cg import Iterate, Metric
+from jaxdisc._methods.continuation import objective
+from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.soft_margin import Start
-from jaxdisc._model.problem import Task
+from jaxdisc._methods.task import Task
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.numerics import epsilon, positive_or_one
 
@@ -30,13 +32,13 @@ class Reached(NamedTuple):
     converged: Array
 
 
-def smooth_optimum(task: Task, reached: Reached) -> tuple[Iterate, Metric, Array]:
+def smooth_optimum(task: Task, reached: Reached) -> tuple[Iterate, Preconditioner, Array]:
     """Return the optimum, an inverse Hessian from near it, and whether polishing failed."""
-    u, c = task.data.project(reached.plane.w), score_at(reached.plane, task.data.centre)
+    u, c = task.data.project(reached.plane.w), score_at(reached.plane, task.data.original.offset)
     budget = jnp.where(reached.converged, reached.steps + _SPARE_STEPS, 0)
     task = task._replace(rtol=jnp.full_like(c, epsilon(c) ** _TOLERANCE), max_steps=budget)
-    model, softness = task.model, task.loss.softness
-    e = model.margins(u, c) - model.curve.kink
+    problem, softness = task.problem, task.loss.softness
+    e = problem.margins(u, c) - problem.curve.kink
     if softness is not None:
         # Near the corner the multipliers hold digits that the margins have lost.
         share = reached.alpha / positive_or_one(task.cost)
@@ -44,8 +46,7 @@ def smooth_optimum(task: Task, reached: Reached) -> tuple[Iterate, Metric, Array
         e = jnp.where(reached.converged & (jnp.abs(known - e) < epsilon(e) ** 0.5), known, e)
     state, yes = soft_margin.begin(task, Start(u, c, e, jnp.int32(0))), jnp.array(True)
     state = state._replace(schedule=state.schedule._replace(later=yes))
-    metric = nonlinear_cg.metric_at(model, state.it, reached.steps, yes)
-    state = soft_margin.take_steps(task, state, metric, 2**30, yes)
-    objective, gap = state.records
-    polished = state.done | (gap <= _ENOUGH * epsilon(c) * objective)
-    return state.it, metric, reached.converged & ~polished
+    inverse = nonlinear_cg.preconditioner_at(problem, state.it, reached.steps, yes)
+    state = soft_margin.take_steps(task, state, inverse, 2**30)
+    polished = state.done | (state.gap <= _ENOUGH * epsilon(c) * objective(problem, state.it))
+    return state.it, inverse, reached.converged & ~polished

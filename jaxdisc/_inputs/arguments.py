@@ -3,37 +3,18 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.convert import as_array, as_numbers, is_hidden, is_traced
 from jaxdisc._runtime.numerics import float_dtype
 from jaxdisc._status import ADVICE, Status, first_true, name_problem, on_host
-
-
-class Rows(NamedTuple):
-    """What is known of each row besides x. Each field is `[..., n]` or None."""
-
-    y: Any = None
-    weight: Any = None
-    where: Any = None
-
-    @property
-    def kept(self) -> Any:
-        """Which rows count, or None if all do."""
-        if self.weight is None:
-            return self.where
-        weighted = self.weight != 0
-        return weighted if self.where is None else weighted & self.where
-
-    def signs(self, dtype: jnp.dtype) -> Array:
-        """Return the labels as ±1. Filler labels get a sign too, never a NaN."""
-        return jnp.where(self.y.astype(dtype) > 0, jnp.ones((), dtype), -1)
 
 
 def as_plane(plane: PlaneLike, name: str = "plane") -> Hyperplane:
@@ -184,22 +165,6 @@ def float_plane(plane: Hyperplane, x: Array | None = None) -> Hyperplane:
     return Hyperplane(
         plane.w.astype(dtype), jnp.broadcast_to(plane.b.astype(dtype), plane.w.shape[:-1])
     )
-
-
-def row_flags(rows: Rows) -> list[Array]:
-    """Flag rows with a label outside {0, 1}, with one outside {-1, 1}, and with a bad weight."""
-    y = rows.y.astype(float_dtype(rows.y))
-    flags = [(y != 1) & (y != 0), (y != 1) & (y != -1)]
-    if rows.weight is None:
-        return flags
-    weight = rows.weight.astype(float_dtype())
-    return [*flags, ~jnp.isfinite(weight) | (weight < 0)]
-
-
-def fault_status(faults: Array) -> Array:
-    """Return the status given which `row_flags` some kept row has. It is 0 for good rows."""
-    status = jnp.where(jnp.any(faults[..., 2:], axis=-1), int(Status.BAD_WEIGHTS), jnp.int32(0))
-    return jnp.where(faults[..., 0] & faults[..., 1], int(Status.BAD_LABELS), status)
 
 
 def refuse_bad_input(status: Array, rows: Rows, x: Array | None = None) -> None:

@@ -6,20 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxdisc._inputs.arguments import (
-    Rows,
-    as_rows,
-    as_scalar,
-    as_table,
-    batch_shape,
-    fault_status,
-    refuse_bad_input,
-    row_flags,
-)
+from jaxdisc._inputs.arguments import as_rows, as_scalar, as_table, batch_shape, refuse_bad_input
 from jaxdisc._inputs.narrowing import narrowed, refuse_lost_gap, refuse_lost_spread
+from jaxdisc._model.rows import Rows, fault_status, row_flags
 from jaxdisc._plane import ArrayLike
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_numbers, is_traced
 from jaxdisc._runtime.numerics import float_dtype, matmul, positive_or_one, power_of_two
 from jaxdisc._status import ConvergenceWarning, Status, describe_failure
@@ -57,73 +50,87 @@ def as_rtol(rtol: ArrayLike, x: Array) -> Any:
     return as_scalar("rtol", rtol, "at least 0", lambda v: v >= 0)
 
 
-def refuse_large_square(x: Array) -> None:
-    """Refuse data whose short side is too long to factor a square of."""
-    if min(x.shape) > _LARGEST_SQUARE:
+def with_shape(x: ArrayLike) -> Any:
+    """Return x as it is if it has a shape, and otherwise as an array."""
+    return x if hasattr(x, "shape") else as_numbers("x", x)
+
+
+def can_factor(x: ArrayLike) -> bool:
+    """Return whether the short side of x is short enough to factor a square of.
+
+    It reads only the shape, so that it can come before any copy.
+    """
+    shape = getattr(x, "shape", ())
+    return len(shape) != 2 or min(shape) <= _LARGEST_SQUARE
+
+
+def refuse_large_square(x: ArrayLike, advice: str = "use fit with whiten=False, or search") -> None:
+    """Refuse data that is too large to factor."""
+    if not can_factor(x):
         raise ValueError(
-            f"x has shape {x.shape}, but factoring a Hessian needs n or d to be at most "
-            f"{_LARGEST_SQUARE}; use fit with whiten=False, or search"
+            f"x has shape {tuple(x.shape)}, but factoring a Hessian needs at most "
+            f"{_LARGEST_SQUARE} rows or at most that many features; {advice}"
         )
 
 
 def finite_rows(x: Array) -> Array:
     """Return which rows hold neither NaN nor inf."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        return jnp.ones(len(x), bool)
+        return xp.ones(len(x), bool)
     dtype = float_dtype(x)
     # A product reads x several times faster than a test of each entry. This one can't overflow.
-    return jnp.isfinite(matmul(x.astype(dtype), jnp.full(x.shape[1], 2.0**-40, dtype)))
+    return xp.isfinite(matmul(xp.asarray(x, dtype), xp.full(x.shape[1], 2.0**-40, dtype)))
 
 
 def batch_rows(rows: Rows, rank: int, dtype: jnp.dtype) -> Rows:
     """Return the rows with `rank` leading axes, and the weights as the arithmetic will see them."""
     rows = rows if rows.weight is None else rows._replace(weight=rows.weight.astype(dtype))
-    return jax.tree.map(lambda a: lax.broadcast_to_rank(a, rank + 1), rows)
+    return jax.tree.map(lambda a: xp.broadcast_to_rank(a, rank + 1), rows)
 
 
 def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array | None]:
     """Return x as floats that no removed row can spoil, its finite rows, and the rows in use."""
-    x = x.astype(float_dtype(x))
-    finite = finite_rows(lax.stop_gradient(x))
+    x = xp.asarray(x, float_dtype(x))
+    finite = finite_rows(xp.stop_gradient(x))
     if rows.kept is None:  # Then a row that is not finite makes every problem bad anyway.
         return x, finite, None
 
     def anywhere(mask: Array | None) -> Array:
-        return finite if mask is None else finite & jnp.any(mask, axis=range(mask.ndim - 1))
+        return finite if mask is None else finite & xp.any(mask, axis=tuple(range(mask.ndim - 1)))
 
     # A row of weight 0 stays, since it has a derivative in that weight.
-    return jnp.where(anywhere(rows.where)[:, None], x, 0), finite, anywhere(rows.kept)
+    return xp.where(anywhere(rows.where)[:, None], x, 0), finite, anywhere(rows.kept)
 
 
 def kept_weights(rows: Rows, finite: Array, dtype: jnp.dtype) -> Array:
     """Return each row's weight: 0 if it is removed, and 0 if it would spoil the arithmetic."""
-    weight = jnp.ones(finite.shape, dtype) if rows.weight is None else rows.weight.astype(dtype)
-    usable = finite & jnp.isfinite(weight) & (weight >= 0)
-    return jnp.where(usable if rows.where is None else usable & rows.where, weight, 0)
+    weight = xp.ones(finite.shape, dtype) if rows.weight is None else rows.weight.astype(dtype)
+    usable = finite & xp.isfinite(weight) & (weight >= 0)
+    return xp.where(usable if rows.where is None else usable & rows.where, weight, 0)
 
 
 def shares(weight: Array) -> tuple[Array, Array]:
     """Return the weights as shares of their sum, and that sum."""
-    unit = power_of_two(jnp.max(weight))
-    total = positive_or_one(jnp.sum(weight / unit))
+    unit = power_of_two(xp.max(weight))
+    total = positive_or_one(xp.sum(weight / unit))
     return weight / unit / total, total * unit
 
 
 def input_status(rows: Rows, finite: Array, C: Array | None, needs_both_classes: bool) -> Array:
     """Return the status of one problem's bad input, or 0 if it has none."""
-    kept = jnp.ones_like(finite) if rows.kept is None else rows.kept
+    kept = xp.ones_like(finite) if rows.kept is None else rows.kept
     positive = rows.signs(float_dtype(rows.y)) > 0
-    flags = jnp.stack([positive, ~positive, ~finite, *row_flags(rows)]) & kept[None]
-    has_positive, has_negative, not_finite = (found := jnp.any(flags, axis=1))[:3]
+    flags = xp.stack([positive, ~positive, ~finite, *row_flags(rows)]) & kept[None]
+    has_positive, has_negative, not_finite = (found := xp.any(flags, axis=1))[:3]
     status = fault_status(found[3:])
     faults = {
         Status.NO_ROWS: ~(has_positive | has_negative),
         Status.NOT_FINITE: not_finite,
-        Status.BAD_C: False if C is None else ~((C > 0) & jnp.isfinite(C)),
+        Status.BAD_C: False if C is None else ~((C > 0) & xp.isfinite(C)),
         Status.ONE_CLASS: ~(has_positive & has_negative) & needs_both_classes,
     }
     for cause, holds in faults.items():
-        status = jnp.where((status == 0) & holds, int(cause), status)
+        status = xp.where((status == 0) & holds, int(cause), status)
     return status
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdisc import losses
+from jaxdisc._model.curve import is_built_in
 from jaxdisc.losses import Loss
 
 # Sixteenths where losses bend, then quarter octaves far into both tails.
@@ -38,8 +38,7 @@ def check_solvable(loss: Any) -> None:
             "smooth_hinge, logistic or exponential from jd.losses, or a convex Loss that declares "
             "its conjugate, or use fit"
         )
-    built_in = getattr(losses, loss.name, None) is loss
-    if not built_in and (fault := _fault(loss, jnp.result_type(float))):
+    if not is_built_in(loss) and (fault := _fault(loss, jnp.result_type(float))):
         raise ValueError(f"solve can't prove an optimum for Loss({loss.name!r}): {fault}")
 
 

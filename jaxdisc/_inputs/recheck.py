@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdisc._inputs.arguments import Rows
 from jaxdisc._inputs.narrowing import difference, refuse_lost_spread, rounding_error
+from jaxdisc._model.rows import Rows
 from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._status import Status, Verdict
 

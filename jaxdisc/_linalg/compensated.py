@@ -5,21 +5,19 @@ on a grid of powers of two, and the rest. Products of coarse parts add up withou
 order, so they can go through an ordinary matrix product. The rest is small, and so is its error.
 """
 
+import functools
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxdisc._linalg.design import Design
 from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime.numerics import dot_rounding, epsilon, matmul, norm, power_of_two
-from jaxdisc._runtime.row_blocks import sweep_rows
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import dot_rounding, epsilon, matmul, power_of_two, two_sum
 
-# Two coarse factors take a third of the digits each. The last third holds a sum of this many.
-_RUN = 256
-# Wide data goes in shorter runs, of about this many values.
+# A run of rows is added up without rounding. A block holds one, up to this many values.
 _WIDEST_RUN = 2**19
 # A row is far if it has an entry this many times as large as is usual in that feature.
 _FAR = 256
@@ -49,63 +47,38 @@ class Sums(NamedTuple):
     total: Array
 
 
-def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """Return the rounded sum and exactly what it lost."""
-    total = a + b
-    from_b = total - a
-    return total, (a - (total - from_b)) + (b - from_b)
-
-
 def _split(a: Array, size: Array, parts: int = 3) -> tuple[Array, Array, Array]:
     """Return a coarse part with 1/`parts` of the digits, the rest, and the grid for this `size`."""
-    bits = (jnp.finfo(a.dtype).nmant + 1) // parts - 1
+    bits = (xp.finfo(a.dtype).nmant + 1) // parts - 1
     grid = power_of_two(size / 2**bits)
     return *_on_grid(a, grid), grid
 
 
-def _size(vector: Array) -> Array:
-    """Return the largest magnitude. Reducing a pair takes one kernel on a CPU, and not three."""
-    zeros = (np.zeros((), vector.dtype),) * 2
-    return lax.max(
-        *lax.reduce((vector, -vector), zeros, lambda a, b: tuple(map(lax.max, a, b)), (0,))
-    )
-
-
-def _reciprocal(power: Array) -> Array:
-    """Return 1 over a power of two. Unlike a division, this needs no kernel of its own."""
-    whole = jnp.dtype(f"uint{jnp.finfo(power.dtype).bits}")
-    twice_one = 2 * np.ones((), power.dtype).view(whole)
-    return lax.bitcast_convert_type(twice_one - lax.bitcast_convert_type(power, whole), power.dtype)
-
-
 def _on_grid(a: Array, grid: Array) -> tuple[Array, Array]:
     """Return the nearest multiples of a power of two, and the rest."""
-    grid = jnp.maximum(grid, jnp.finfo(a.dtype).tiny)
-    coarse = jnp.round(a * _reciprocal(grid)) * grid
+    grid = xp.maximum(grid, xp.finfo(a.dtype).tiny)
+    coarse = xp.round(a * (1 / grid)) * grid
     return coarse, a - coarse
 
 
-def _add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+def _add(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, Array]:
     """Add numbers that each have a main part and a small one."""
     total, lost = two_sum(a[0], b[0])
     return total, lost + (a[1] + b[1])
 
 
-def _sum(main: Array, small: Array) -> tuple[Array, Array]:
-    """Return the sum of `main + small` over the first axis, as a main part and a small one."""
-    return lax.reduce((main, small), (np.zeros((), main.dtype),) * 2, _add, (0,))
-
-
 def exact_sum(terms: Array) -> Array:
     """Return the sum of a vector, as if it were added in twice the precision."""
-    return jnp.add(*_sum(terms, jnp.zeros_like(terms)))
+    return xp.add(*xp.compensated_sum(terms, xp.zeros_like(terms)))
 
 
 def score_at(plane: Hyperplane, point: Array) -> Array:
     """Return `f(point)`, where `b` may cancel nearly all of `w·point`."""
     # Dekker's product: halves of the digits multiply without rounding.
-    (w, w_rest, _), (x, x_rest, _) = (_split(a, jnp.abs(a), parts=2) for a in (plane.w, point))
-    main, small = _sum(*_add(two_sum(w * x, w * x_rest), two_sum(w_rest * x, w_rest * x_rest)))
+    (w, w_rest, _), (x, x_rest, _) = (_split(a, xp.abs(a), parts=2) for a in (plane.w, point))
+    main, small = xp.compensated_sum(
+        *_add(two_sum(w * x, w * x_rest), two_sum(w_rest * x, w_rest * x_rest))
+    )
     return (main + plane.b) + small
 
 
@@ -115,70 +88,100 @@ def plane_scores(plane: Hyperplane, centre: Array, sums: Sums) -> tuple[Array, A
     At w = 0 the scores are exactly b, and the sums may be those of any w.
     """
     eps, at_centre = epsilon(centre), score_at(plane, centre)
-    cancelled = len(centre) * eps * matmul(jnp.abs(plane.w), jnp.abs(centre))
+    cancelled = len(centre) * eps * matmul(xp.abs(plane.w), xp.abs(centre))
     scores = sums.scores + at_centre
-    errors = sums.errors + eps * (cancelled + jnp.abs(at_centre) + jnp.abs(scores) / 2)
-    tilted = jnp.any(plane.w != 0)
-    return jnp.where(tilted, scores, plane.b), jnp.where(tilted, errors, 0)
+    errors = sums.errors + eps * (cancelled + xp.abs(at_centre) + xp.abs(scores) / 2)
+    tilted = xp.any(plane.w != 0)
+    return xp.where(tilted, scores, plane.b), xp.where(tilted, errors, 0)
 
 
-def exact_sums(w: Array, x: Array, r: Array, centre: Array) -> Sums:
-    """Return the sums, in one pass over finite rows. `w` and the size of `r` must be `barrier`."""
-    size, finer = jnp.abs(w), 2.0 ** ((jnp.finfo(x.dtype).nmant + 1) // 3)
-    usual = rough_median(jnp.abs(x[spread_rows(len(x), None)] - centre[None]))
-    per_unit = jnp.where(usual > 0, 1 / (_FAR * usual), 0)
+def exact_sums(design: Design, w: Array, r: Array, thorough: Array | bool = True) -> Sums:
+    """Return the sums, in one pass over finite rows. `w` and `r` must have passed a `barrier`.
 
-    def run(x: Array, r: Array) -> tuple[Array, ...]:
-        z, lost = two_sum(x, -centre[None])
-        # A far row would coarsen the grid of all, so it is scaled down, and its weight up.
-        far = power_of_two(jnp.maximum(jnp.max(jnp.abs(z) * per_unit[None], axis=1), 1))
-        shrink = _reciprocal(far)[:, None]
-        z, lost, r = z * shrink, lost * shrink, r * far
-        peak = jnp.max(jnp.abs(z), axis=0)
-        coarse, fine, grid = _split(z, peak[None])
-        middle, rest = _on_grid(fine, grid / finer)
-        rest, grid = rest + lost, grid[0]
-        in_steps = jnp.where(peak > 0, w * grid, 0)
-        w_coarse = _split(in_steps, _size(in_steps))[0] / grid
-        main, small = matmul(coarse, jnp.column_stack([w_coarse, w - w_coarse])).T
-        small += matmul(middle + rest, w)
-        scores = main + small
-        # Only the small parts' products are rounded, and they are no larger than the row's own.
-        sizes = matmul(jnp.abs(z), size)
-        rounded = jnp.minimum(jnp.sum(jnp.abs(in_steps) + jnp.abs(w - w_coarse) * peak), sizes)
-        errors = dot_rounding(z, len(w)) * jnp.abs(small) + epsilon(z) * (
-            rounded + jnp.abs(scores) / 2
-        )
+    Plain float64 sums take a tenth of the time, where the backend has them. They serve float32
+    rows, and float64 rows until the sums have to be `thorough`. The errors say which was used.
+    """
+    if xp.wide_dtype is not None and (w.dtype != xp.wide_dtype or not xp.batch_max(thorough)):
+        return _plain_sums(design, w, r)
+    return _split_sums(design, w, r)
 
-        # C multiplies the error of these sums twice over, so they keep a second level exact.
-        r_coarse, r_rest, r_grid = _split(r, _size(r))
-        r_parts = r_coarse, *_on_grid(r_rest, r_grid / finer)
-        others = matmul(jnp.stack([r_coarse, r_rest]), middle), matmul(r, rest)[None]
-        parts = jnp.concatenate([matmul(jnp.stack(r_parts), coarse), *others])
-        spread = matmul(jnp.abs(r), jnp.abs(z))
-        slip = epsilon(z) * jnp.minimum(8 * jnp.sum(jnp.abs(r)) * grid / finer, spread)
-        lengths = jnp.sqrt(jnp.sum(z * z, axis=1))
-        return parts, slip, spread, *(far * a for a in (scores, errors, sizes, lengths))
+
+def _plain_sums(design: Design, w: Array, r: Array) -> Sums:
+    centre, wide = (a.astype(xp.wide_dtype) for a in (design.offset, w))
+
+    def step(totals: tuple[Array, Array], x: Array, r: Array) -> Any:
+        z = x - centre[None]
+        size = xp.abs(x - design.offset[None])
+        totals = totals[0] + matmul(r.astype(z.dtype), z), totals[1] + matmul(xp.abs(r), size)
+        squares = matmul(size * size, xp.ones_like(w))
+        return totals, (matmul(wide, z.T).astype(w.dtype), matmul(xp.abs(w), size.T), squares)
+
+    start = xp.zeros_like(wide), xp.zeros_like(w)
+    totals, (scores, sizes, squares) = xp.sweep_rows(step, start, design.z, r)
+    rows, spread, eps = totals[0][0].astype(w.dtype), totals[1][0], epsilon(w)
+    errors = dot_rounding(wide, len(w)) * sizes + eps / 2 * xp.abs(scores)
+    rows_error = dot_rounding(wide, len(r)) * spread + eps / 2 * xp.abs(rows)
+    return Sums(scores, errors, sizes, xp.sqrt(squares), rows, rows_error, spread, exact_sum(r))
+
+
+def _split_sums(design: Design, w: Array, r: Array) -> Sums:
+    (x, centre), zero = design, xp.zeros_like(w)
+    usual = rough_median(xp.abs(xp.take(x, spread_rows(len(x), None)) - centre[None]))
+    run = functools.partial(_run, w, centre, xp.where(usual > 0, 1 / (_FAR * usual), 0))
 
     def step(totals: tuple[Array, ...], x: Array, r: Array) -> Any:
-        runs = -(-len(x) // _RUN)
+        runs = -(-len(x) // _third(w))
         length = -(-len(x) // runs)
 
         def in_runs(a: Array, fill: Array) -> Array:
-            spare = jnp.broadcast_to(fill, (runs * length - len(a), *a.shape[1:]))
-            return jnp.concatenate([a, spare]).reshape(runs, length, *a.shape[1:])
+            spare = xp.zeros((runs * length - len(a), *a.shape[1:]), a.dtype) + fill[None]
+            return xp.concatenate([a, spare]).reshape(runs, length, *a.shape[1:])
 
-        parts, slip, spread, *per_row = jax.vmap(run)(in_runs(x, centre), in_runs(r, zero[0]))
-        parts = lax.collapse(parts, 0, 2)
-        total, small = _add((totals[0], totals[1]), _sum(parts, jnp.zeros_like(parts)))
+        parts, slip, spread, *per_row = xp.vmap(run)(in_runs(x, centre), in_runs(r, zero[0]))
+        parts = parts.reshape(-1, len(w))
+        total, small = _add(totals[:2], xp.compensated_sum(parts, xp.zeros_like(parts)))
         # The runs round independently, so their errors add in squares.
-        slip = jnp.hypot(totals[2], norm(slip.T))
-        per_row = [a.ravel()[: len(x)] for a in per_row]
-        return (total, small, slip, totals[3] + jnp.sum(spread, axis=0)), per_row
+        slip, spread = totals[2] + xp.sum(slip * slip, axis=0), totals[3] + xp.sum(spread, axis=0)
+        return (total, small, slip, spread), [a.ravel()[: len(x)] for a in per_row]
 
-    zero = jnp.zeros(x.shape[1], x.dtype)
-    fewest = min(_RUN, max(_WIDEST_RUN // x.shape[1], 4))
-    (total, small, slip, spread), per_row = sweep_rows(step, (zero,) * 4, x, r, fewest=fewest)
-    total = jnp.add(*_sum(total, small))
-    rows_error = norm(slip.T) + epsilon(x) / 2 * jnp.abs(total)
-    return Sums._make([*per_row, total, rows_error, jnp.sum(spread, axis=0), exact_sum(r)])
+    fewest = min(_third(w), max(_WIDEST_RUN // len(w), 4))
+    (total, small, slip, spread), per_row = xp.sweep_rows(step, (zero,) * 4, x, r, fewest=fewest)
+    total = xp.add(*xp.compensated_sum(total, small))
+    rows_error = epsilon(x) * (xp.sqrt(xp.sum(slip, axis=0)) + xp.abs(total) / 2)
+    return Sums._make([*per_row, total, rows_error, xp.sum(spread, axis=0), exact_sum(r)])
+
+
+def _third(like: Array) -> int:
+    """Return 2 to a third of the digits. Two coarse factors leave room for a sum of so many."""
+    return 2 ** ((np.finfo(like.dtype).nmant + 1) // 3)
+
+
+def _run(w: Array, centre: Array, per_unit: Array, x: Array, r: Array) -> tuple[Array, ...]:
+    """Return parts of `Σ rᵢzᵢ`, their error in eps, the spread, and each row's four values."""
+    z, lost = two_sum(x, -centre[None])
+    # A far row would coarsen the grid of all, so it is scaled down, and its weight up.
+    far = power_of_two(xp.maximum(xp.max(xp.abs(z) * per_unit[None], axis=1), 1))
+    z, lost, r = z * (1 / far)[:, None], lost * (1 / far)[:, None], r * far
+    size, finer = xp.abs(z), float(_third(z))
+    peak = xp.max(size, axis=0)
+    coarse, fine, grid = _split(z, peak[None])
+    middle, rest = _on_grid(fine, grid / finer)
+    rest, grid = rest + lost, grid[0]
+
+    in_steps = xp.where(peak > 0, w * grid, 0)
+    w_coarse = _split(in_steps, xp.max(xp.abs(in_steps)))[0] / grid
+    main, small = matmul(xp.stack([w_coarse, w - w_coarse]), coarse.T)
+    small = small + matmul(middle + rest, w)
+    # Only the small parts' products are rounded, and they are no larger than the row's own.
+    scores, sizes = main + small, matmul(size, xp.abs(w))
+    rounded = xp.minimum(xp.sum(xp.abs(in_steps) + xp.abs(w - w_coarse) * peak), sizes)
+    errors = epsilon(z) * (rounded + xp.abs(scores) / 2) + dot_rounding(z, len(w)) * xp.abs(small)
+
+    # C multiplies the error of these sums twice over, so they keep a second level exact.
+    r_coarse, r_rest, r_grid = _split(r, xp.max(xp.abs(r)))
+    r_parts = xp.stack([r_coarse, *_on_grid(r_rest, r_grid / finer)])
+    others = matmul(xp.stack([r_coarse, r_rest]), middle), matmul(r, rest)[None]
+    parts, spread = xp.concatenate([matmul(r_parts, coarse), *others]), matmul(xp.abs(r), size)
+    slip = xp.minimum((1 + len(r) ** 0.5 / 2) * xp.sum(xp.abs(r)) * grid / finer, spread)
+    lengths = xp.sqrt(xp.sum(z * z, axis=1))
+    return parts, slip, spread, *(far * a for a in (scores, errors, sizes, lengths))

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._linalg.factor import principal_axes, r_factor, row_basis
+from jaxdisc._linalg.factor import r_factor, row_basis
 from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import dot_rounding, matmul, positive_or_one, power_of_two
-from jaxdisc._runtime.row_blocks import sum_rows, sweep_rows
 
 # A row this many times farther out than the median row is an outlier.
 _OUTLIER = 10
@@ -38,9 +38,10 @@ class Coordinates(NamedTuple):
         centre: `[d]`, and 0 without an intercept.
         unit: `[d]`.
         basis: `[d, k]`, or None for the identity.
-        robust_weight: `[n]`: 1 for ordinary rows, 0 for removed ones, and for an outlier the weight that
-            leaves it no more pull on a covariance than a row at the edge of the others.
-        range_projector: `[k, k]`: projects coefficients off the directions that are only rounding. Or None.
+        robust_weight: `[n]`: 1 for ordinary rows, 0 for removed ones, and for an outlier the
+            weight that leaves it no more effect on a covariance than the farthest other row.
+        range_projector: `[k, k]`: projects coefficients off the directions that are only
+            rounding. Or None.
         rounding: `[k]`: how far apart rounding may leave two rows in each column of z. Or None.
     """
 
@@ -63,10 +64,10 @@ class Coordinates(NamedTuple):
 
     @property
     def stretch(self) -> Array:
-        """`[k]`, such that `‖w‖ = ‖stretch · u‖` in a `metric_coordinates`."""
+        """`[k]`, such that `‖w‖ = ‖stretch · u‖` in `metric_coordinates`."""
         if self.basis is None:
             return 1 / self.unit
-        return jnp.full(self.z.shape[1], 1 / self.unit[0])
+        return xp.full(self.z.shape[1], 1 / self.unit[0])
 
 
 def sample_centre(
@@ -77,8 +78,8 @@ def sample_centre(
     A mean would follow an outlier, and round the other rows away.
     """
     sample = x[spread_rows(len(x), kept) if rows is None else rows].astype(dtype)
-    sample = jnp.where(jnp.isfinite(sample), sample, 0)
-    return rough_median(sample) if centred else jnp.zeros(x.shape[1], dtype), sample
+    sample = xp.where(xp.isfinite(sample), sample, 0)
+    return rough_median(sample) if centred else xp.zeros(x.shape[1], dtype), sample
 
 
 def _rows_by_size(x: Array, kept: Array, dtype: jnp.dtype) -> Array:
@@ -87,8 +88,8 @@ def _rows_by_size(x: Array, kept: Array, dtype: jnp.dtype) -> Array:
     In this order, far rows can't carry a median of medians unless they are the majority. In
     another, 8 of 27 can.
     """
-    rows = jnp.asarray(spread_rows(len(x), kept))
-    return rows[jnp.argsort(jnp.sum(jnp.abs(x[rows].astype(dtype)), axis=1))]
+    rows = xp.asarray(spread_rows(len(x), kept))
+    return rows[xp.argsort(xp.sum(xp.abs(x[rows].astype(dtype)), axis=1))]
 
 
 def describe_columns(
@@ -98,26 +99,26 @@ def describe_columns(
     centre, sample = sample_centre(x, kept, centred, dtype, rows)
 
     def step(peak: Array, x: Array, kept: Array) -> tuple[Array, None]:
-        return jnp.maximum(peak, jnp.max(jnp.abs(_centred(x, kept, centre)), axis=0)), None
+        return xp.maximum(peak, xp.max(xp.abs(_centred(x, kept, centre)), axis=0)), None
 
-    peak = jnp.max(sweep_rows(step, jnp.zeros_like(centre), x, kept)[0], axis=0)
-    usual = rough_median(jnp.abs(sample - centre[None]))
-    return Columns(centre, jnp.where(usual > 0, jnp.maximum(usual, peak / _LARGEST), peak), peak)
+    peak = xp.max(xp.sweep_rows(step, xp.zeros_like(centre), x, kept)[0], axis=0)
+    usual = rough_median(xp.abs(sample - centre[None]))
+    return Columns(centre, xp.where(usual > 0, xp.maximum(usual, peak / _LARGEST), peak), peak)
 
 
 def _centred(x: Array, kept: Array, centre: Array) -> Array:
-    return jnp.where(kept[:, None], x.astype(centre.dtype) - centre[None], 0)
+    return xp.where(kept[:, None], xp.asarray(x, centre.dtype) - centre[None], 0)
 
 
 def _robust_weights(x: Array, kept: Array, columns: Columns, rows: Array | None) -> Array:
     def step(_: None, x: Array, kept: Array) -> tuple[None, Array]:
-        distance = jnp.abs(_centred(x, kept, columns.centre))
-        return None, jnp.max(distance * (1 / positive_or_one(columns.usual))[None], axis=1)
+        distance = xp.abs(_centred(x, kept, columns.centre))
+        return None, xp.max(distance * (1 / positive_or_one(columns.usual))[None], axis=1)
 
-    reach = sweep_rows(step, None, x, kept)[1]
-    sample = reach[spread_rows(len(x), kept) if rows is None else rows]
+    distance = xp.sweep_rows(step, None, x, kept)[1]
+    sample = distance[spread_rows(len(x), kept) if rows is None else rows]
     limit = _OUTLIER * positive_or_one(rough_median(sample))
-    return jnp.where(kept, jnp.square(limit / jnp.maximum(reach, limit)), 0)
+    return xp.where(kept, xp.square(limit / xp.maximum(distance, limit)), 0)
 
 
 def _in_units(
@@ -128,8 +129,8 @@ def _in_units(
 
 
 def _moments(x: Array, coordinates: Coordinates, centred: bool) -> tuple[Array, Array, Array]:
-    """Return each row's share of the trust, and the mean and spread of z. They read x, not z."""
-    share = coordinates.robust_weight / positive_or_one(jnp.sum(coordinates.robust_weight))
+    """Return each row's share of the weight, and the mean and spread of z. They read x, not z."""
+    share = coordinates.robust_weight / positive_or_one(xp.sum(coordinates.robust_weight))
 
     def average(of: Callable[[Array], Array]) -> Array:
         def term(x: Array, share: Array) -> Array:
@@ -137,14 +138,14 @@ def _moments(x: Array, coordinates: Coordinates, centred: bool) -> tuple[Array, 
                 share, of(_centred(x, share > 0, coordinates.centre) * (1 / coordinates.unit)[None])
             )
 
-        return sum_rows(term, x, share)
+        return xp.sum_rows(term, x, share)
 
-    mean = average(lambda z: z) if centred else jnp.zeros_like(coordinates.centre)
-    return share, mean, jnp.sqrt(average(lambda z: jnp.square(z - mean[None])))
+    mean = average(lambda z: z) if centred else xp.zeros_like(coordinates.centre)
+    return share, mean, xp.sqrt(average(lambda z: xp.square(z - mean[None])))
 
 
 def scaled_coordinates(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Coordinates:
-    """Return a frame in which each feature's usual distance from its centre is about 1."""
+    """Return coordinates in which each feature's usual distance from its centre is about 1."""
     columns = describe_columns(x, kept, centred, dtype)
     return _in_units(x, kept, columns, power_of_two(columns.usual))
 
@@ -152,57 +153,52 @@ def scaled_coordinates(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -
 def metric_coordinates(
     x: Array, kept: Array, centred: bool, dtype: jnp.dtype, extra: Array | None = None
 ) -> Coordinates:
-    """Return a frame for a problem that depends on ‖w‖. It drops no direction that the rows span.
+    """Return coordinates for a problem that depends on ‖w‖. They keep all that the rows span.
 
-    The frame of wide data also spans the direction `extra`.
+    Those of wide data also span the direction `extra`.
     """
     n, d = x.shape
     columns = describe_columns(x, kept, centred, dtype)
     # Scaling small features up would only make their penalty overflow.
-    unit = power_of_two(jnp.maximum(columns.usual, 1))
+    unit = power_of_two(xp.maximum(columns.usual, 1))
     if d <= n:
         return _in_units(x, kept, columns, unit)
-    coordinates = _in_units(x, kept, columns, jnp.full_like(unit, jnp.max(unit)))
-    shrink = jnp.pad(
-        jnp.sqrt(coordinates.robust_weight), (0, int(extra is not None)), constant_values=1
+    coordinates = _in_units(x, kept, columns, xp.full_like(unit, xp.max(unit)))
+    shrink = xp.pad(
+        xp.sqrt(coordinates.robust_weight), (0, int(extra is not None)), constant_values=1
     )
-    extra = None if extra is None else extra / power_of_two(jnp.max(jnp.abs(extra)))
+    extra = None if extra is None else extra / power_of_two(xp.max(xp.abs(extra)))
 
     def features(which: Array) -> Array:
         z = _centred(x[:, which], kept, coordinates.centre[which]) * (1 / coordinates.unit[0])
-        return z if extra is None else jnp.concatenate([z, extra[None, which]])
+        return z if extra is None else xp.concatenate([z, extra[None, which]])
 
     z, basis_times = row_basis(features, _moments(x, coordinates, False)[2], shrink)
-    return coordinates._replace(z=jnp.where(kept[:, None], z[:n], 0), basis=basis_times(None))
+    return coordinates._replace(z=xp.where(kept[:, None], z[:n], 0), basis=basis_times(None))
 
 
 def affine_coordinates(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Coordinates:
-    """Return a frame for a problem that no change of units affects.
+    """Return coordinates for a problem that no change of units affects.
 
-    It drops the directions whose spread is only rounding, which nothing else would hold back.
+    They drop the directions whose spread is only rounding, which nothing else would hold back.
     """
     n, d = x.shape
     # Taking far rows for the usual ones would make the others' spread look like rounding.
     rows = _rows_by_size(x, kept, dtype)
     columns = describe_columns(x, kept, centred, dtype, rows)
     coordinates = _in_units(x, kept, columns, power_of_two(columns.usual), rows)
-    z, centre, unit, robust_weight = (
-        coordinates.z,
-        coordinates.centre,
-        coordinates.unit,
-        coordinates.robust_weight,
-    )
+    z, centre, unit, _, robust_weight, *_ = coordinates
     share, mean, spread = _moments(x, coordinates, centred)
-    noise = dot_rounding(z, d) * (_ROUNDINGS * spread + jnp.abs(centre / unit))
+    noise = dot_rounding(z, d) * (_ROUNDINGS * spread + xp.abs(centre / unit))
     varying = (spread > noise).astype(dtype)
-    noise = jnp.where(spread > noise, noise, 1)
+    noise = xp.where(spread > noise, noise, 1)
 
     # In units of each column's noise, a direction is real if its spread exceeds 1.
     if d <= n:
         z = z * varying[None]
-        size, directions = principal_axes(r_factor(z, share, mean * varying) / noise[None])
-        null = jnp.where(size[:, None] > 1, 0, directions)
-        range_projector = jnp.eye(d, dtype=dtype) - matmul(null.T, null)
+        size, directions = xp.principal_axes(r_factor(z, share, mean * varying) / noise[None])
+        null = xp.where(size[:, None] > 1, 0, directions)
+        range_projector = xp.eye(d, dtype=dtype) - matmul(null.T, null)
         range_projector = range_projector * (varying / noise)[:, None] * (varying * noise)[None]
         return Coordinates(
             z,
@@ -218,20 +214,20 @@ def affine_coordinates(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -
         z = _centred(x[:, which], kept, centre[which]) / unit[None, which]
         return _centred(z, kept, mean[which]) * (varying / noise)[None, which]
 
-    z, basis_times = row_basis(features, varying * spread / noise, jnp.sqrt(robust_weight))
-    size, directions = principal_axes(jnp.sqrt(share)[:, None] * z)
-    real = jnp.where(size[:, None] > math.sqrt(d / n), directions / size[:, None], 0).T
-    z = jnp.where(kept[:, None], matmul(z, real), 0)
+    z, basis_times = row_basis(features, varying * spread / noise, xp.sqrt(robust_weight))
+    size, directions = xp.principal_axes(xp.sqrt(share)[:, None] * z)
+    real = xp.where(size[:, None] > math.sqrt(d / n), directions / size[:, None], 0).T
+    z = xp.where(kept[:, None], matmul(z, real), 0)
     # An infinite unit gives a feature that is only rounding the coefficient 0.
-    units = jnp.where(varying > 0, unit * noise, jnp.inf)
-    rounding = jnp.linalg.norm(real, axis=0)
+    units = xp.where(varying > 0, unit * noise, xp.inf)
+    rounding = xp.sqrt(xp.sum(real * real, axis=0))
     return Coordinates(
         z, centre + mean * unit, units, basis_times(real), robust_weight, None, rounding
     )
 
 
 def projected(coordinates: Coordinates, x: Array, kept: Array) -> Coordinates:
-    """Return the frame with each row of z computed from its own row of x alone.
+    """Return the coordinates with each row of z computed from its own row of x alone.
 
     The QR of wide data spreads each row's rounding over the others, so that copies differ in z.
     """

@@ -1,24 +1,23 @@
-"""Newton's method can't see round a corner, so the hinge losses are reached in stages.
+"""Continuation: Newton's method can't see past a kink, so the hinges are reached in stages.
 
 The hinge goes by the method of multipliers with an entropy term: α = cost·σ(−e), and each stage
 adds κ·(m − 1) to e, for a growing κ. A stage is a logistic regression. They end once the rows
 whose side is in doubt are few enough for `working_set` to finish on.
 
-A rounded hinge needs no stages unless C is so large that its support points crowd the corner.
-Then e = κ·(m − 1) with κ < 1 widens the corner, and each stage narrows it, up to κ = 1.
+A rounded hinge needs no stages unless C is so large that its support points crowd the kink.
+Then e = κ·(m − 1) with κ < 1 widens the kink, and each stage narrows it, up to κ = 1.
 """
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._methods.nonlinear_cg import Iterate, Model
+from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._model import hinges
-from jaxdisc._runtime.numerics import epsilon, least, matmul, norm, positive_or_one
+from jaxdisc._model.problem import Problem
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon, least, matmul, norm, positive_or_one, weighted_mean
 from jaxdisc._runtime.plan import working_rows
-from jaxdisc._runtime.products import products
 
 # κ grows by these factors, once the decrement is this share of what the smoothing costs.
 _HINGE_GROWTH, _ROUNDED_GROWTH, _SOLVED = 3.0, 10.0, 0.1
@@ -34,7 +33,7 @@ _VANISHED = 16
 _MEMORY = 12.0
 # A least margin above this shows that no row is at its bound.
 _FAR = 2.0
-# Support points that are on average nearer to the corner than the first are eased to the second.
+# Support points that are on average nearer to the kink than the first are eased to the second.
 _CROWDED, _EASED = 0.01, 0.1
 
 
@@ -50,7 +49,7 @@ class Stage(NamedTuple):
     """Where a solve stands.
 
     Attributes:
-        loss: The true loss term of the objective.
+        loss: The loss term of the objective, or a rough value where that is dear to compute.
         mismatch: The part of the gap that only a later stage can close.
         over: Whether to go on to the next stage.
         final: Whether the hinge needs no more stages.
@@ -62,83 +61,91 @@ class Stage(NamedTuple):
     final: Array
 
 
-def clearing_scale(model: Model, it: Iterate, clearance: Array) -> Array:
-    """Return a factor that moves support points off a rounded corner that they all but touch."""
-    if model.curve.loss.softness is None:
-        return jnp.ones_like(clearance)
-    loss = model.total(model.cost * model.curve.value(it.e / it.kappa))
-    return jnp.where(loss < clearance * jnp.sum(it.u * it.u) / 2, 1 + clearance, 1)
+def clearing_scale(problem: Problem, it: Iterate, clearance: Array) -> Array:
+    """Return a factor that moves support points off a rounded kink that they all but touch."""
+    if problem.curve.loss.softness is None:
+        return xp.ones_like(clearance)
+    loss = problem.total(problem.cost * problem.curve.value(it.e / it.kappa))
+    return xp.where(loss < clearance * xp.sum(it.u * it.u) / 2, 1 + clearance, 1)
+
+
+def objective(problem: Problem, it: Iterate) -> Array:
+    """Return the true objective, whatever the stage."""
+    loss = problem.curve.value(it.e / it.kappa) if it.excess is None else xp.maximum(-it.excess, 0)
+    return matmul(it.u, it.u) / 2 + problem.total(problem.cost * loss)
 
 
 def assess(
-    model: Model, it: Iterate, penalty: Array, decrement: Array, schedule: Schedule
+    problem: Problem, it: Iterate, penalty: Array, decrement: Array, schedule: Schedule
 ) -> Stage:
     """Assess the stage. `penalty` is ½‖u‖²."""
-    no = jnp.array(False)
+    no = xp.array(False)
     if it.excess is not None:
-        return _assess_hinge(model, it, it.excess, penalty, decrement, schedule.last)
-    if model.curve.loss.softness is None:
-        loss = model.total(model.cost * model.curve.value(it.e))
-        return Stage(loss, jnp.zeros_like(loss), no, no)
-    loss = model.total(model.cost * model.curve.value(it.e / it.kappa))
+        return _assess_hinge(problem, it, it.excess, penalty, decrement, schedule.last)
+    if problem.curve.loss.softness is None:
+        loss = xp.sum(it.alpha)
+        return Stage(loss, xp.zeros_like(loss), no, no)
+    loss = problem.total(problem.cost * problem.curve.value(it.e / it.kappa))
     # This is the loss as the stage sees it. The two differ by no less than the mismatch.
-    seen = model.total(model.cost * model.curve.value(it.e)) / it.kappa
+    seen = problem.total(problem.cost * problem.curve.value(it.e)) / it.kappa
     crowded = ~schedule.later & (loss < _CROWDED * penalty)
     solved = (it.kappa < 1) & (decrement <= _SOLVED**2 * seen)
-    return Stage(loss, jnp.where(it.kappa < 1, loss - seen, 0), crowded | solved, no)
+    return Stage(loss, xp.where(it.kappa < 1, loss - seen, 0), crowded | solved, no)
 
 
 def _assess_hinge(
-    model: Model, it: Iterate, excess: Array, penalty: Array, decrement: Array, last: Array
+    problem: Problem, it: Iterate, excess: Array, penalty: Array, decrement: Array, last: Array
 ) -> Stage:
-    spare = jax.nn.sigmoid(it.e)
-    loss = model.total(model.cost * jnp.maximum(-excess, 0))
-    mismatch = jnp.sum(jnp.where(excess < 0, -model.cost * spare, it.alpha) * excess)
-    smoothing = model.total(it.alpha * spare * jnp.abs(excess))
-    floor = epsilon(loss) * jnp.sum(it.alpha) / it.kappa
-    solved = decrement <= _SOLVED * jnp.maximum(smoothing, floor)
+    spare = problem.curve.slope(-it.e)
+    loss = problem.total(problem.cost * xp.maximum(-excess, 0))
+    mismatch = xp.sum(xp.where(excess < 0, -problem.cost * spare, it.alpha) * excess)
+    smoothing = problem.total(it.alpha * spare * xp.abs(excess))
+    floor = epsilon(loss) * xp.sum(it.alpha) / it.kappa
+    solved = decrement <= _SOLVED * xp.maximum(smoothing, floor)
     near = mismatch <= _NEAR * (penalty + loss)
-    if (size := working_rows(*model.z.shape)) < len(excess):
+    if (size := working_rows(*problem.design.shape)) < len(excess):
         # The participation ratio counts the rows in doubt, however small their multipliers are.
-        freedom = hinges.freedom(it.alpha, model.cost)
-        total = jnp.sum(freedom)
-        near &= (total * total <= size / 2 * jnp.sum(freedom * freedom)) | (total < _NEAR)
+        freedom = hinges.freedom(it.alpha, problem.cost)
+        total = xp.sum(freedom)
+        near = near & ((total * total <= size / 2 * xp.sum(freedom * freedom)) | (total < _NEAR))
     return Stage(loss, mismatch, solved & ~(near | last), solved & (near | last))
 
 
-def next_stage(model: Model, it: Iterate, schedule: Schedule) -> tuple[Iterate, Schedule]:
+def next_stage(problem: Problem, it: Iterate, schedule: Schedule) -> tuple[Iterate, Schedule]:
     """Return the first iterate of the next stage, yet to be `refreshed`."""
-    later = schedule._replace(later=jnp.array(True))
+    later = schedule._replace(later=xp.array(True))
     if it.excess is not None:
-        return _next_hinge_stage(model, it, it.excess, later)
-    # At the optimum ‖w‖² = Σαm, so near the corner the multipliers must sum to about ‖w‖².
-    pull = model.total(model.cost * model.curve.pull(jnp.where(it.e < _EASED, -_EASED, 0 * it.e)))
-    first = jnp.sum(it.u * it.u) / positive_or_one(pull)
-    kappa = jnp.where(schedule.later, _ROUNDED_GROWTH * it.kappa, first)
-    kappa = jnp.clip(kappa, jnp.finfo(pull.dtype).tiny, 1)
+        return _next_hinge_stage(problem, it, it.excess, later)
+    # At the optimum ‖w‖² = Σαm, so near the kink the multipliers must sum to about ‖w‖².
+    total = problem.total(
+        problem.cost * problem.curve.slope(xp.where(it.e < _EASED, -_EASED, 0 * it.e))
+    )
+    first = xp.sum(it.u * it.u) / positive_or_one(total)
+    kappa = xp.where(schedule.later, _ROUNDED_GROWTH * it.kappa, first)
+    kappa = xp.clip(kappa, xp.finfo(total.dtype).tiny, 1)
     return it._replace(e=it.e * (kappa / it.kappa), kappa=kappa), later
 
 
 def _next_hinge_stage(
-    model: Model, it: Iterate, excess: Array, schedule: Schedule
+    problem: Problem, it: Iterate, excess: Array, schedule: Schedule
 ) -> tuple[Iterate, Schedule]:
     # With a large C the first stage leaves every margin far above 1. Shrinking the plane and
     # the multipliers to match gives the solution of a stage with that much more κ.
-    kept, base = model.cost > 0, hinges.base_intercept(model)
+    kept, base = problem.cost > 0, hinges.base_intercept(problem)
     lowest = 1 + least(excess, kept)
-    shrink = jnp.where((lowest > _FAR) & jnp.isfinite(lowest), lowest, 1)
-    u, c = it.u / shrink, jnp.where(shrink > 1, (it.c + base) / shrink - base, it.c)
+    shrink = xp.where((lowest > _FAR) & xp.isfinite(lowest), lowest, 1)
+    u, c = it.u / shrink, xp.where(shrink > 1, (it.c + base) / shrink - base, it.c)
     # The carried margins hold the rounding of earlier, larger steps, which κ would multiply.
-    scores = products(u, model.z) - matmul(model.offset, u)
-    excess = hinges.excess_of(model, scores, c)
+    scores = problem.design.matvec(u)
+    excess = hinges.excess_of(problem, scores, c)
 
-    miss = hinges.weighted_mean(jnp.abs(excess), hinges.freedom(it.alpha, model.cost))
-    growth = jnp.clip(_STRIDE / positive_or_one(it.kappa * miss), _HINGE_GROWTH, _LONGEST_JUMP)
-    longest = jnp.maximum(schedule.longest, norm(u))
+    miss = weighted_mean(xp.abs(excess), hinges.freedom(it.alpha, problem.cost))
+    growth = xp.clip(_STRIDE / positive_or_one(it.kappa * miss), _HINGE_GROWTH, _LONGEST_JUMP)
+    longest = xp.maximum(schedule.longest, norm(u))
     vanished = norm(u) <= _VANISHED * epsilon(u) * longest
-    most = jnp.where(vanished, it.kappa, _SHARPEST / hinges.score_scale(scores, it.alpha))
-    kappa = jnp.minimum(jnp.maximum(growth, shrink) * it.kappa, most)
-    e = jnp.clip(it.e, -_MEMORY, jnp.maximum(least(it.e, kept), 0) + _MEMORY)
-    e = jnp.where(kept, e + jnp.log(shrink) + kappa * excess, 0)
+    most = xp.where(vanished, it.kappa, _SHARPEST / hinges.score_scale(scores, it.alpha))
+    kappa = xp.minimum(xp.maximum(growth, shrink) * it.kappa, most)
+    e = xp.clip(it.e, -_MEMORY, xp.maximum(least(it.e, kept), 0) + _MEMORY)
+    e = xp.where(kept, e + xp.log(shrink) + kappa * excess, 0)
     it = it._replace(u=u, c=c, e=e, kappa=kappa, excess=excess)
     return it, schedule._replace(last=kappa >= most, longest=longest)

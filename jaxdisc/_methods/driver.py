@@ -1,24 +1,28 @@
 """Soft-margin problems that share x: what they can share besides, and in what groups they run."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxdisc._linalg.factor import preconditioner
+from jaxdisc._linalg.preconditioner import eigenbasis
 from jaxdisc._methods import soft_margin
 from jaxdisc._methods.soft_margin import Outcome
-from jaxdisc._model.problem import Task
+from jaxdisc._methods.task import Task
 from jaxdisc._runtime import plan
-from jaxdisc._runtime.batching import map_axes
+from jaxdisc._runtime.backend import xp
 
 # From this many problems on, they start with a Hessian in common.
 _SHARING = 8
 
 
-class Problems(NamedTuple):
-    """`sign` and `cost` are `[*B, n]` and `status` is `[*B]`, with 1 for a shared axis."""
+class Batch(NamedTuple):
+    """`sign` and `cost` are `[*B, n]` and `status` is `[*B]`, with 1 for an axis that is shared.
+
+    A removed row costs 0, and a status other than 0 is that of bad input.
+    """
 
     sign: Array
     cost: Array
@@ -26,19 +30,24 @@ class Problems(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return jnp.broadcast_shapes(self.sign.shape[:-1], self.cost.shape[:-1], self.status.shape)
+        return np.broadcast_shapes(self.sign.shape[:-1], self.cost.shape[:-1], self.status.shape)
 
 
-def minimise_all(task: Task, problems: Problems) -> Outcome:
+def map_problems(run: Callable[[Any], Any], operands: Any, shape: tuple[int, ...], x: Any) -> Any:
+    """Return `run` of each problem, with as many at a time as suit rows of the shape of `x`."""
+    return xp.map_axes(run, operands, shape, range(len(shape)), plan.queue_capacity(x.shape))
+
+
+def minimise_all(task: Task, batch: Batch) -> Outcome:
     """Solve each problem, with the data and the limits of `task`."""
-    shape, z = problems.shape, task.data.z
-    if math.prod(shape) >= _SHARING and plan.patience(*z.shape) > 2:
-        kept = (problems.cost > 0) & (problems.status == 0)[..., None]
-        kept = jnp.any(kept, axis=range(len(shape)))
-        task = task._replace(spectrum=preconditioner.spectrum_of(z, kept, task.fit_intercept))
+    shape, design = batch.shape, task.data.reduced
+    if math.prod(shape) >= _SHARING and plan.patience(*design.shape) > 2:
+        kept = (batch.cost > 0) & (batch.status == 0)[..., None]
+        kept = xp.any(kept, axis=tuple(range(len(shape))))
+        task = task._replace(shared=eigenbasis(design, kept, task.fit_intercept))
 
-    def one(problem: Problems) -> Outcome:
+    def one(problem: Batch) -> Outcome:
         own = task._replace(sign=problem.sign, cost=problem.cost)
         return soft_margin.minimise(own, soft_margin.zero_start(own), problem.status)
 
-    return map_axes(one, problems, shape, range(len(shape)), plan.queue_capacity(task.data.x.shape))
+    return map_problems(one, batch, shape, task.data.original)

@@ -9,27 +9,31 @@ are scaled down: they cost less, and aim at a margin as much greater than 1.
 import functools
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxdisc import losses
 from jaxdisc._linalg.compensated import score_at
 from jaxdisc._linalg.coordinates import Coordinates, affine_coordinates, scaled_coordinates
-from jaxdisc._linalg.factor import gram, inverse_root
+from jaxdisc._linalg.design import Design
+from jaxdisc._linalg.preconditioner import Preconditioner, cholesky
 from jaxdisc._methods import nonlinear_cg
-from jaxdisc._methods.nonlinear_cg import Iterate, Metric, Model
-from jaxdisc._model.curve import Curve
+from jaxdisc._methods.nonlinear_cg import Iterate
+from jaxdisc._methods.stall import Stall
+from jaxdisc._model.curve import curve_of
 from jaxdisc._model.margin_bounds import Classes, Dual, Primal, examine, tightest
+from jaxdisc._model.problem import Problem
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
-from jaxdisc._runtime.batching import batch_max, queued, when
-from jaxdisc._runtime.numerics import epsilon, least, matmul, positive_or_one
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon, least, positive_or_one
 
 # Each round asks for this margin, and for a decrement of this many eps of the loss. The first asks
 # for little, since that nearly always decides.
 _MARGINS, _DECREMENTS = (0.02, 0.5, 0.9, 0.99), (4.0, 1e-2, 1e-4, 1e-6)
-# A round has stalled after this many cycles in which the loss stood still.
-_IDLE_CYCLES = 4
+# A round has stalled after this many cycles that each cut the loss by under so many eps.
+_IDLE_CYCLES, _GAIN = 4, 16
+# Rows keep crossing the kink, so a Hessian soon ages. It counts as at most this many steps.
+_LONGEST_CYCLE = 8
 # Few rows may fall short, so the Hessian is often singular. This many eps go on its diagonal.
 _DAMPING = 64
 # A witness is corrected at most this often in a round.
@@ -39,13 +43,12 @@ _VANISHING = 0.02
 
 
 class Progress(NamedTuple):
-    """The state within a round. `mark` is the loss when it last fell, `idle` cycles ago."""
+    """The state within a round."""
 
     it: Iterate
     steps: Array
     done: Array
-    mark: Array
-    idle: Array
+    stall: Stall
 
 
 class Finding(NamedTuple):
@@ -63,7 +66,7 @@ class Finding(NamedTuple):
 class Goal(NamedTuple):
     """A round's problem, and the least margin or the decrement that ends the round."""
 
-    model: Model
+    problem: Problem
     max_steps: Array
     margin: Array
     flat: Array
@@ -89,12 +92,12 @@ def prepare(x: Array, kept: Array, fit_intercept: bool) -> Coordinates:
 
 def decide(classes: Classes, coordinates: Coordinates, max_steps: Array, valid: Array) -> Finding:
     """Run until a plane or a witness decides, or neither can be found."""
-    dtype, zeros = coordinates.z.dtype, jnp.zeros_like(coordinates.z[0])
-    cost = jnp.where(
-        classes.kept, jnp.maximum(coordinates.robust_weight, jnp.finfo(dtype).tiny ** 0.75), 0
+    dtype, zeros = coordinates.z.dtype, xp.zeros_like(coordinates.z[0])
+    cost = xp.where(
+        classes.kept, xp.maximum(coordinates.robust_weight, xp.finfo(dtype).tiny ** 0.75), 0
     )
-    curve = Curve(losses.squared_hinge)
-    model = Model(coordinates.z, zeros, classes.sign, cost, zeros[0], curve, classes.fit_intercept)
+    design, curve = Design(coordinates.z, zeros), curve_of(losses.squared_hinge)
+    problem = Problem(design, classes.sign, cost, curve, classes.fit_intercept, penalty=0.0)
     lanes = plan.lanes(*classes.x.shape)
 
     def going(loop: tuple[Finding, Array, Array, Array]) -> Array:
@@ -106,59 +109,64 @@ def decide(classes: Classes, coordinates: Coordinates, max_steps: Array, valid: 
         loop: tuple[Finding, Array, Array, Array],
     ) -> tuple[Finding, Array, Array, Array]:
         found, u, c, round_ = loop
-        it = nonlinear_cg.iterate_at(model, u, c, model.margins(u, c) - _aims(model))
-        it = nonlinear_cg.refreshed(model, it, zeros[0])
-        state = Progress(it, found.steps, ~going(loop), zeros[0] + jnp.inf, jnp.int32(0))
-        goal = Goal(model, max_steps, *jnp.array([_MARGINS, _DECREMENTS], dtype)[:, round_])
-        it, steps = queued(_is_going, _cycle, goal, state, lanes)[:2]
+        it = nonlinear_cg.iterate_at(problem, u, c, problem.margins(u, c) - _aims(problem))
+        it = nonlinear_cg.refreshed(problem, it, zeros[0])
+        state = Progress(it, found.steps, ~going(loop), Stall.fresh(zeros[0]))
+        goal = Goal(
+            problem,
+            max_steps,
+            *xp.take(xp.array([_MARGINS, _DECREMENTS], dtype).T, round_[None])[0],
+        )
+        it, steps = xp.queued(_is_going, _cycle, goal, state, lanes)[:2]
 
-        tries = jnp.where(going(loop), _CORRECTIONS + 1, jnp.int32(0))
+        tries = xp.where(going(loop), _CORRECTIONS + 1, xp.int32(0))
         trial = Trial(found._replace(steps=steps), found.dual._replace(witness=it.alpha), tries)
-        case = classes, coordinates, _plane_of(classes, coordinates, it, it.e + _aims(model))
-        return queued(_tries_left, _weigh, case, trial, lanes).found, it.u, it.c, round_ + 1
+        case = classes, coordinates, _plane_of(classes, coordinates, it, it.e + _aims(problem))
+        return xp.queued(_tries_left, _weigh, case, trial, lanes).found, it.u, it.c, round_ + 1
 
-    inf, no, w = zeros[0] + jnp.inf, jnp.array(False), jnp.zeros_like(coordinates.centre)
-    blank = Finding(Primal(Hyperplane(w, zeros[0]), -inf, no), Dual(cost, inf, no, w), jnp.int32(0))
-    start = blank, zeros, zeros[0], jnp.int32(0)
-    return lax.while_loop(lambda loop: batch_max(going(loop)), next_round, start)[0]
+    inf, no, w = zeros[0] + xp.inf, xp.array(False), xp.zeros_like(coordinates.centre)
+    blank = Finding(Primal(Hyperplane(w, zeros[0]), -inf, no), Dual(cost, inf, no, w), xp.int32(0))
+    start = blank, zeros, zeros[0], xp.int32(0)
+    return xp.while_loop(lambda loop: xp.batch_max(going(loop)), next_round, start)[0]
 
 
-def _aims(model: Model) -> Array:
-    return lax.rsqrt(positive_or_one(model.cost))
+def _aims(problem: Problem) -> Array:
+    return xp.rsqrt(positive_or_one(problem.cost))
 
 
 def _is_going(goal: Goal, state: Progress) -> Array:
-    return ~state.done & (state.steps < goal.max_steps) & (state.idle < _IDLE_CYCLES)
+    return ~state.done & (state.steps < goal.max_steps) & (state.stall.idle < _IDLE_CYCLES)
 
 
 def _cycle(goal: Goal, state: Progress) -> Progress:
     """Build a Hessian, and step with it."""
-    model, eps, going = goal.model, epsilon(goal.margin), functools.partial(_is_going, goal)
-    period = max(round(min(plan.hessian_cost(*model.z.shape), 8) / 2), 1)
+    problem, eps, going = goal.problem, epsilon(goal.margin), functools.partial(_is_going, goal)
+    period = max(round(min(plan.hessian_cost(*problem.design.shape), _LONGEST_CYCLE) / 2), 1)
 
-    def judge(state: Progress, _: Metric, decrement: Array) -> Progress:
-        loss = model.total(model.cost * model.curve.value(state.it.e))
-        clear = least(state.it.e / _aims(model) + 1, model.cost > 0) > goal.margin
-        fell = loss < state.mark * (1 - 16 * eps)
-        mark, idle = jnp.where(fell, loss, state.mark), jnp.where(fell, 0, state.idle)
-        done = clear | (decrement <= goal.flat * eps * loss)
-        return Progress(state.it, state.steps, done, mark, idle)
+    def loss(it: Iterate) -> Array:
+        return problem.total(problem.cost * problem.curve.value(it.e))
 
-    metric = nonlinear_cg.metric_at(model, state.it, state.steps, going(state), _DAMPING * eps)
-    way = nonlinear_cg.heading(model, metric, state.it)
-    state = nonlinear_cg.descend(model, metric, state, way, state.steps + period, going, judge)[0]
-    return state._replace(idle=state.idle + 1)
+    def test(state: Progress, _: Preconditioner, decrement: Array) -> Progress:
+        clear = least(state.it.e / _aims(problem) + 1, problem.cost > 0) > goal.margin
+        return state._replace(done=clear | (decrement <= goal.flat * eps * loss(state.it)))
+
+    it, steps = state.it, state.steps
+    inverse = nonlinear_cg.preconditioner_at(problem, it, steps, going(state), _DAMPING * eps)
+    direction = nonlinear_cg.direction_at(problem, inverse, it)
+    state = nonlinear_cg.descend(problem, inverse, state, direction, steps + period, going, test)[0]
+    now = loss(state.it)
+    return state._replace(stall=state.stall.after(now, state.stall.improves(now, _GAIN * eps)))
 
 
 def _tries_left(_: Case, trial: Trial) -> Array:
-    return jnp.where(trial.found.decided, 0, trial.tries)
+    return xp.where(trial.found.decided, 0, trial.tries)
 
 
 def _weigh(case: Case, trial: Trial) -> Trial:
     """Examine the plane and the witness. After the first try, correct the witness beforehand."""
     (classes, coordinates, plane), (found, dual, tries) = case, trial
     again = (_tries_left(case, trial) > 0) & (tries <= _CORRECTIONS)
-    alpha = when(again, lambda: _corrected(classes, coordinates, dual, again), dual.witness)
+    alpha = xp.when(again, lambda: _corrected(classes, coordinates, dual, again), dual.witness)
     primal, dual = examine(classes, plane, alpha)
     return Trial(Finding(*tightest(found[:2], (primal, dual)), found.steps), dual, tries - 1)
 
@@ -168,10 +176,9 @@ def _plane_of(classes: Classes, coordinates: Coordinates, it: Iterate, m: Array)
     lowest = positive_or_one(least(m, classes.kept))
     w, c = coordinates.plane(it.u / lowest, it.c).w, it.c / lowest
     # With one class b does all the work. A tilt too slight to matter makes it a plane.
-    tilt = epsilon(w) / positive_or_one(
-        jnp.max(jnp.where(classes.kept, jnp.abs(classes.x[:, 0]), 0))
-    )
-    w = w.at[0].add(jnp.where(jnp.any(w != 0), 0, jnp.maximum(tilt, jnp.finfo(w.dtype).tiny)))
+    tilt = epsilon(w) / positive_or_one(xp.max(xp.where(classes.kept, xp.abs(classes.x[:, 0]), 0)))
+    tilted = (xp.arange(len(w)) == 0) & ~xp.any(w != 0)
+    w = xp.where(tilted, xp.maximum(tilt, xp.finfo(w.dtype).tiny), w)
     return Hyperplane(w, -score_at(Hyperplane(w, -c), coordinates.centre))
 
 
@@ -181,10 +188,8 @@ def _corrected(classes: Classes, coordinates: Coordinates, dual: Dual, active: A
     The change is in proportion to each weight, so a far outlier keeps the tiny weight that it
     needs, and a row that no witness can hold loses all of it.
     """
-    mean = jnp.zeros_like(coordinates.z[0])
-    if classes.fit_intercept:
-        mean = matmul(dual.witness, coordinates.z) / 2
-    root = inverse_root(gram(coordinates.z, dual.witness, mean), active)
-    direction = matmul(root, matmul(coordinates.along(dual.excess), root))
-    factor = 1 - classes.sign * (matmul(coordinates.z, direction) - matmul(mean, direction))
-    return jnp.where((factor > _VANISHING) & classes.kept, dual.witness * factor, 0)
+    design = Design(coordinates.z, xp.zeros_like(coordinates.z[0]))
+    inverse = cholesky(design, dual.witness, 0.0, classes.fit_intercept, active)
+    du, dc, _ = inverse.apply(coordinates.along(dual.excess), xp.zeros_like(dual.upper))
+    factor = 1 - classes.sign * design.matvec(du, dc)
+    return xp.where((factor > _VANISHING) & classes.kept, dual.witness * factor, 0)

@@ -1,73 +1,64 @@
 """Bracket the largest margin of labelings that share x: first the verdict, then the maximum."""
 
 import math
-from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxdisc import losses
-from jaxdisc._geometry import scores
 from jaxdisc._methods import feasibility, soft_margin
+from jaxdisc._methods.driver import Batch, map_problems
 from jaxdisc._methods.feasibility import Finding
+from jaxdisc._methods.task import Task
 from jaxdisc._model.duality_gap import Certificate
 from jaxdisc._model.margin_bounds import Classes, examine, tightest
-from jaxdisc._model.problem import Data, Task
+from jaxdisc._model.problem import Data
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
-from jaxdisc._runtime.batching import group_size, map_axes, queued, varying_axes
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import least, positive_or_one
 from jaxdisc._status import Status
 
 
-class Labels(NamedTuple):
-    """`sign` and `kept` are `[*B, n]` and `valid` is `[*B]`, with 1 for an axis that they share."""
-
-    sign: Array
-    kept: Array
-    valid: Array
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return jnp.broadcast_shapes(self.sign.shape[:-1], self.kept.shape[:-1], self.valid.shape)
-
-
-def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Labels) -> Finding:
+def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Batch) -> Finding:
     """Settle each verdict. `common` holds x and the most steps to take."""
     (x, max_steps), shape = common, labels.shape
-    # Which separating plane is found depends on the frame, so folds don't share one.
-    outer = varying_axes(labels.kept, len(shape))
+    # Which separating plane is found depends on the coordinates, so folds don't share them.
+    outer = plan.varying_axes(labels.cost, len(shape))
     inner = tuple(size for axis, size in enumerate(shape) if axis not in outer)
 
-    def with_same_rows(labels: Labels) -> Finding:
-        coordinates = feasibility.prepare(x, labels.kept[(0,) * len(inner)], fit_intercept)
+    def with_same_rows(labels: Batch) -> Finding:
+        coordinates = feasibility.prepare(x, (labels.cost > 0)[(0,) * len(inner)], fit_intercept)
 
-        def one(labels: Labels) -> Finding:
-            classes = Classes(x, labels.sign, labels.kept, fit_intercept)
-            return feasibility.decide(classes, coordinates, max_steps, labels.valid)
+        def one(labels: Batch) -> Finding:
+            classes = Classes(x, labels.sign, (labels.cost > 0), fit_intercept)
+            return feasibility.decide(classes, coordinates, max_steps, labels.status == 0)
 
-        return map_axes(one, labels, inner, range(len(inner)), plan.queue_capacity(x.shape))
+        return map_problems(one, labels, inner, x)
 
-    together = min(plan.lanes(*x.shape) // math.prod(inner), group_size(3 * x.size))
-    return map_axes(with_same_rows, labels, shape, outer, max(together, 1))
+    together = min(
+        plan.lanes(*x.shape) // math.prod(inner),
+        plan.group_size(3 * x.size),
+        xp.current_plan().coordinates,
+    )
+    return xp.map_axes(with_same_rows, labels, shape, outer, max(together, 1))
 
 
 def maximise_all(
-    fit_intercept: bool, common: tuple[Data, Array, Array], problems: tuple[Labels, Finding]
+    fit_intercept: bool, common: tuple[Data, Array, Array], problems: tuple[Batch, Finding]
 ) -> tuple[Finding, Certificate]:
     """Tighten each problem's bounds. `common` holds the data, `rtol` and the most steps to take.
 
     The certificate is that of a hinge with the same optimum, and marks the support points.
     """
     data, rtol, max_steps = common
-    shape = jnp.broadcast_shapes(problems[0].shape, problems[1].steps.shape)
+    shape = xp.broadcast_shapes(problems[0].shape, problems[1].steps.shape)
 
-    def one(problem: tuple[Labels, Finding]) -> tuple[Finding, Certificate]:
+    def one(problem: tuple[Batch, Finding]) -> tuple[Finding, Certificate]:
         labels, found = problem
-        classes = Classes(data.x, labels.sign, labels.kept, fit_intercept)
+        classes = Classes(data.original.z, labels.sign, (labels.cost > 0), fit_intercept)
         return _maximise(classes, data, found, rtol, max_steps)
 
-    return map_axes(one, problems, shape, range(len(shape)), plan.queue_capacity(data.x.shape))
+    return map_problems(one, problems, shape, data.original)
 
 
 def _maximise(
@@ -77,14 +68,16 @@ def _maximise(
     # The hard margin's multipliers sum to ‖w*‖² ≤ 1 / lower², so the hinge with twice that C has
     # the same optimum. A relative gap in P = ‖w‖² / 2 is twice the gap in the margin.
     active = (found.primal.lower > 0) & ~found.dual.overlaps
-    cost = jnp.where(classes.kept & active, 2 * found.primal.lower**-2, 0)
+    cost = xp.where(classes.kept & active, 2 * found.primal.lower**-2, 0)
     task = Task(data, losses.hinge, classes.sign, cost, classes.fit_intercept, rtol, max_steps)
     start = soft_margin.zero_start(task)._replace(steps=found.steps)
-    status = jnp.where(active, 0, jnp.int32(Status.STALLED))
+    status = xp.where(active, 0, xp.int32(Status.STALLED))
     best, steps, _, _ = soft_margin.minimise(task, start, status)
-    lanes = plan.lanes(*data.x.shape)
+    lanes = plan.lanes(*data.original.shape)
     state = found._replace(steps=steps), active
-    return queued(lambda _, state: state[1], _tighten, (classes, best, rtol), state, lanes)[0], best
+    return xp.queued(lambda _, state: state[1], _tighten, (classes, best, rtol), state, lanes)[
+        0
+    ], best
 
 
 def _tighten(
@@ -92,9 +85,11 @@ def _tighten(
 ) -> tuple[Finding, Array]:
     """Take in the bounds that the hinge's solution gives. This is one turn of a queue."""
     (classes, best, rtol), found = case, state[0]
-    lowest = positive_or_one(least(classes.sign * scores(best.plane, classes.x), classes.kept))
+    lowest = positive_or_one(
+        least(classes.sign * (xp.products(best.plane.w, classes.x) + best.plane.b), classes.kept)
+    )
     # Scaling rounds the plane anew, which far from the origin costs more than it mends.
-    lowest = jnp.where(best.violations == 0, 1, lowest)
+    lowest = xp.where(best.violations == 0, 1, lowest)
     plane = Hyperplane(best.plane.w / lowest, best.plane.b / lowest)
     bounds = tightest(found[:2], examine(classes, plane, best.alpha, rtol))
-    return Finding(*bounds, found.steps), jnp.array(False)
+    return Finding(*bounds, found.steps), xp.array(False)

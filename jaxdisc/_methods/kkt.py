@@ -8,10 +8,11 @@ Eliminating dα leaves the normal equations, whose matrix is I + Σ weightᵢ z�
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._linalg.factor import gram, inverse_root
+from jaxdisc._linalg.design import Design
+from jaxdisc._linalg.factor import inverse_root
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul, positive_or_one
 
 
@@ -64,8 +65,8 @@ class Factor(NamedTuple):
 
 def unfactored(rows: Rows) -> Factor:
     """Return the factor of no weights."""
-    identity = jnp.eye(rows.z.shape[1], dtype=rows.z.dtype)
-    return Factor(rows.z, jnp.zeros_like(rows.z[0]), identity, identity, jnp.zeros_like(rows.cost))
+    identity = xp.eye(rows.z.shape[1], dtype=rows.z.dtype)
+    return Factor(rows.z, xp.zeros_like(rows.z[0]), identity, identity, xp.zeros_like(rows.cost))
 
 
 def refactor(rows: Rows, last: Factor, weight: Array, active: Array) -> Factor:
@@ -76,22 +77,22 @@ def refactor(rows: Rows, last: Factor, weight: Array, active: Array) -> Factor:
     """
     white, mean, root = (matmul(a, last.turn) for a in (last.white, last.mean, last.root))
     if rows.fit_intercept:
-        share = weight / positive_or_one(jnp.sum(weight))
+        share = weight / positive_or_one(xp.sum(weight))
         for _ in range(2):  # The weights would multiply the rounding of a single pass.
             shift = matmul(share, white)
             white, mean = white - shift[None], mean + shift
-    matrix = gram(white, weight, jnp.zeros_like(mean)) + matmul(root.T, root)
+    matrix = Design(white, xp.zeros_like(mean)).gram(weight) + matmul(root.T, root)
     return Factor(white, mean, root, inverse_root(matrix, active), weight)
 
 
 def direction(rows: Rows, factor: Factor, point: Point, target: Array) -> Direction:
     """Solve the conditions at a point."""
     white, mean, root, turn, weight = factor
-    r, mass = rows.sign * weight * target, jnp.sum(weight)
+    r, mass = rows.sign * weight * target, xp.sum(weight)
     right = matmul(r, white) - matmul(point.residual, root) - point.imbalance * mean
     v = matmul(turn, matmul(right, turn))
-    level = jnp.where((mass > 0) & rows.fit_intercept, (jnp.sum(r) + point.imbalance) / mass, 0)
-    dm = jnp.where(rows.cost > 0, rows.sign * (matmul(white, v) + level), 0)
+    level = xp.where((mass > 0) & rows.fit_intercept, (xp.sum(r) + point.imbalance) / mass, 0)
+    dm = xp.where(rows.cost > 0, rows.sign * (matmul(white, v) + level), 0)
     return Direction(matmul(root, v), level - matmul(mean, v), dm, weight * (target - dm))
 
 
@@ -104,12 +105,12 @@ def moved(rows: Rows, point: Point, step: Direction) -> Point:
         excess=point.excess + step.excess,
         alpha=point.alpha + step.alpha,
         residual=point.residual + (step.u - matmul(r, rows.z)),
-        imbalance=point.imbalance + (jnp.sum(r) if rows.fit_intercept else 0),
+        imbalance=point.imbalance + (xp.sum(r) if rows.fit_intercept else 0),
     )
 
 
 def with_multipliers(rows: Rows, point: Point, alpha: Array) -> Point:
     """Return the point with other multipliers."""
-    zeros = (jnp.zeros_like(a) for a in (point.u, point.c, point.excess))
+    zeros = (xp.zeros_like(a) for a in (point.u, point.c, point.excess))
     step = Direction._make([*zeros, alpha - point.alpha])
     return moved(rows, point, step)._replace(alpha=alpha)

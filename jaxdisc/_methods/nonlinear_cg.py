@@ -1,4 +1,4 @@
-"""Conjugate gradients, preconditioned by an occasional Hessian, on
+"""Nonlinear conjugate gradients, preconditioned by an occasional Hessian, on
 
     ½ penalty ‖u‖² + Σ (costᵢ / κ) φ(eᵢ),    where e moves as κ·y·(z·u + c) does.
 
@@ -11,54 +11,34 @@ rounded plane would.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxdisc._linalg.compensated import two_sum
-from jaxdisc._linalg.factor import gram, inverse_root, plus_diagonal
+from jaxdisc._linalg.design import Design
+from jaxdisc._linalg.preconditioner import Preconditioner, cholesky
 from jaxdisc._linalg.sampling import sample_rows
-from jaxdisc._model.curve import SLOPE_ROUNDING, Curve
-from jaxdisc._runtime.numerics import epsilon, kept_sum, matmul, positive_or_one, short_sums
+from jaxdisc._methods.line_search import line_search
+from jaxdisc._model.curve import SLOPE_ROUNDING
+from jaxdisc._model.problem import Problem
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, two_sum
 from jaxdisc._runtime.plan import hessian_rows
-from jaxdisc._runtime.products import products, row_sum
 
 # No row is favoured by more than this, so that a sample still has room for the others.
-_FARTHEST = 100.0
+_MOST_LEVERAGE = 100.0
 # A Hessian is kept for as long as each step cuts the decrement to this share.
 _FAST = 0.2
-# A line search ends once the slope is down to this share, or after so many tries.
-_FLAT, _TRIES = 0.1, 40
-
-
-class Model(NamedTuple):
-    """One problem. Its rows are `z − offset`, which is never formed, and removed rows cost 0."""
-
-    z: Array
-    offset: Array
-    sign: Array
-    cost: Array
-    penalty: Array
-    curve: Curve
-    fit_intercept: bool
-
-    def margins(self, u: Array, c: Array) -> Array:
-        f = products(u, self.z) + (c - matmul(self.offset, u))
-        return jnp.where(self.cost > 0, self.sign * f, 0)
-
-    def total(self, terms: Array) -> Array:
-        return kept_sum(terms, self.cost > 0)
 
 
 class Iterate(NamedTuple):
     """A plane `(u, c)` with its multipliers.
 
     Attributes:
+        excess: m − 1, where e is not a function of m alone. Otherwise None.
         low: What `alpha` lost in rounding, or None if that is not kept.
-        v: Σ αᵢyᵢ (zᵢ − offset).
+        v: Σ αᵢyᵢzᵢ.
         imbalance: Σ αᵢyᵢ, or 0 without an intercept.
         drift: The total change of α since those two sums were last formed anew.
-        excess: m − 1, where e is not a function of m alone. Otherwise None.
-        reach: How far recent steps moved each row, squared and against the mean. None if the
+        leverage: How far recent steps moved each row, squared and against the mean. None if the
             Hessian takes all rows. A sample that missed a rare feature lets its rows move far,
             so favouring them mends the next sample.
     """
@@ -73,242 +53,181 @@ class Iterate(NamedTuple):
     v: Array
     imbalance: Array
     drift: Array
-    reach: Array | None
+    leverage: Array | None
 
 
-class Metric(NamedTuple):
-    """An inverse Hessian: `root rootᵀ` for u about the rows' `mean`, and `1 / mass` for c."""
+class Direction(NamedTuple):
+    """A search direction in `(u, c)` and its slope, then H⁻¹g and the decrement gᵀH⁻¹g."""
 
-    mean: Array
-    root: Array
-    mass: Array
-    #: A factor for each column of `root`, so that problems can share that matrix. Or None.
-    scale: Array | None = None
-
-
-class Heading(NamedTuple):
-    """A direction and its slope, then the preconditioned gradient and the size of its slope."""
-
-    direction: Array
+    u: Array
+    c: Array
     slope: Array
-    descent: Array
+    newton: tuple[Array, Array]
     decrement: Array
 
 
+class _Loop(NamedTuple):
+    state: Any
+    direction: Direction
+    active: Array
+
+
 def iterate_at(
-    model: Model, u: Array, c: Array, e: Array, excess: Array | None = None, low: bool = False
+    problem: Problem, u: Array, c: Array, e: Array, excess: Array | None = None, low: bool = False
 ) -> Iterate:
     """Return the iterate with these values and κ = 1. Its sums are unset until `refreshed`."""
-    zero, zeros = jnp.zeros_like(c), jnp.zeros_like(e)
+    zero, zeros = xp.zeros_like(c), xp.zeros_like(e)
     return Iterate(
         u=u,
         c=c,
         e=e,
         kappa=zero + 1,
         excess=excess,
-        alpha=model.cost * model.curve.pull(e),
+        alpha=problem.cost * problem.curve.slope(e),
         low=zeros if low else None,
-        v=jnp.zeros_like(u),
+        v=xp.zeros_like(u),
         imbalance=zero,
-        drift=zero + jnp.inf,
-        reach=zeros if hessian_rows(*model.z.shape) < len(e) else None,
+        drift=zero + xp.inf,
+        leverage=zeros if hessian_rows(*problem.design.shape) < len(e) else None,
     )
 
 
-def _multipliers(model: Model, it: Iterate, de: Array) -> tuple[Array, Array | None, Array]:
+def curvatures(problem: Problem, it: Iterate) -> Array:
+    """Return each row's weight in the Hessian."""
+    return problem.cost * problem.curve.curvature(it.e) * it.kappa
+
+
+def _multipliers(problem: Problem, it: Iterate, de: Array) -> tuple[Array, Array | None, Array]:
     """Return α after e has moved by `de`, its low part, and its change.
 
     A new slope has new rounding errors, which would drown a small step. So α follows its tangent
     for as long as that stays within rounding of the slope.
     """
     e = it.e + de
-    slope = model.cost * model.curve.pull(e)
+    slope = problem.cost * problem.curve.slope(e)
     if it.low is None:
         return slope, None, slope - it.alpha
-    curvature = model.cost * model.curve.bend(it.e)
+    curvature = problem.cost * problem.curve.curvature(e)
     alpha, low = two_sum(it.alpha, it.low - curvature * de)
-    near = jnp.abs(alpha - slope) < SLOPE_ROUNDING * epsilon(e) * (slope + curvature * jnp.abs(e))
-    near &= alpha <= model.cost * model.curve.loss.dual_limit
-    alpha, low = jnp.where(near, alpha, slope), jnp.where(near, low, 0)
+    near = xp.abs(alpha - slope) < SLOPE_ROUNDING * epsilon(e) * (slope + curvature * xp.abs(e))
+    near = near & (alpha <= problem.cost * problem.curve.loss.dual_limit)
+    alpha, low = xp.where(near, alpha, slope), xp.where(near, low, 0)
     return alpha, low, (alpha - it.alpha) + (low - it.low)
 
 
-def refreshed(model: Model, it: Iterate, de: Array) -> Iterate:
+def refreshed(problem: Problem, it: Iterate, de: Array) -> Iterate:
     """Move e by `de`, and bring α and its sums up to date with it.
 
     While α changes little, the sums take only its change. Their rounding then stands still and
     doesn't disturb convergence, and sums that were set exactly stay exact.
     """
-    alpha, low, change = _multipliers(model, it, de)
-    drift = it.drift + jnp.sum(jnp.abs(change))
-    anew = ~(drift < jnp.sum(alpha) / 2)
-    r = model.sign * jnp.where(anew, alpha, change)
-    total = jnp.sum(r) if model.fit_intercept else jnp.zeros_like(drift)
+    alpha, low, change = _multipliers(problem, it, de)
+    drift = it.drift + xp.sum(xp.abs(change))
+    anew = ~(drift < xp.sum(alpha) / 2)
+    r = problem.sign * xp.where(anew, alpha, change)
+    total = xp.sum(r) if problem.fit_intercept else xp.zeros_like(drift)
     return it._replace(
         e=it.e + de,
         alpha=alpha,
         low=low,
-        v=jnp.where(anew, 0, it.v) + (row_sum(r, model.z) - total * model.offset),
-        imbalance=jnp.where(anew, 0, it.imbalance) + total,
-        drift=jnp.where(anew, 0, drift),
+        v=xp.where(anew, 0, it.v) + problem.design.rmatvec(r),
+        imbalance=xp.where(anew, 0, it.imbalance) + total,
+        drift=xp.where(anew, 0, drift),
     )
 
 
-def gradient(model: Model, it: Iterate) -> Array:
-    """Return the gradient in `(u, c)` as one vector."""
-    return jnp.append(model.penalty * it.u - it.v, -it.imbalance)
-
-
-def curvatures(model: Model, it: Iterate) -> Array:
-    """Return each row's weight in the Hessian."""
-    return model.cost * it.kappa * model.curve.bend(it.e)
-
-
-def metric_at(
-    model: Model, it: Iterate, draw: Array, active: Array, damping: float = 0.0
-) -> Metric:
+def preconditioner_at(
+    problem: Problem, it: Iterate, draw: Array, active: Array, damping: float = 0.0
+) -> Preconditioner:
     """Return the inverse Hessian at an iterate, from a sample of the rows if there are many."""
-    z, weight = model.z, curvatures(model, it)
-    mass = jnp.sum(weight)
-    if it.reach is not None:
-        z, weight = sample_rows(z, weight, 1 + it.reach, hessian_rows(*z.shape), draw)
-    return metric_of(model._replace(z=z), weight, active, damping)._replace(
-        mass=positive_or_one(mass)
-    )
+    design, weight = problem.design, curvatures(problem, it)
+    total = positive_or_one(xp.sum(weight))
+    if it.leverage is not None:
+        size = hessian_rows(*design.shape)
+        z, weight = sample_rows(design.z, weight, 1 + it.leverage, size, draw)
+        design = Design(z, design.offset)
+    inverse = cholesky(design, weight, problem.penalty + damping, problem.fit_intercept, active)
+    return inverse._replace(intercept_curvature=total)
 
 
-def metric_of(model: Model, weight: Array, active: Array, damping: float = 0.0) -> Metric:
-    """Return the inverse of the Hessian with these row weights, and `damping` on its diagonal."""
-    z, total = model.z, jnp.sum(weight)
-    mean = model.offset
-    if model.fit_intercept:
-        mean = jnp.where(total > 0, matmul(weight, z) / total, mean)
-    root = inverse_root(plus_diagonal(gram(z, weight, mean), model.penalty + damping), active)
-    return Metric(mean - model.offset, root, positive_or_one(total))
-
-
-def heading(model: Model, metric: Metric, it: Iterate, last: Heading | None = None) -> Heading:
+def direction_at(
+    problem: Problem, inverse: Preconditioner, it: Iterate, last: Direction | None = None
+) -> Direction:
     """Return the next direction: conjugate to the `last`, by Polak and Ribière's rule."""
-    g = gradient(model, it)
-    white = matmul(g[:-1] - metric.mean * g[-1], metric.root)
-    weighted = white if metric.scale is None else white * jnp.square(metric.scale)
-    du = matmul(metric.root, weighted)
-    square, at_mean = short_sums(white * weighted, metric.mean * du)
-    descent = jnp.append(-du, at_mean - g[-1] / metric.mass)
-    decrement = square + g[-1] * (g[-1] / metric.mass)
+    g, g0 = problem.penalty * it.u - it.v, -it.imbalance
+    du, dc, decrement = inverse.apply(g, g0)
     if last is None:
-        return Heading(descent, -decrement, descent, decrement)
-    overlap, left = short_sums(g * last.descent, g * last.direction)
-    beta = (decrement + overlap) / last.decrement
+        return Direction(-du, -dc, -decrement, (du, dc), decrement)
+    overlap = matmul(g, last.newton[0]) + g0 * last.newton[1]
+    beta, left = (decrement - overlap) / last.decrement, matmul(g, last.u) + g0 * last.c
     conjugate = (beta > 0) & (beta * left < decrement)
-    direction = jnp.where(conjugate, descent + beta * last.direction, descent)
-    return Heading(direction, jnp.where(conjugate, beta * left, 0) - decrement, descent, decrement)
+    u, c, slope = (xp.where(conjugate, beta * a, 0) for a in (last.u, last.c, left))
+    return Direction(u - du, c - dc, slope - decrement, (du, dc), decrement)
 
 
-def nowhere(it: Iterate) -> Heading:
-    """Return the heading of an idle step, which only brings the sums up to date."""
-    zeros = jnp.zeros(len(it.u) + 1, it.u.dtype)
-    return Heading(zeros, zeros[0], zeros, zeros[0] + jnp.inf)
+def no_direction(it: Iterate) -> Direction:
+    """Return the direction of an idle step, which only brings the sums up to date."""
+    zeros, zero = xp.zeros_like(it.u), xp.zeros_like(it.c)
+    return Direction(zeros, zero, zero, (zeros, zero), zero + xp.inf)
 
 
-def step(model: Model, metric: Metric, it: Iterate, way: Heading, active: Array) -> Iterate:
-    """Go to the least point along a heading. A step that is not `active` holds up no batch."""
-    du, dc = way.direction[:-1], way.direction[-1]
-    at_offset, square = short_sums(model.offset * du, du * du)
-    q = jnp.where(model.cost > 0, model.sign * (products(du, model.z) + (dc - at_offset)), 0)
-    stiffness = model.penalty * square
+def step(
+    problem: Problem, inverse: Preconditioner, it: Iterate, direction: Direction, active: Array
+) -> Iterate:
+    """Go to the least point along a direction. A step that is not `active` holds up no batch."""
+    dm = problem.margins(direction.u, direction.c)
+    stiffness = problem.penalty * matmul(direction.u, direction.u)
 
     def slope(t: Array) -> Array:
-        change = _multipliers(model, it, t * it.kappa * q)[2]
-        return way.slope + t * stiffness - model.total(change * q)
+        change = _multipliers(problem, it, t * it.kappa * dm)[2]
+        return direction.slope + t * stiffness - problem.total(change * dm)
 
-    def bend(t: Array) -> Array:
-        return model.total(curvatures(model, it._replace(e=it.e + t * it.kappa * q)) * q * q)
+    def curvature(t: Array) -> Array:
+        weight = problem.cost * problem.curve.curvature(it.e + t * it.kappa * dm)
+        return it.kappa * problem.total(weight * dm * dm)
 
-    t, bent = _line_search(slope, bend, stiffness, way.slope, active)
+    t, bent = line_search(slope, curvature, stiffness, direction.slope, active)
 
-    def moved(a: Array, rate: Array, change: Array) -> Array:
-        return jnp.where(t > 0, a + rate * change, a)
+    def change(rate: Array, a: Array) -> Array:
+        return xp.where(t > 0, rate * a, 0)
 
-    if it.reach is not None:
-        reach = q * q * jnp.where(bent > 0, metric.mass / bent, metric.mass)
-        it = it._replace(reach=jnp.fmax(it.reach, jnp.minimum(reach, _FARTHEST)))
+    if it.leverage is not None:
+        leverage = dm * dm * (inverse.intercept_curvature / positive_or_one(bent))
+        it = it._replace(leverage=xp.fmax(it.leverage, xp.minimum(leverage, _MOST_LEVERAGE)))
     it = it._replace(
-        u=moved(it.u, t, du),
-        c=moved(it.c, t, dc),
-        excess=None if it.excess is None else moved(it.excess, t, q),
+        u=it.u + change(t, direction.u),
+        c=it.c + change(t, direction.c),
+        excess=None if it.excess is None else it.excess + change(t, dm),
     )
-    return refreshed(model, it, jnp.where(t > 0, t * it.kappa * q, 0))
+    return refreshed(problem, it, change(t * it.kappa, dm))
 
 
 def descend(
-    model: Model,
-    metric: Metric,
+    problem: Problem,
+    inverse: Preconditioner,
     state: Any,
-    way: Heading,
+    direction: Direction,
     end: Array,
     going: Callable[[Any], Array],
-    judge: Callable[[Any, Metric, Array], Any],
+    test: Callable[[Any, Preconditioner, Array], Any],
     fast: float = _FAST,
-) -> tuple[Any, Heading]:
+) -> tuple[Any, Direction]:
     """Step with one Hessian up to step `end`, and on while each cuts the decrement to `fast`.
 
-    `state` is a record with the fields `it` and `steps`. After each step `judge` updates it, given
-    the decrement, and `going` says whether to go on. `way` is the first heading, and the one that
-    would come next is returned with the state.
+    `state` is a record with the fields `it` and `steps`. After each step the convergence `test`
+    updates it, given the decrement, and `going` says whether to go on. `direction` is the first,
+    and the one that would come next is returned with the state.
     """
 
-    def advance(loop: tuple[Any, Heading, Array]) -> tuple[Any, Heading, Array]:
+    def advance(loop: _Loop) -> _Loop:
         state, last, active = loop
-        it = step(model, metric, state.it, last, active)
-        new = heading(model, metric, it, last)
+        it = step(problem, inverse, state.it, last, active)
+        new = direction_at(problem, inverse, it, last)
         # An idle step ends nothing, so that each round and each stage moves at least once.
-        decrement = jnp.where(jnp.isinf(last.decrement), jnp.inf, new.decrement)
-        state = judge(state._replace(it=it, steps=state.steps + 1), metric, decrement)
+        decrement = xp.where(xp.isinf(last.decrement), xp.inf, new.decrement)
+        state = test(state._replace(it=it, steps=state.steps + 1), inverse, decrement)
         more = (state.steps < end) | (new.decrement < fast * last.decrement)
-        return state, new, going(state) & more
+        return _Loop(state, new, going(state) & more)
 
-    return lax.while_loop(lambda loop: loop[2], advance, (state, way, going(state)))[:2]
-
-
-def _line_search(
-    slope_at: Callable[[Array], Array],
-    bend_at: Callable[[Array], Array],
-    stiffness: Array,
-    first: Array,
-    active: Array,
-) -> tuple[Array, Array]:
-    """Return a near root of a slope that rises from `first`, and the last bend seen on the way.
-
-    The slope rises at `stiffness + bend_at(t)`. This is Newton's method within a bracket.
-    """
-
-    def attempt(state: Any) -> Any:
-        t, slope, low, high, _, tries = state
-        bend = bend_at(t)
-        halfway = jnp.where(low > 0, jnp.sqrt(low) * jnp.sqrt(high), high / 16)
-        halfway = jnp.where(jnp.isinf(high), 8 * t + 1, halfway)
-        guess = t - slope / (stiffness + bend)
-        # Newton's method crawls down an exponential, so later tries alternate with bisection.
-        trusted = (low < guess) & (guess < high) & ((tries < 4) | (tries % 2 == 1))
-        t = jnp.where(trusted, guess, halfway)
-        slope = slope_at(t)
-        return (
-            t,
-            slope,
-            jnp.where(slope < 0, t, low),
-            jnp.where(slope < 0, high, t),
-            bend,
-            tries + 1,
-        )
-
-    def found(slope: Array) -> Array:
-        return jnp.abs(slope) <= _FLAT * jnp.abs(first)
-
-    def going(state: Any) -> Array:
-        return active & (first < 0) & ~found(state[1]) & (state[5] < _TRIES)
-
-    zero = jnp.zeros_like(first)
-    start = zero, first, zero, zero + jnp.inf, zero, jnp.int32(0)
-    t, slope, low, _, bend, _ = lax.while_loop(going, attempt, start)
-    return jnp.where(found(slope), t, low), bend
+    loop = xp.while_loop(lambda loop: loop.active, advance, _Loop(state, direction, going(state)))
+    return loop.state, loop.direction

@@ -7,20 +7,20 @@ that each end with a certificate. Its exact sums correct the next round, if one 
 import functools
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxdisc._linalg.factor import preconditioner
+from jaxdisc._linalg.preconditioner import Preconditioner
 from jaxdisc._methods import continuation, nonlinear_cg, smooth, working_set
 from jaxdisc._methods.continuation import Schedule
-from jaxdisc._methods.nonlinear_cg import Heading, Iterate, Metric
+from jaxdisc._methods.nonlinear_cg import Direction, Iterate
+from jaxdisc._methods.stall import Stall
+from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
 from jaxdisc._model.duality_gap import Certificate
-from jaxdisc._model.problem import Task
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
-from jaxdisc._runtime.batching import batch_max, queued
-from jaxdisc._runtime.numerics import epsilon, select, short_sums
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon, matmul
 from jaxdisc._status import RUNNING, Status
 
 # A round ends when its own estimates are this share of the tolerance. Each further round aims
@@ -30,8 +30,10 @@ _AIM, _TIGHTER = 0.85, 0.25
 _LONGEST_CYCLE = 24
 # A round has stalled after this many cycles without progress, and a solve after so many rounds.
 _IDLE_CYCLES, _IDLE_ROUNDS = 8, 2
+# A cycle gains if it cuts the objective by this share of the tolerance, or the gap by this share.
+_OBJECTIVE_GAIN, _GAP_GAIN = 1 / 64, 0.1
 # A round gains if it cuts the gap or the error in w to this share.
-_GAIN = 0.7
+_ROUND_GAIN = 0.7
 # A batch's Hessian is fitted to a problem again after this many steps.
 _LEG = 5
 # It is given up after so many such legs with the gap standing still, or at this part of the steps.
@@ -39,7 +41,7 @@ _IDLE_LEGS, _SHARED_PART = 3, 8
 
 
 class Start(NamedTuple):
-    """Where a solve begins: a plane of z, its m − kink, and the steps so far."""
+    """Where a solve begins: a plane of the reduced rows, its m − kink, and the steps so far."""
 
     u: Array
     c: Array
@@ -51,8 +53,8 @@ class Progress(NamedTuple):
     """The state within a round.
 
     Attributes:
-        records: The objective and the gap when each last improved.
-        idle: The number of cycles begun since then.
+        gap: The last estimate of the gap, or inf while the iterate's sums are stale.
+        stall: The record of the objective and the gap.
         over: Whether the stage of a hinge loss is over.
         rounds: The number of rounds before this one.
         variance: The diagonal of the last inverse Hessian, or ones in the first round, where that
@@ -62,8 +64,8 @@ class Progress(NamedTuple):
     it: Iterate
     steps: Array
     done: Array
-    records: Array
-    idle: Array
+    gap: Array
+    stall: Stall
     over: Array
     schedule: Schedule
     rounds: Array
@@ -79,32 +81,69 @@ class Outcome(NamedTuple):
     idle: Array
 
 
+class _Rounds(NamedTuple):
+    state: Progress
+    outcome: Outcome
+
+
+class _Legs(NamedTuple):
+    state: Progress
+    direction: Direction
+
+
 def zero_start(task: Task) -> Start:
     """Return the start at the zero plane."""
-    u, e = jnp.zeros_like(task.data.offset), jnp.full_like(task.cost, -task.model.curve.kink)
-    return Start(u, u[0], e, jnp.int32(0))
+    u, e = (
+        xp.zeros_like(task.data.reduced.offset),
+        xp.full_like(task.cost, -task.problem.curve.kink),
+    )
+    return Start(u, u[0], e, xp.int32(0))
 
 
 def minimise(task: Task, start: Start, status: Array) -> Outcome:
     """Solve the problem, unless `status` is already that of bad input."""
-    lanes = plan.lanes(*task.data.x.shape)
-    wide = lanes if task.spectrum is None else plan.shared_lanes(*task.data.x.shape)
+    lanes = plan.lanes(*task.data.original.shape)
+    shared = lanes if task.shared is None else plan.shared_lanes(*task.data.original.shape)
 
-    def round_(loop: tuple[Progress, Outcome]) -> tuple[Progress, Outcome]:
-        state, outcome = loop
-        if task.spectrum is not None:
-            state = _descend_together(task, state, wide)
-        state = queued(is_going, cycle, task, state, lanes)
-        proofs = wide if task.loss.smooth else lanes
-        return queued(_is_unproved, _end_round, task, (state, outcome), proofs)
+    def round_(loop: _Rounds) -> _Rounds:
+        state = loop.state if task.shared is None else _descend_together(task, loop.state, shared)
+        loop = loop._replace(state=xp.queued(is_going, cycle, task, state, lanes))
+        return xp.queued(
+            _is_unproved, _end_round, task, loop, shared if task.loss.smooth else lanes
+        )
 
     state = begin(task, start)._replace(done=status != 0)
-    inf, plane = state.records[0], Hyperplane(jnp.zeros_like(task.data.centre), start.c)
-    blank = Certificate(plane, jnp.zeros_like(task.cost), inf, inf, inf, inf, jnp.int32(2**31 - 1))
-    outcome = Outcome(blank, start.steps, jnp.where(status == 0, RUNNING, status), jnp.int32(0))
-    return lax.while_loop(
-        lambda loop: batch_max(loop[1].status == RUNNING), round_, (state, outcome)
-    )[1]
+    inf, plane = state.gap, Hyperplane(xp.zeros_like(task.data.original.offset), start.c)
+    blank = Certificate(plane, xp.zeros_like(task.cost), inf, inf, inf, inf, xp.int32(2**31 - 1))
+    outcome = Outcome(blank, start.steps, xp.where(status == 0, RUNNING, status), xp.int32(0))
+    return xp.while_loop(
+        lambda loop: xp.batch_max(loop.outcome.status == RUNNING), round_, _Rounds(state, outcome)
+    ).outcome
+
+
+def begin(task: Task, start: Start) -> Progress:
+    """Return the state at the start of the first round."""
+    (u, c, e, steps), problem, no = start, task.problem, xp.array(False)
+    if task.loss.smooth:
+        it = nonlinear_cg.iterate_at(problem, u, c, e, low=True)
+    else:
+        it = nonlinear_cg.iterate_at(problem, u, c - hinges.base_intercept(problem), e - 1, e - 1)
+    return Progress(
+        it=it,
+        steps=steps,
+        done=no,
+        gap=xp.full_like(c, xp.inf),
+        stall=Stall.fresh(xp.zeros(2, u.dtype)),
+        over=no,
+        schedule=Schedule(no, no, xp.zeros_like(c)),
+        rounds=xp.int32(0),
+        variance=xp.ones_like(u),
+    )
+
+
+def is_going(task: Task, state: Progress) -> Array:
+    """Return whether the round has more to do."""
+    return ~state.done & (state.steps < task.max_steps) & (state.stall.idle < _IDLE_CYCLES)
 
 
 def _descend_together(task: Task, state: Progress, lanes: int) -> Progress:
@@ -113,165 +152,142 @@ def _descend_together(task: Task, state: Progress, lanes: int) -> Progress:
     Rows that only other problems keep can spoil that Hessian, so it must show steady progress,
     and it may spend only a small part of the steps.
     """
-    patience = plan.patience(*task.data.z.shape)
+    patience = plan.patience(*task.data.reduced.shape)
 
-    def going(task: Task, loop: tuple[Progress, Heading]) -> Array:
-        state, limit = loop[0], jnp.minimum(patience, task.max_steps // _SHARED_PART)
-        first_stage = ~state.over & ~state.schedule.later & (state.rounds == 0)
-        return (
-            is_going(task, state) & first_stage & (state.steps < limit) & (state.idle < _IDLE_LEGS)
+    def stepping(task: Task, state: Progress) -> Array:
+        limit = xp.minimum(patience, task.max_steps // _SHARED_PART)
+        first = ~state.over & ~state.schedule.later & (state.rounds == 0)
+        return is_going(task, state) & first & (state.steps < limit)
+
+    def going(task: Task, loop: _Legs) -> Array:
+        return stepping(task, loop.state) & (loop.state.stall.idle < _IDLE_LEGS)
+
+    def leg(task: Task, loop: _Legs) -> _Legs:
+        (state, direction), problem = loop, task.problem
+        assert task.shared is not None
+        weight = nonlinear_cg.curvatures(problem, state.it)
+        inverse = task.shared.fitted(problem.design, weight, task.fit_intercept)
+        tests = functools.partial(stepping, task), functools.partial(_test, task)
+        state, direction = nonlinear_cg.descend(
+            problem, inverse, state, direction, state.steps + _LEG, *tests, fast=0
         )
+        stall = state.stall.after(state.gap, state.stall.improves(state.gap, _GAP_GAIN))
+        return _Legs(state._replace(stall=stall), direction)
 
-    def leg(task: Task, loop: tuple[Progress, Heading]) -> tuple[Progress, Heading]:
-        (state, way), judge = loop, functools.partial(_judge, task)
-        assert task.spectrum is not None
-        metric, end = (
-            preconditioner.metric_at(task.model, state.it, task.spectrum),
-            state.steps + _LEG,
-        )
-        new, way = nonlinear_cg.descend(
-            task.model, metric, state, way, end, lambda s: going(task, (s, loop[1])), judge, fast=0
-        )
-        return new._replace(
-            idle=jnp.where(new.records[1] < state.records[1], 0, state.idle + 1)
-        ), way
-
-    way = nonlinear_cg.nowhere(state.it)
-    steps = state.steps - going(task, (state, way)).astype(jnp.int32)
-    start = state._replace(it=state.it._replace(reach=None, low=None), steps=steps)
-    end = queued(going, leg, task, (start, way), lanes)[0]
-    it = end.it._replace(reach=state.it.reach, low=state.it.low)
-    return end._replace(it=it, idle=state.idle)
+    # The first step is an idle one, and is not counted.
+    steps = state.steps - stepping(task, state).astype(xp.int32)
+    it, stall = state.it._replace(leverage=None, low=None), Stall.fresh(state.gap)
+    start = _Legs(state._replace(it=it, steps=steps, stall=stall), nonlinear_cg.no_direction(it))
+    end = xp.queued(going, leg, task, start, lanes).state
+    it = end.it._replace(leverage=state.it.leverage, low=state.it.low)
+    return end._replace(it=it, stall=state.stall)
 
 
-def _is_unproved(task: Task, loop: tuple[Progress, Outcome]) -> Array:
-    return (loop[1].status == RUNNING) & ~is_going(task, loop[0])
+def cycle(task: Task, state: Progress) -> Progress:
+    """Enter the next stage if it is due, build a Hessian, and step with it."""
+    problem, active = task.problem, is_going(task, state)
+    if task.loss.softness is not None:
+        state = xp.select(state.over, _next_stage(task, state), state)
+    inverse = nonlinear_cg.preconditioner_at(problem, state.it, state.steps, active)
+    variance = xp.where(state.rounds > 0, xp.sum(xp.square(inverse.factor), axis=1), 1)
+    period = min(plan.hessian_cost(*problem.design.shape), _LONGEST_CYCLE)
+    period = max(round(period if task.loss.smooth else period / 2), 1)
+    state = take_steps(task, state._replace(variance=variance), inverse, period)
+
+    now = xp.stack([continuation.objective(problem, state.it), state.gap])
+    gain = xp.maximum(_OBJECTIVE_GAIN * task.rtol, 4 * epsilon(now))
+    improved = state.stall.improves(now, xp.stack([gain, xp.full_like(gain, _GAP_GAIN)]))
+    return state._replace(stall=state.stall.after(now, improved))
 
 
-def _end_round(task: Task, loop: tuple[Progress, Outcome]) -> tuple[Progress, Outcome]:
+def _next_stage(task: Task, state: Progress) -> Progress:
+    it, schedule = continuation.next_stage(task.problem, state.it, state.schedule)
+    # A new stage may first make things worse, so its progress is counted from there.
+    stall = xp.select(it.kappa != state.it.kappa, Stall.fresh(state.stall.best), state.stall)
+    gap, over = xp.full_like(state.gap, xp.inf), xp.array(False)
+    return state._replace(it=it, gap=gap, stall=stall, over=over, schedule=schedule)
+
+
+def take_steps(task: Task, state: Progress, inverse: Preconditioner, period: int) -> Progress:
+    """Step with one Hessian, until the round or the stage is over or the `period` is up.
+
+    If the sums are stale, an idle step brings them up to date first, and is not counted.
+    """
+
+    def going(state: Progress) -> Array:
+        return is_going(task, state) & ~state.over
+
+    problem, stale = task.problem, is_going(task, state) & xp.isinf(state.gap)
+    direction = nonlinear_cg.direction_at(problem, inverse, state.it)
+    direction = xp.select(stale, nonlinear_cg.no_direction(state.it), direction)
+    end, state = state.steps + period, state._replace(steps=state.steps - stale.astype(xp.int32))
+    test = functools.partial(_test, task)
+    return nonlinear_cg.descend(problem, inverse, state, direction, end, going, test)[0]
+
+
+def _test(task: Task, state: Progress, inverse: Preconditioner, decrement: Array) -> Progress:
+    """Estimate the errors from what the steps carry along, and decide what comes next."""
+    it, eps = state.it, epsilon(decrement)
+    # Balancing the classes will move the multipliers, and with them the gradient, along the mean.
+    g, dc = it.u - it.v + inverse.mean * it.imbalance, it.imbalance / inverse.intercept_curvature
+    penalty = matmul(it.u, it.u) / 2
+    stage = continuation.assess(task.problem, it, penalty, decrement, state.schedule)
+    # This bounds ½‖w − w*‖². Its last term is the second-order part of that balancing.
+    error = matmul(g, g) / 2 + stage.mismatch + xp.square(4 * dc) * dc * it.imbalance
+    gap = error + dc * it.imbalance
+    aim = xp.maximum(_AIM * task.rtol * _TIGHTER ** state.rounds.astype(g.dtype), 4 * eps * eps)
+    met = (error <= aim * penalty) & (gap <= aim * (penalty + stage.loss)) & ~xp.isinf(decrement)
+    return state._replace(
+        done=state.done | (met if task.loss.smooth else stage.final),
+        # Inf marks stale sums, and an idle step that is always due would never end a cycle.
+        gap=xp.fmin(gap, xp.finfo(gap.dtype).max),
+        over=stage.over,
+    )
+
+
+def _is_unproved(task: Task, loop: _Rounds) -> Array:
+    return (loop.outcome.status == RUNNING) & ~is_going(task, loop.state)
+
+
+def _end_round(task: Task, loop: _Rounds) -> _Rounds:
     """Take a certificate, and set up the next round in case it falls short."""
     state, outcome = loop
     if task.loss.smooth:
-        new, it = smooth.prove(task, state.it, state.variance)
-        steps, solved = state.steps, jnp.array(False)
+        new, it = smooth.prove(task, state.it, state.variance, state.rounds)
+        steps, solved = state.steps, xp.array(False)
     else:
-        budget = jnp.where(outcome.status == RUNNING, task.max_steps - state.steps, 0)
+        budget = xp.where(outcome.status == RUNNING, task.max_steps - state.steps, 0)
         new, it, steps, solved = working_set.finish(
             task, state.it, state.rounds, outcome.idle > 0, budget
         )
-        steps += state.steps
+        steps = state.steps + steps
     outcome = _conclude(task, outcome._replace(steps=steps), new)
     state = state._replace(
         it=it,
         steps=steps,
         # Once a working set has been solved, the hinge goes on from there with the next.
         done=solved | (outcome.status != RUNNING),
-        records=jnp.full_like(state.records, jnp.inf),
-        idle=jnp.int32(0),
-        over=jnp.array(not task.loss.smooth),
+        gap=xp.full_like(state.gap, xp.inf),
+        stall=Stall.fresh(state.stall.best),
+        over=xp.array(not task.loss.smooth),
         rounds=state.rounds + 1,
     )
-    return state, outcome
-
-
-def begin(task: Task, start: Start) -> Progress:
-    """Return the state at the start of the first round."""
-    (u, c, e, steps), no, zero = start, jnp.array(False), jnp.int32(0)
-    if task.loss.smooth:
-        it = nonlinear_cg.iterate_at(task.model, u, c, e, low=True)
-    else:
-        it = nonlinear_cg.iterate_at(
-            task.model, u, c - hinges.base_intercept(task.model), e - 1, e - 1
-        )
-    records, schedule = jnp.full(2, jnp.inf, u.dtype), Schedule(no, no, jnp.zeros_like(c))
-    return Progress(it, steps, no, records, zero, no, schedule, zero, jnp.ones_like(u))
-
-
-def is_going(task: Task, state: Progress) -> Array:
-    """Return whether the round has more to do."""
-    return ~state.done & (state.steps < task.max_steps) & (state.idle < _IDLE_CYCLES)
-
-
-def cycle(task: Task, state: Progress) -> Progress:
-    """Enter the next stage if it is due, build a Hessian, and step with it."""
-    model, it, schedule = task.model, state.it, state.schedule
-    if task.loss.softness is not None:
-        it, schedule = select(
-            state.over, continuation.next_stage(model, it, schedule), (it, schedule)
-        )
-    # Steps keep the sums current, so they are stale only in a new round or a new stage.
-    stale = is_going(task, state) & (state.over | jnp.isinf(state.records[0]))
-    metric = nonlinear_cg.metric_at(model, it, state.steps, is_going(task, state))
-    period = min(plan.hessian_cost(*model.z.shape), _LONGEST_CYCLE) / (1 if task.loss.smooth else 2)
-    # A new stage may first make things worse, so its progress is counted from there.
-    records = jnp.where(state.over & (it.kappa != state.it.kappa), jnp.inf, state.records)
-    variance = jnp.where(state.rounds > 0, jnp.sum(metric.root * metric.root, axis=1), 1)
-    state = state._replace(
-        it=it, records=records, over=jnp.array(False), schedule=schedule, variance=variance
-    )
-    state = take_steps(task, state, metric, max(round(period), 1), stale)
-    return state._replace(idle=state.idle + 1)
-
-
-def take_steps(task: Task, state: Progress, metric: Metric, period: int, stale: Array) -> Progress:
-    """Step with one Hessian, until the round or the stage is over or the `period` is up.
-
-    If the sums are `stale`, an idle step brings them up to date first, and is not counted.
-    """
-
-    def going(state: Progress) -> Array:
-        return is_going(task, state) & ~state.over
-
-    way = select(
-        stale, nonlinear_cg.nowhere(state.it), nonlinear_cg.heading(task.model, metric, state.it)
-    )
-    end, state = state.steps + period, state._replace(steps=state.steps - stale.astype(jnp.int32))
-    return nonlinear_cg.descend(
-        task.model, metric, state, way, end, going, functools.partial(_judge, task)
-    )[0]
-
-
-def _judge(task: Task, state: Progress, metric: Metric, decrement: Array) -> Progress:
-    """Estimate the errors from what the steps carry along, and decide what comes next."""
-    it, eps = state.it, epsilon(decrement)
-    # Balancing the classes will move the multipliers, and with them the gradient, along the mean.
-    g, dc = it.u - it.v + metric.mean * it.imbalance, it.imbalance / metric.mass
-    square, residual = short_sums(it.u * it.u, g * g)
-    stage = continuation.assess(task.model, it, square / 2, decrement, state.schedule)
-    objective = square / 2 + stage.loss
-    # This bounds ½‖w − w*‖². Its last term is the second-order part of that balancing.
-    error = residual / 2 + stage.mismatch + jnp.square(4 * dc) * dc * it.imbalance
-    gap = error + dc * it.imbalance
-    aim = jnp.maximum(_AIM * task.rtol * _TIGHTER ** state.rounds.astype(g.dtype), 4 * eps * eps)
-    met = (error <= aim * square / 2) & (gap <= aim * objective) & ~jnp.isinf(decrement)
-
-    now = jnp.stack([objective, gap])
-    gains = jnp.stack([jnp.maximum(task.rtol / 64, 4 * eps), jnp.full_like(gap, 0.1)])
-    improved = now < state.records * (1 - gains)
-    return state._replace(
-        done=state.done | (met if task.loss.smooth else stage.final),
-        records=jnp.where(improved, now, state.records),
-        idle=jnp.where(improved[0] | improved[1], 0, state.idle),
-        over=stage.over,
-    )
+    return _Rounds(state, outcome)
 
 
 def _conclude(task: Task, outcome: Outcome, new: Certificate) -> Outcome:
     """Keep the better certificate, and set the status."""
     best, proves = outcome.best, new.shortfall() <= task.rtol
     lower = new.objective < best.objective * (1 - task.rtol)
-    gained = lower | (new.gap < _GAIN * best.gap) | (new.error < _GAIN * best.error)
-    gained |= new.violations < best.violations
-    # Among proofs, support points that hold count first. Where w is unknown, the gap counts.
-    better = lower | jnp.where(
-        best.error < 1, new.shortfall() <= best.shortfall(), (new.error < 1) | (new.gap <= best.gap)
-    )
-    better = jnp.where(
-        best.shortfall() <= task.rtol, proves & (new.violations <= best.violations), better | proves
-    )
-    idle = jnp.where(gained & better, 0, outcome.idle + 1)
-    best = lax.cond(better, lambda: new, lambda: outcome.best)
-    status = jnp.where(idle >= _IDLE_ROUNDS, int(Status.STALLED), jnp.int32(RUNNING))
-    status = jnp.where(outcome.steps >= task.max_steps, int(Status.MAX_STEPS), status)
+    gained = lower | (new.violations < best.violations)
+    gained |= (new.gap < _ROUND_GAIN * best.gap) | (new.error < _ROUND_GAIN * best.error)
+    # While w is unknown, the gap counts. Among proofs, support points that hold count.
+    nearer = (new.error < 1) | (new.gap <= best.gap)
+    nearer = xp.where(best.error < 1, new.shortfall() <= best.shortfall(), nearer)
+    surer = proves & (new.violations <= best.violations)
+    better = xp.where(best.shortfall() <= task.rtol, surer, lower | nearer | proves)
+    best, idle = xp.select(better, new, best), xp.where(gained & better, 0, outcome.idle + 1)
+    status = xp.where(idle >= _IDLE_ROUNDS, int(Status.STALLED), xp.int32(RUNNING))
+    status = xp.where(outcome.steps >= task.max_steps, int(Status.MAX_STEPS), status)
     proved = (best.shortfall() <= task.rtol) & ((best.violations == 0) | (status != RUNNING))
-    return Outcome(best, outcome.steps, jnp.where(proved, int(Status.CONVERGED), status), idle)
+    return Outcome(best, outcome.steps, xp.where(proved, int(Status.CONVERGED), status), idle)

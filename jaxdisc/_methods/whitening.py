@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._geometry import scores
 from jaxdisc._linalg.coordinates import Columns, Coordinates
-from jaxdisc._linalg.factor import gram, inverse_root
+from jaxdisc._linalg.design import Design
+from jaxdisc._linalg.preconditioner import cholesky
+from jaxdisc._model.scores import scores
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.numerics import epsilon, matmul, norm, positive_or_one
 
@@ -111,11 +112,10 @@ def decorrelate(
         slope * jnp.clip(slope, coordinates.robust_weight, 1) + _FLOOR * coordinates.robust_weight
     )
     weight = weight / positive_or_one(jnp.sum(weight))
-    mean = matmul(weight, coordinates.z) if centred else jnp.zeros_like(coordinates.z[0])
-    covariance = gram(coordinates.z, weight, mean)
-    if l2 is not None:
-        covariance += jnp.diag(_PENALTY_WEIGHT * l2 * coordinates.stretch * coordinates.stretch)
-    root = inverse_root(covariance)
-    return mean, root if coordinates.range_projector is None else matmul(
-        coordinates.range_projector, root
+    design = Design(coordinates.z, jnp.zeros_like(coordinates.z[0]))
+    penalty = (
+        0.0 if l2 is None else _PENALTY_WEIGHT * l2 * coordinates.stretch * coordinates.stretch
     )
+    mean, root, *_ = cholesky(design, weight, penalty, centred)
+    projector = coordinates.range_projector
+    return mean, root if projector is None else matmul(projector, root)

@@ -1,11 +1,16 @@
-"""A smooth loss as the solvers and their proofs see it: value, slope and curvature."""
+"""A loss as the solvers and their proofs see it: a function of e = m − kink.
+
+The hinges are measured from their kink at m = 1, where a large C needs every digit.
+"""
 
 import dataclasses
+import math
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
+from jaxdisc import losses
+from jaxdisc._runtime.backend import xp
 from jaxdisc.losses import Loss
 
 #: A computed slope is right to this many eps, of itself and of its argument.
@@ -14,30 +19,87 @@ SLOPE_ROUNDING = 4
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
-    """A smooth loss as a function of e = m − kink.
-
-    The rounded hinges are measured from their corner, where a large C needs every digit.
-    """
+    """Any smooth loss, by autodiff, which only JAX can run. Its subclasses are closed forms."""
 
     loss: Loss
-
-    @property
-    def kink(self) -> float:
-        return 0.0 if self.loss.softness is None else 1.0
+    kink = 0.0
 
     def value(self, e: Array) -> Array:
-        if self.loss.softness is None:
-            return self.loss.value(e)
-        u = self.pull(e)
-        return -u * (e + self.loss.softness * u / 2)
+        """Return φ."""
+        return self.loss.value(e)
 
-    def pull(self, e: Array) -> Array:
+    def slope(self, e: Array) -> Array:
         """Return −φ′."""
-        if self.loss.softness is None:
-            return jax.jvp(self.loss.value, (e,), (jnp.full_like(e, -1),))[1]
-        u, limit = -e / self.loss.softness, self.loss.dual_limit
-        return jnp.where(u <= 0, 0, jnp.where(u > limit, limit, u))
+        return jax.jvp(self.value, (e,), (xp.full_like(e, -1),))[1]
 
-    def bend(self, e: Array) -> Array:
+    def curvature(self, e: Array) -> Array:
         """Return φ″."""
-        return jax.jvp(self.pull, (e,), (jnp.full_like(e, -1),))[1]
+        return jax.jvp(self.slope, (e,), (xp.full_like(e, -1),))[1]
+
+    def conjugate(self, u: Array) -> Array:
+        """Return ψ(u) = −φ*(−u)."""
+        assert self.loss.conjugate is not None
+        return self.loss.conjugate(u)
+
+    def limit(self, cost: Array) -> Array:
+        """Return the upper bound of each multiplier."""
+        return xp.where(cost > 0, cost * self.loss.dual_limit, 0)
+
+
+class Logistic(Curve):
+    """log(1 + e⁻ᵐ)."""
+
+    def value(self, e: Array) -> Array:
+        return xp.maximum(-e, 0) + xp.log1p(xp.exp(-xp.abs(e)))
+
+    def slope(self, e: Array) -> Array:
+        return 1 / (1 + xp.exp(e))
+
+    def curvature(self, e: Array) -> Array:
+        odds = xp.exp(e)
+        return 1 / (2 + odds + 1 / odds)
+
+
+class Exponential(Curve):
+    """e⁻ᵐ."""
+
+    def value(self, e: Array) -> Array:
+        return xp.exp(-e)
+
+    slope = curvature = value
+
+
+class Hinge(Curve):
+    """The hinge, with its kink rounded over a width of `softness`, which may be 0."""
+
+    kink = 1.0
+
+    @property
+    def softness(self) -> float:
+        return self.loss.softness or 0.0
+
+    def value(self, e: Array) -> Array:
+        u = self.slope(e)
+        return -u * (e + self.softness / 2 * u)
+
+    def slope(self, e: Array) -> Array:
+        if not self.softness:
+            return (e < 0).astype(e.dtype)
+        u = xp.maximum(e / -self.softness, 0)
+        return u if math.isinf(self.loss.dual_limit) else xp.minimum(u, self.loss.dual_limit)
+
+    def curvature(self, e: Array) -> Array:
+        rounded = (e < 0) & (e >= -self.softness * self.loss.dual_limit)
+        return rounded.astype(e.dtype) / (self.softness or 1)
+
+
+def curve_of(loss: Loss) -> Curve:
+    """Return the loss in closed form, if it has one."""
+    if loss.softness is not None:
+        return Hinge(loss)
+    return {losses.logistic: Logistic, losses.exponential: Exponential}.get(loss, Curve)(loss)
+
+
+def is_built_in(loss: Loss) -> bool:
+    """Return whether the loss is one of `jaxdisc.losses`, and so holds no JAX code of a user's."""
+    return getattr(losses, loss.name, None) is loss

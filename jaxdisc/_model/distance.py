@@ -9,12 +9,12 @@ The first form bounds the gradient, and suits a strong penalty. The second bound
 unrounded α, and suits a weak one. Neither involves the objective, which the intercept may dominate.
 """
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxdisc._linalg.compensated import Sums
-from jaxdisc._model.curve import SLOPE_ROUNDING, Curve
-from jaxdisc._model.duality_gap import Problem
+from jaxdisc._model.curve import SLOPE_ROUNDING
+from jaxdisc._model.problem import Problem
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, kept_sum, norm, positive_or_one
 
 # A margin is off by mere rounding if it is off by under this many eps of its terms.
@@ -40,34 +40,34 @@ def smooth_distance(
         variance: The diagonal of the inverse Hessian near the optimum, or ones. It enters only
             the allowance for rounding, which moves w less where the curvature is large.
     """
-    curve, cost, kept, eps = Curve(problem.loss), problem.cost, problem.cost > 0, epsilon(w)
+    curve, cost, kept, eps = problem.curve, problem.cost, problem.cost > 0, epsilon(w)
     # Each cost is a rounded product, so a slope is known no better than this.
-    allowance, curvature = 2 * SLOPE_ROUNDING * eps * alpha, cost * curve.bend(e)
-    miss = jnp.abs(alpha - cost * curve.pull(e)) - allowance
-    eta = drift + eps * jnp.abs(e) + jnp.where(miss > 0, 2 * miss / curvature, 0)
-    above, below = cost * curve.pull(e - eta) - alpha, alpha - cost * curve.pull(e + eta)
-    delta = jnp.where(kept, jnp.maximum(above, below) + SLOPE_ROUNDING * eps * alpha, 0)
+    allowance, curvature = 2 * SLOPE_ROUNDING * eps * alpha, cost * curve.curvature(e)
+    miss = xp.abs(alpha - cost * curve.slope(e)) - allowance
+    eta = drift + eps * xp.abs(e) + xp.where(miss > 0, 2 * miss / curvature, 0)
+    above, below = cost * curve.slope(e - eta) - alpha, alpha - cost * curve.slope(e + eta)
+    delta = xp.where(kept, xp.maximum(above, below) + SLOPE_ROUNDING * eps * alpha, 0)
 
-    mean_length = kept_sum(delta * sums.lengths, delta > 0) / positive_or_one(jnp.sum(delta))
-    by_gradient = 2 * jnp.sum(delta) * mean_length
-    eta += eps * jnp.fmin(alpha / curvature, 1)
-    by_gap = norm(jnp.where(delta > 0, jnp.sqrt(2 * delta) * jnp.sqrt(eta), 0))
-    rounding = _ROUNDING * eps * (sums.sizes + jnp.abs(e) + 1)
-    damping = jnp.sqrt(jnp.fmin(_SAMPLING * jnp.sum(variance), 1))
-    by_gap *= jnp.where(jnp.all((delta == 0) | (eta <= rounding)), damping, 1)
+    mean_length = kept_sum(delta * sums.lengths, delta > 0) / positive_or_one(xp.sum(delta))
+    by_gradient = 2 * xp.sum(delta) * mean_length
+    eta += eps * xp.fmin(alpha / curvature, 1)
+    by_gap = norm(xp.where(delta > 0, xp.sqrt(2 * delta) * xp.sqrt(eta), 0))
+    rounding = _ROUNDING * eps * (sums.sizes + xp.abs(e) + 1)
+    damping = xp.sqrt(xp.fmin(_SAMPLING * xp.sum(variance), 1))
+    by_gap = by_gap * xp.where(xp.all((delta == 0) | (eta <= rounding)), damping, 1)
 
     residual = norm(w - sums.rows) + damping * norm(
-        sums.rows_error * jnp.sqrt(jnp.fmin(_SAMPLING * variance, 1))
+        sums.rows_error * xp.sqrt(xp.fmin(_SAMPLING * variance, 1))
     )
     if problem.fit_intercept:  # Shrinking the heavier class would balance α exactly.
-        residual += 2 * jnp.abs(sums.total) / positive_or_one(jnp.sum(alpha)) * norm(sums.spread)
-    bracketed = jnp.all(~kept | (jnp.minimum(above, below) >= -2 * allowance))
-    return jnp.where(bracketed, residual + jnp.fmin(by_gradient, by_gap), jnp.inf)
+        residual += 2 * xp.abs(sums.total) / positive_or_one(xp.sum(alpha)) * norm(sums.spread)
+    bracketed = xp.all(~kept | (xp.minimum(above, below) >= -2 * allowance))
+    return xp.where(bracketed, residual + xp.fmin(by_gradient, by_gap), xp.inf)
 
 
 def is_level(problem: Problem, alpha: Array) -> Array:
     """Return whether each class has one slope, to rounding, as it has at a plane with w = 0."""
     positive, cost = (problem.sign > 0) & problem.fit_intercept, problem.cost
     slopes = [kept_sum(alpha, rows) / kept_sum(cost, rows) for rows in (positive, ~positive)]
-    miss = jnp.abs(alpha - cost * jnp.where(positive, *slopes))
-    return jnp.all((cost == 0) | (miss < _AGREEMENT * epsilon(alpha) * alpha))
+    miss = xp.abs(alpha - cost * xp.where(positive, *slopes))
+    return xp.all((cost == 0) | (miss < _AGREEMENT * epsilon(alpha) * alpha))

@@ -2,38 +2,21 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._linalg.compensated import Sums, exact_sum, plane_scores, score_at
+from jaxdisc._linalg.compensated import Sums, exact_sum, plane_scores
+from jaxdisc._model.problem import Problem
 from jaxdisc._model.pursuit import pursue
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime.numerics import epsilon, kept_sum, norm, positive_or_one
-from jaxdisc._runtime.products import row_sum
-from jaxdisc.losses import Loss
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon, norm, positive_or_one
 
 # Sums of many terms are taken to be right to this many eps.
 _ROUNDING = 4
 # Σαyx is 0 to rounding if each feature's sum is under this many eps of its terms.
 _VANISHING = 8
 # The last digits of α are left alone while w − Σαyx takes at most this share of the tolerance.
-_RESIDUAL_SHARE = 0.72
-
-
-class Problem(NamedTuple):
-    """Finite rows and a point near their middle, labels as ±1, and `cost = C·s` for each row."""
-
-    x: Array
-    centre: Array
-    sign: Array
-    cost: Array
-    loss: Loss
-    fit_intercept: bool
-
-    def plane(self, w: Array, at_centre: Array) -> Hyperplane:
-        """Return the plane with this score at the centre."""
-        return Hyperplane(w, -score_at(Hyperplane(w, -at_centre), self.centre))
+_RESIDUAL_SHARE = 0.87
 
 
 class Certificate(NamedTuple):
@@ -56,34 +39,31 @@ class Certificate(NamedTuple):
 
     def shortfall(self) -> Array:
         """Return the least `rtol` that the certificate meets."""
-        ratio = jnp.where(self.gap == 0, 0, self.gap / self.objective)
-        return jnp.where(ratio >= 0, jnp.maximum(ratio, self.error * self.error), jnp.inf)
+        ratio = xp.where(self.gap == 0, 0, self.gap / self.objective)
+        return xp.where(ratio >= 0, xp.maximum(ratio, self.error * self.error), xp.inf)
 
 
 def balanced(problem: Problem, alpha: Array) -> Array:
     """Return α within its bounds, with the heavier class shrunk until Σαy = 0 to rounding."""
-    limit = jnp.where(problem.cost > 0, problem.cost * problem.loss.dual_limit, 0)
-    alpha = jnp.clip(alpha, 0, limit)
+    alpha = xp.clip(alpha, 0, problem.curve.limit(problem.cost))
     if not problem.fit_intercept:
         return alpha
-    imbalance, total = exact_sum(problem.sign * alpha), jnp.sum(alpha)
-    excess = 2 * jnp.abs(imbalance) / positive_or_one(total + jnp.abs(imbalance))
+    imbalance, total = exact_sum(problem.sign * alpha), xp.sum(alpha)
+    excess = 2 * xp.abs(imbalance) / positive_or_one(total + xp.abs(imbalance))
     heavy = (problem.sign * imbalance > 0) & (excess > 2 * _ROUNDING * epsilon(alpha))
-    return jnp.where(heavy, alpha * jnp.maximum(1 - excess, 0), alpha)
+    return xp.where(heavy, alpha * xp.maximum(1 - excess, 0), alpha)
 
 
 def with_low_part(problem: Problem, sums: Sums, low: Array) -> Sums:
     """Return the sums of `α + low`, given those of α. `low` is too small to need exact sums."""
     r = problem.sign * low
-    total = jnp.sum(r)
-    rows = row_sum(r, problem.x) - total * problem.centre
-    return sums._replace(rows=sums.rows + rows, total=sums.total + total)
+    return sums._replace(rows=sums.rows + problem.design.rmatvec(r), total=sums.total + xp.sum(r))
 
 
 def vanishes(sums: Sums) -> Array:
     """Return whether rounding x could make Σαyx exactly 0."""
-    small = jnp.abs(sums.rows) <= _VANISHING * epsilon(sums.rows) * sums.spread
-    return jnp.all(small & jnp.isfinite(sums.spread))
+    small = xp.abs(sums.rows) <= _VANISHING * epsilon(sums.rows) * sums.spread
+    return xp.all(small & xp.isfinite(sums.spread))
 
 
 def certify(
@@ -96,40 +76,35 @@ def certify(
     # With v = Σαyx over centred rows and f̄ the score at their mean, P − D is
     #   Σ c (φ(m) + u m − ψ(u)) + ½‖w − v‖² − f̄ Σαy,   u = α / c,
     # whose first two parts are sums of terms ≥ 0, so that nothing large cancels.
-    x, centre, sign, cost, loss, fit_intercept = problem
-    assert loss.conjugate is not None
-    kept, (scores, errors) = cost > 0, plane_scores(plane, centre, sums)
-    m = jnp.where(kept, sign * scores, 1)
-    value = loss.value(m)
-    objective = exact_sum(plane.w * plane.w) / 2 + kept_sum(cost * value, kept)
+    design, sign, cost, curve, fit_intercept, _ = problem
+    kept, (scores, errors) = cost > 0, plane_scores(plane, design.offset, sums)
+    m = xp.where(kept, sign * scores, 1)
+    value, square = curve.value(m - curve.kink), exact_sum(plane.w * plane.w)
+    objective = square / 2 + problem.total(cost * value)
     # A large C multiplies whatever error the margins still have. A convex loss rises over that
     # range by no more than its slope at the far end.
-    rise = jax.jvp(loss.value, (m - errors,), (-errors,))[1]
-    rounding = kept_sum(cost * rise, kept) + 2 * epsilon(m) * objective
+    rise = curve.slope(m - curve.kink - errors) * errors
+    rounding = problem.total(cost * rise) + 2 * epsilon(m) * objective
 
-    share = kept.astype(x.dtype) / positive_or_one(jnp.sum(kept.astype(x.dtype)))
-    mean = row_sum(share, x) - centre if fit_intercept else jnp.zeros_like(centre)
-    # A multiplier on a bound says what kind of row it has, so it stays there.
-    limit = jnp.where(kept, cost * loss.dual_limit, 0)
-    inside = (alpha > 0) & (alpha < limit)
-    limits = (
-        jnp.where(inside, alpha / 2, alpha),
-        jnp.where(inside, (alpha + jnp.minimum(limit, 3 * alpha)) / 2, alpha),
-    )
-    hopeful = distance * distance <= rtol * exact_sum(plane.w * plane.w)
-    enough = jnp.where(hopeful, jnp.sqrt(_RESIDUAL_SHARE * rtol * 2 * objective), jnp.inf)
-    alpha, sums = pursue(x, centre, sign, alpha, limits, sums, mean, plane.w, enough)
+    share = kept.astype(m.dtype) / positive_or_one(xp.sum(kept.astype(m.dtype)))
+    mean = design.centred(share).offset - design.offset if fit_intercept else 0 * plane.w
+    # A multiplier on a bound says what kind of row it has, so it stays there. Others stay inside.
+    room = xp.minimum(alpha, curve.limit(cost) - alpha) / 2
+    hopeful = distance * distance <= rtol * square
+    enough = xp.where(hopeful, xp.sqrt(_RESIDUAL_SHARE * rtol * 2 * objective), xp.inf)
+    limits = alpha - room, alpha + room
+    alpha, sums = pursue(design, sign, alpha, limits, sums, mean, plane.w, enough)
 
-    u = jnp.minimum(alpha / positive_or_one(cost), loss.dual_limit)
-    gap = jnp.maximum(kept_sum(cost * (value + (u * m - loss.conjugate(u))), kept), 0)
-    residual = jnp.abs(plane.w - (sums.rows - sums.total * mean)) + sums.rows_error
-    gap += exact_sum(residual * residual) / 2 + rounding + kept_sum(alpha * errors, kept)
+    u = xp.minimum(alpha / positive_or_one(cost), curve.loss.dual_limit)
+    gap = xp.maximum(problem.total(cost * (value + (u * m - curve.conjugate(u)))), 0)
+    residual = xp.abs(plane.w - (sums.rows - sums.total * mean)) + sums.rows_error
+    gap = gap + exact_sum(residual * residual) / 2 + rounding + problem.total(alpha * errors)
     if fit_intercept:
-        gap += jnp.abs(sums.total * kept_sum(share * sign * m, kept))
-    gap = jnp.where(gap >= 0, gap, jnp.inf)
+        gap = gap + xp.abs(sums.total * problem.total(share * sign * m))
+    gap = xp.where(gap >= 0, gap, xp.inf)
 
     # P is strongly convex in w, so the gap gives a bound on w as well.
-    distance = jnp.fmin(distance, jnp.sqrt(2 * gap))
+    distance = xp.fmin(distance, xp.sqrt(2 * gap))
     length = norm(plane.w) - distance
-    error = jnp.where(distance == 0, 0, jnp.where(length > 0, distance / length, jnp.inf))
-    return Certificate(plane, alpha, objective, rounding, gap, error, jnp.int32(0))
+    error = xp.where(distance == 0, 0, xp.where(length > 0, distance / length, xp.inf))
+    return Certificate(plane, alpha, objective, rounding, gap, error, xp.int32(0))

@@ -2,24 +2,22 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._inputs.arguments import Rows
 from jaxdisc._linalg.compensated import exact_sums, plane_scores
+from jaxdisc._linalg.design import Design
 from jaxdisc._model.pursuit import pursue
-from jaxdisc._model.reductions import sure_margin
+from jaxdisc._model.scores import rescaled, score_rounding
 from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import (
-    barrier,
     dot_rounding,
     epsilon,
     least,
+    matmul,
     norm,
     positive_or_one,
-    select,
 )
-from jaxdisc._runtime.products import row_sum
 
 # Class means agree to rounding if they differ by this many eps of the weighted rows' spread.
 _AGREEMENT = 16
@@ -60,10 +58,10 @@ def as_witness(classes: Classes, alpha: Array) -> Array:
     """Scale weights to sum to 1 in each class, or in all if there is no intercept."""
 
     def normalised(member: Array) -> Array:
-        weight = jnp.where(member, alpha, 0)
-        total = jnp.sum(weight)
-        weight = jnp.where((total > 0) & jnp.isfinite(total), weight, member.astype(alpha.dtype))
-        return weight / positive_or_one(jnp.sum(weight))
+        weight = xp.where(member, alpha, 0)
+        total = xp.sum(weight)
+        weight = xp.where((total > 0) & xp.isfinite(total), weight, member.astype(alpha.dtype))
+        return weight / positive_or_one(xp.sum(weight))
 
     if not classes.fit_intercept:
         return normalised(classes.kept)
@@ -77,46 +75,58 @@ def examine(
 ) -> tuple[Primal, Dual]:
     """Return the bounds that a plane and any weights α ≥ 0 give.
 
-    With an `rtol` both are taken to be optimal, and the witness's last digits are chosen to meet it.
+    With an `rtol` both are taken for optimal, and the witness's last digits are chosen to meet it.
     """
     x, sign, kept, fit_intercept = classes
-    (plane, witness), eps = barrier((plane, as_witness(classes, alpha))), epsilon(x)
-    centre = jnp.zeros_like(plane.w)
+    (plane, witness), eps = xp.barrier((plane, as_witness(classes, alpha))), epsilon(x)
+    centre = xp.zeros_like(plane.w)
     if fit_intercept:
-        centre = row_sum(witness / positive_or_one(jnp.sum(witness)), x)
-    sums = exact_sums(plane.w, x, sign * witness, centre)
+        centre = xp.row_sum(witness / positive_or_one(xp.sum(witness)), x)
+    sums = exact_sums(design := Design(x, centre), plane.w, sign * witness)
     scores, errors = plane_scores(plane, centre, sums)
 
     lower = least(sign * scores - errors, kept) / norm(plane.w)
-    lower = jnp.where(jnp.isnan(lower), -jnp.inf, lower * (1 - _ROUNDING * eps * jnp.sign(lower)))
+    lower = xp.where(xp.isnan(lower), -xp.inf, lower * (1 - _ROUNDING * eps * xp.sign(lower)))
     # A witness that weights an outlier has its centre far from the other rows.
-    plain = sure_margin(plane, x, Rows(sign, None, kept))
-    lower, separates = jnp.fmax(lower, plain - _ROUNDING * eps * jnp.abs(plain)), plain > 0
+    plain = _plain_margin(classes, plane)
+    lower, separates = xp.fmax(lower, plain - _ROUNDING * eps * xp.abs(plain)), plain > 0
     if rtol is not None:
         # At the optimum the class means differ along w alone.
-        target = plane.w / norm(plane.w) * lower * (1 + fit_intercept)
-        limits = jnp.zeros_like(witness), kept.astype(x.dtype)
-        enough = jnp.where(separates, jnp.sqrt(rtol / 2) * norm(target), jnp.inf)
-        witness, sums = pursue(x, centre, sign, witness, limits, sums, 0 * centre, target, enough)
+        target = plane.w / norm(plane.w) * lower * (1 + int(fit_intercept))
+        limits = xp.zeros_like(witness), kept.astype(x.dtype)
+        enough = xp.where(separates, xp.sqrt(rtol / 2) * norm(target), xp.inf)
+        witness, sums = pursue(design, sign, witness, limits, sums, 0 * centre, target, enough)
 
     # Measured from the witness's own mean, neither a unit nor an unweighted outlier can help.
     spread = sums.spread
-    both = jnp.any(kept & (sign > 0)) & jnp.any(kept & (sign < 0)) | (not fit_intercept)
-    overlaps = both & jnp.all(
-        (jnp.abs(sums.rows) <= _AGREEMENT * eps * spread) & jnp.isfinite(spread)
-    )
+    both = xp.any(kept & (sign > 0)) & xp.any(kept & (sign < 0)) | (not fit_intercept)
+    overlaps = both & xp.all((xp.abs(sums.rows) <= _AGREEMENT * eps * spread) & xp.isfinite(spread))
     # The weights balance only to rounding, so the rounding of their centre counts too.
-    off_centre = fit_intercept * dot_rounding(x, len(x)) * (jnp.abs(centre) + spread)
-    error = sums.rows_error + jnp.abs(sums.total) * off_centre
-    upper = norm(jnp.abs(sums.rows) + error) * (1 + _ROUNDING * eps)
+    off_centre = int(fit_intercept) * dot_rounding(x, len(x)) * (xp.abs(centre) + spread)
+    error = sums.rows_error + xp.abs(sums.total) * off_centre
+    upper = norm(xp.abs(sums.rows) + error) * (1 + _ROUNDING * eps)
     upper = upper / 2 if fit_intercept else upper
-    excess = jnp.where(jnp.abs(sums.rows) > eps * spread, sums.rows, 0)
-    dual = Dual(witness, jnp.where(both & (upper >= 0), upper, jnp.inf), overlaps, excess)
+    excess = xp.where(xp.abs(sums.rows) > eps * spread, sums.rows, 0)
+    dual = Dual(witness, xp.where(both & (upper >= 0), upper, xp.inf), overlaps, excess)
     return Primal(plane, lower, separates), dual
+
+
+def _plain_margin(classes: Classes, plane: Hyperplane) -> Array:
+    """Return the margin less what rounding x, or a user's own product, could take from it."""
+    plane, length = rescaled(plane)
+
+    def step(lowest: Array, x: Array, sign: Array) -> tuple[Array, None]:
+        m = sign * (matmul(x, plane.w) + plane.b)
+        return xp.minimum(lowest, least(m - score_rounding(plane, x), sign != 0)), None
+
+    sign = xp.where(classes.kept, classes.sign, 0)
+    return xp.min(xp.sweep_rows(step, xp.full_like(length, xp.inf), classes.x, sign)[0]) / length
 
 
 def tightest(first: tuple[Primal, Dual], second: tuple[Primal, Dual]) -> tuple[Primal, Dual]:
     """Return the better plane and the better witness. A proof beats a tighter bound."""
     (p, d), (q, e) = first, second
-    primal = select(jnp.where(p.separates == q.separates, q.lower >= p.lower, q.separates), q, p)
-    return primal, select(jnp.where(d.overlaps == e.overlaps, e.upper <= d.upper, e.overlaps), e, d)
+    primal = xp.select(xp.where(p.separates == q.separates, q.lower >= p.lower, q.separates), q, p)
+    return primal, xp.select(
+        xp.where(d.overlaps == e.overlaps, e.upper <= d.upper, e.overlaps), e, d
+    )

@@ -1,82 +1,62 @@
-"""One soft-margin problem, in the caller's coordinates and in the solver's."""
+"""One problem, `½ penalty ‖u‖² + Σ costᵢ φ(yᵢ (zᵢ·u + c))`, and the coordinates to solve it in."""
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc import losses
+from jaxdisc._linalg.compensated import score_at
 from jaxdisc._linalg.coordinates import metric_coordinates, sample_centre
-from jaxdisc._linalg.preconditioner import Spectrum
-from jaxdisc._methods.nonlinear_cg import Model
+from jaxdisc._linalg.design import Design
 from jaxdisc._model.curve import Curve
-from jaxdisc._model.duality_gap import Problem
-from jaxdisc._runtime.numerics import matmul
+from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import kept_sum, matmul
+
+
+class Problem(NamedTuple):
+    """Finite rows, labels as ±1, and `cost = C·s` for each row, which is 0 if it is removed."""
+
+    design: Design
+    sign: Array
+    cost: Array
+    curve: Curve
+    fit_intercept: bool
+    penalty: float = 1.0
+
+    def margins(self, u: Array, c: Array) -> Array:
+        """Return the margins of a plane whose score at the design's centre is c."""
+        return xp.where(self.cost > 0, self.sign * self.design.matvec(u, c), 0)
+
+    def total(self, terms: Array) -> Array:
+        """Return the sum over the kept rows."""
+        return kept_sum(terms, self.cost > 0)
+
+    def plane(self, w: Array, c: Array) -> Hyperplane:
+        """Return the plane whose score at the design's centre is c."""
+        return Hyperplane(w, -score_at(Hyperplane(w, -c), self.design.offset))
 
 
 class Data(NamedTuple):
-    """Finite rows x, and the rows `z − offset = (x − centre) basis` that the solver works on."""
+    """The caller's rows about a central point, and the solver's: those times a `basis`, if any."""
 
-    x: Array
-    centre: Array
-    z: Array
-    offset: Array
+    original: Design
+    reduced: Design
     basis: Array | None
 
     def lift(self, u: Array) -> Array:
-        """Return a direction of z as one of x."""
+        """Return a direction of the solver's as one of the caller's."""
         return u if self.basis is None else matmul(self.basis, u)
 
     def project(self, w: Array) -> Array:
-        """Return a direction of x as one of z."""
+        """Return a direction of the caller's as one of the solver's."""
         return w if self.basis is None else matmul(w, self.basis)
-
-
-class Task(NamedTuple):
-    """One problem, and when to stop.
-
-    Attributes:
-        rounded_dual: Whether α must prove the gap as it is returned, in one precision. A caller
-            who drops α gets the gap of the unrounded one, which features of any size allow.
-        spectrum: That of z, if a batch shares one.
-    """
-
-    data: Data
-    loss: losses.Loss
-    sign: Array
-    cost: Array
-    fit_intercept: bool
-    rtol: Array
-    max_steps: Array
-    rounded_dual: bool = True
-    spectrum: Spectrum | None = None
-
-    @property
-    def problem(self) -> Problem:
-        """The problem that a certificate speaks of."""
-        x, centre = self.data.x, self.data.centre
-        return Problem(x, centre, self.sign, self.cost, self.loss, self.fit_intercept)
-
-    @property
-    def model(self) -> Model:
-        """The smooth problem that Newton's method works on."""
-        curve = Curve(self.loss if self.loss.smooth else losses.logistic)
-        z, offset, one = self.data.z, self.data.offset, jnp.ones_like(self.rtol)
-        return Model(z, offset, self.sign, self.cost, one, curve, self.fit_intercept)
 
 
 def prepare(x: Array, kept: Array | None, fit_intercept: bool) -> Data:
     """Return the data of all problems that keep only these rows. Tall data is not copied."""
     if x.shape[1] <= len(x):
-        centre = sample_centre(x, kept, fit_intercept, x.dtype)[0]
-        return Data(x, centre, x, centre, None)
-    coordinates = metric_coordinates(
-        x, jnp.ones(len(x), bool) if kept is None else kept, fit_intercept, x.dtype
-    )
-    return Data(
-        x,
-        coordinates.centre,
-        coordinates.z * coordinates.unit[0],
-        jnp.zeros_like(coordinates.z[0]),
-        coordinates.basis,
-    )
+        design = Design(x, sample_centre(x, kept, fit_intercept, x.dtype)[0])
+        return Data(design, design, None)
+    kept = xp.ones(len(x), bool) if kept is None else kept
+    z, centre, unit, basis, *_ = metric_coordinates(x, kept, fit_intercept, x.dtype)
+    return Data(Design(x, centre), Design(z * unit[0], xp.zeros_like(z[0])), basis)

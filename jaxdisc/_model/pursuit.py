@@ -7,12 +7,12 @@ most of it, since they move the sum in the finest steps.
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxdisc._linalg.compensated import Sums
-from jaxdisc._runtime.numerics import epsilon, matmul, norm
-from jaxdisc._runtime.products import products, row_sum
+from jaxdisc._linalg.design import Design
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul, norm
 
 # So many rows may move, by this many eps of Σα in all. That keeps α balanced to rounding.
 _MOST_MOVES, _BUDGET = 12, 2.0
@@ -29,8 +29,7 @@ class _State(NamedTuple):
 
 
 def pursue(
-    x: Array,
-    centre: Array,
+    design: Design,
     sign: Array,
     alpha: Array,
     limits: tuple[Array, Array],
@@ -39,9 +38,9 @@ def pursue(
     target: Array,
     enough: Array,
 ) -> tuple[Array, Sums]:
-    """Move α within its `limits` until Σαy(x − centre − mean) is near `enough` to the `target`.
+    """Move α within its `limits` until Σαy(z − mean) is near `enough` to the `target`.
 
-    `sums` are the exact sums of α about the centre. They are returned with it, up to date.
+    `sums` are the exact sums of α over the design's rows z. They are returned with it, up to date.
     """
 
     def residual(state: _State) -> Array:
@@ -52,28 +51,25 @@ def pursue(
 
     def move(state: _State) -> _State:
         left = residual(state)
-        directions = jnp.stack([left, mean])
-        along, shift = products(directions, x) - matmul(directions, centre)[:, None]
-        along = sign * (along - matmul(left, mean))
-        square = sums.lengths * sums.lengths - 2 * shift + matmul(mean, mean)
-        step = jnp.clip(along / square, -state.budget / 2, state.budget / 2)
-        new = jnp.clip(state.alpha + step, *limits)
+        along = sign * design.matvec(left, -matmul(left, mean))
+        square = sums.lengths * sums.lengths - design.matvec(2 * mean, -matmul(mean, mean))
+        step = xp.clip(along / square, -state.budget / 2, state.budget / 2)
+        new = xp.clip(state.alpha + step, *limits)
         gain = (new - state.alpha) * (2 * along - (new - state.alpha) * square)
-        gain = jnp.where(gain > _LEAST_GAIN * matmul(left, left), gain, 0)
-        rows = jnp.arange(len(x), dtype=jnp.argmax(gain).dtype)
-        new = jnp.where((rows == jnp.argmax(gain)) & (gain > 0), new, state.alpha)
+        gain = xp.where(gain > _LEAST_GAIN * matmul(left, left), gain, 0)
+        new = xp.where(at_greatest(gain) & (gain > 0), new, state.alpha)
         r = sign * (new - state.alpha)
         return _State(
             alpha=new,
-            rows=state.rows + jnp.sum(r) * (row_sum(jnp.sign(jnp.abs(r)), x) - centre),
-            total=state.total + jnp.sum(r),
-            budget=state.budget - jnp.sum(jnp.abs(r)),
-            moves=jnp.where(jnp.any(gain > 0), state.moves + 1, _MOST_MOVES),
+            rows=state.rows + xp.sum(r) * design.rmatvec(xp.sign(xp.abs(r))),
+            total=state.total + xp.sum(r),
+            budget=state.budget - xp.sum(xp.abs(r)),
+            moves=xp.where(xp.any(gain > 0), state.moves + 1, _MOST_MOVES),
         )
 
-    budget = _BUDGET * epsilon(x) * jnp.sum(alpha)
-    end = lax.while_loop(going, move, _State(alpha, sums.rows, sums.total, budget, jnp.int32(0)))
-    slip = jnp.where(end.budget < budget, _MOST_MOVES * epsilon(x) * jnp.abs(sums.rows), 0)
+    budget = _BUDGET * epsilon(alpha) * xp.sum(alpha)
+    end = xp.while_loop(going, move, _State(alpha, sums.rows, sums.total, budget, xp.int32(0)))
+    slip = xp.where(end.budget < budget, _MOST_MOVES * epsilon(alpha) * xp.abs(sums.rows), 0)
     return end.alpha, sums._replace(
         rows=end.rows, rows_error=sums.rows_error + slip, total=end.total
     )

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxdisc._geometry import rescaled, scores
-from jaxdisc._inputs.arguments import Rows, fault_status, row_flags
+from jaxdisc._model.rows import Rows, fault_status, row_flags
+from jaxdisc._model.scores import rescaled, score_rounding, scores
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime.numerics import HIGHEST, dot_rounding, least, poison, ranked, same_rank
+from jaxdisc._runtime.numerics import HIGHEST, least, poison, ranked, same_rank
 from jaxdisc._runtime.products import guarded_products
 from jaxdisc._runtime.row_blocks import Step, fold_rows, summed
 
@@ -133,11 +133,10 @@ def sure_margin(plane: Hyperplane, x: Array, rows: Rows) -> Array:
     """Return the margin less its rounding error: a value that exact arithmetic would reach."""
     plane, rows = aligned(plane, rows)
     plane, length = rescaled(plane)
-    sizes = Hyperplane(jnp.abs(plane.w), jnp.abs(plane.b))
 
     def step(lowest: Array, x: Array, rows: Rows) -> Array:
         x = x.astype(length.dtype)
-        error = dot_rounding(length, x.shape[1]) * scores(sizes, jnp.abs(x))
+        error = score_rounding(plane, x)
         return jnp.minimum(lowest, least(_oriented(scores(plane, x), rows) - error, rows.kept))
 
     return fold_planes(step, _least, jnp.inf, plane, x, rows, copies=True) / length

@@ -1,4 +1,4 @@
-"""Control flow that sees across the problems of a `vmap`, and loops over batches of problems."""
+"""JAX's control flow that sees across the problems of a `vmap`, and its loops over batches."""
 
 import functools
 import itertools
@@ -11,11 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxdisc._runtime.numerics import select
 from jaxdisc._runtime.shards import greatest, put, shards, take
-
-# How many values the state of a group of problems may hold.
-_CPU_VALUES, _ACCELERATOR_VALUES = 2**26, 2**29
 
 
 @custom_vmap
@@ -55,23 +51,16 @@ def if_mapped(tree: Any, mapped: Callable[[], Any], alone: Callable[[], Any]) ->
     return either()
 
 
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """Choose between two pytrees by a scalar condition."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
 def when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """Return `compute()` or `otherwise`, and skip the work if no problem of a `vmap` needs it."""
     return lax.cond(
         batch_max(condition), lambda: select(condition, compute(), otherwise), lambda: otherwise
     )
-
-
-def group_size(values: int) -> int:
-    """Return how many problems to run at once, if each holds so many values."""
-    budget = _CPU_VALUES if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
-    return max(budget // max(values, 1), 1)
-
-
-def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:
-    """Return the axes of a batch along which some array of `tree` is not shared."""
-    arrays = jax.tree.leaves(tree)
-    return tuple(axis for axis in range(rank) if any(a.shape[axis] > 1 for a in arrays))
 
 
 def broadcast_map(run: Callable[..., Any], shape: tuple[int, ...]) -> Callable[..., Any]:

@@ -1,10 +1,42 @@
-"""What steps and Hessians cost on `[n, k]` rows, and how many problems to run side by side."""
+"""What steps and Hessians cost on `[n, k]` rows, and how much work to do at a time."""
 
 import math
+from typing import Any, NamedTuple
 
 import jax
 
-from jaxdisc._runtime.batching import group_size
+from jaxdisc._runtime.backend import xp
+
+
+class Plan(NamedTuple):
+    """The sizes that suit one way of running.
+
+    Attributes:
+        memory: How many values the state of a group of problems may hold.
+        block: The values in a block of rows that planes are evaluated on.
+        sweep: The same for a solver, which holds several such arrays for each problem.
+        lanes: The problems in a group that have their own Hessians.
+        cache: Tiny problems go in groups of up to this many values, to spread the overhead.
+        shared_lanes: The problems in a group that share a Hessian.
+        queue: How many groups may wait in a queue. Only its last few run part empty.
+        coordinates: How many problems may each hold x in coordinates of their own.
+    """
+
+    memory: int
+    block: int
+    sweep: int
+    lanes: int
+    cache: int
+    shared_lanes: int
+    queue: int
+    coordinates: int
+
+
+_ANY = 2**31
+# A CPU wants its arrays to stay in cache. An accelerator wants few, large kernels.
+CPU = Plan(2**26, 2**21, 2**16, 16, 2**18, 64, 256, _ANY)
+ACCELERATOR = Plan(2**29, 2**25, 2**25, _ANY, 0, _ANY, 256, _ANY)
+NUMPY = CPU._replace(sweep=2**17, cache=2**20, shared_lanes=32, queue=1, coordinates=1)
 
 # A sample of this many rows a column gives a Hessian that cuts the error sixfold a step.
 _ROWS_PER_COLUMN = 6
@@ -18,13 +50,6 @@ _STEP_OVERHEAD = 2e5
 _SHORT_SIDE = 200
 # In a batch, the work on each margin takes as long as this many multiplications.
 _ROW_COST = 400
-# On a CPU, a group of problems is small, so that it stays in cache. Tiny problems go in groups of
-# up to this many values, to spread the overhead.
-_CPU_LANES, _CPU_CACHE = 16, 2**18
-# Problems that share a Hessian go in groups of this size, for matrix products at full speed.
-_CPU_SHARED_LANES = 64
-# A queue holds this many groups. Only its last few run part empty.
-_QUEUE = 256
 
 
 def hessian_rows(n: int, k: int) -> int:
@@ -50,21 +75,21 @@ def patience(n: int, k: int) -> int:
     return math.ceil(1.5 * (hessian_rows(n, k) + 2 * k) * k * k / (n * (2 * k + _ROW_COST)))
 
 
+def group_size(values: int) -> int:
+    """Return how many problems to run at once, if each holds so many values."""
+    return max(xp.current_plan().memory // max(values, 1), 1)
+
+
 def lanes(n: int, d: int) -> int:
     """Return the size of a group of problems that have their own Hessians."""
-    k = min(n, d)
+    k, plan = min(n, d), xp.current_plan()
     fitting = group_size(_state(n, d) + 4 * k * k + 2 * k * hessian_rows(n, k))
-    if jax.default_backend() != "cpu":
-        return fitting
-    return min(fitting, max(_CPU_LANES, _CPU_CACHE // (n * k)))
+    return min(fitting, max(plan.lanes, plan.cache // (n * k)))
 
 
 def shared_lanes(n: int, d: int) -> int:
     """Return the size of a group of problems that share a Hessian."""
-    fitting = group_size(_state(n, d))
-    if jax.default_backend() != "cpu":
-        return fitting
-    return min(fitting, max(_CPU_SHARED_LANES, lanes(n, d)))
+    return min(group_size(_state(n, d)), max(xp.current_plan().shared_lanes, lanes(n, d)))
 
 
 def queue_capacity(shape: tuple[int, ...], batch: tuple[int, ...] = ()) -> int:
@@ -72,7 +97,14 @@ def queue_capacity(shape: tuple[int, ...], batch: tuple[int, ...] = ()) -> int:
     n, d = shape
     if math.prod(batch) > 1:
         return max(lanes(n, d) // math.prod(batch), 1)
-    return min(group_size(_state(n, d)), _QUEUE * lanes(n, d))
+    queue = max(xp.current_plan().queue * lanes(n, d), shared_lanes(n, d))
+    return min(group_size(_state(n, d)), queue)
+
+
+def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:
+    """Return the axes of a batch along which some array of `tree` is not shared."""
+    arrays = jax.tree.leaves(tree)
+    return tuple(axis for axis in range(rank) if any(a.shape[axis] > 1 for a in arrays))
 
 
 def _state(n: int, d: int) -> int:

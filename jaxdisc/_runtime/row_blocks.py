@@ -8,13 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.batching import if_mapped
 from jaxdisc._runtime.shards import shards
 
-# A CPU wants a block to stay in cache. An accelerator wants few, large kernels.
-_CPU_VALUES, _ACCELERATOR_VALUES = 2**21, 2**25
-# A sweep holds several arrays like its block, for each of several problems.
-_CPU_SWEEP = 2**16
 # The size of an outer `vmap` is unknown while tracing, so blocks leave room for this many planes.
 _MAPPED_PLANES = 4096
 # Below this many rows a matrix product no longer runs at full speed.
@@ -55,7 +52,7 @@ def fold_rows(
         numbered: Whether `step` takes the rows' indices as a last argument.
     """
     n, d = x.shape
-    values = _CPU_VALUES if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
+    values = xp.current_plan().block
     fewest = min(_FEWEST_ROWS, max(values // (d + 1), 1))
     alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
     mapped = min(alone, max(values // (planes * _MAPPED_PLANES), fewest))
@@ -141,7 +138,7 @@ def sweep_rows(
         The shards' totals, stacked, and `out` for all rows.
     """
     (n, d), count = x.shape, shards(len(x))
-    values = _CPU_SWEEP if jax.default_backend() == "cpu" else _ACCELERATOR_VALUES
+    values = xp.current_plan().sweep
     length = n // count
     depth = -(-length // -(-length // max(values // d, fewest)))
     blocks = -(-length // depth)

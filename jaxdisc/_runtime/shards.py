@@ -6,23 +6,23 @@ holds indices within each shard, and None stands for the whole axis.
 
 import math
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+
+from jaxdisc._runtime.backend import xp
 
 
 def shards(n: int) -> int:
     """Return into how many shards to cut an axis of this length."""
-    return math.gcd(n, jax.device_count())
+    return math.gcd(n, xp.device_count())
 
 
 def greatest(values: Array, size: int) -> Array:
-    """Return the places of each shard's `size` greatest values, the first among equals."""
+    """Return the places of each shard's `size` greatest values."""
     count = shards(len(values))
     if count == 1:
-        return lax.top_k(values, size)[1][None]
+        return xp.top_k(values, size)[None]
     # The compiler would gather the shards for `top_k`, but sorts each where it lies.
-    return jnp.argsort(-values.reshape(count, -1), axis=1)[:, :size]
+    return xp.argsort(-values.reshape(count, -1), axis=1)[:, :size]
 
 
 def take(places: Array | None, a: Array) -> Array:
@@ -30,11 +30,9 @@ def take(places: Array | None, a: Array) -> Array:
     if places is None:
         return a
     if len(places) == 1:
-        return (
-            jnp.asarray(a).at[places[0]].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        )
+        return xp.take(a, places[0])
     sharded = a.reshape(len(places), -1, *a.shape[1:])
-    return lax.collapse(jax.vmap(take)(places[:, None], sharded), 0, 2)
+    return xp.vmap(take)(places[:, None], sharded).reshape(-1, *a.shape[1:])
 
 
 def put(places: Array | None, a: Array, new: Array) -> Array:
@@ -42,6 +40,6 @@ def put(places: Array | None, a: Array, new: Array) -> Array:
     if places is None:
         return new
     if len(places) == 1:
-        return jnp.asarray(a).at[places[0]].set(new, mode="drop", wrap_negative_indices=False)
+        return xp.put(a, places[0], new)
     sharded = (b.reshape(len(places), -1, *a.shape[1:]) for b in (a, new))
-    return jax.vmap(put)(places[:, None], *sharded).reshape(a.shape)
+    return xp.vmap(put)(places[:, None], *sharded).reshape(a.shape)

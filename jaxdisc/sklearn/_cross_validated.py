@@ -12,12 +12,10 @@ from jaxdisc.sklearn._data import Sample, as_sample, from_torch
 from jaxdisc.sklearn._folds import Fold, as_folds, ranked
 from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
 from jaxdisc.sklearn._parameters import as_Cs, as_flag, as_loss, as_options
-from jaxdisc.sklearn._programs import Planes, solve
 from jaxdisc.sklearn._scoring import Metadata, as_scorer, of_rows, routed, with_classes
 from jaxdisc.sklearn._soft_margin import MarginClassifier
+from jaxdisc.sklearn._solvers import Planes, solve
 
-# Compiling takes about as long as solving problems with this many entries of x between them.
-_COMPILE_COST = 2**27
 # The intercept of a class that a fold lacks tends to −∞, but scorers refuse infinite scores.
 _NEVER = -1e30
 
@@ -96,20 +94,15 @@ class MarginClassifierCV(LossClassifier):
         to_split, to_score = routed(self, "fit", sample_weight=weight, groups=groups, **params)
         folds = as_folds(self.cv, sample, **to_split)
 
-        def run(weights: list[np.ndarray], Cs: np.ndarray) -> Planes:
-            return solve(sample.x, sample.positive, np.stack(weights), Cs, loss, options)
-
-        # As one more fold, all rows are fitted at every C, but need no program of their own.
-        whole = sample.with_class_weight(sample.weight)
-        rides = refit and len(Cs) * len(sample.positive) * sample.x.size <= _COMPILE_COST
-        batch = run([fold.weight for fold in folds] + [whole] * rides, Cs)
-        paths = _with_constants(batch.pick(slice(None), slice(len(folds))), sample, folds)
+        paths = solve(sample, np.stack([fold.weight for fold in folds]), Cs, loss, options)
+        paths = _with_constants(paths, sample, folds)
         scores = self._scores(scorer, paths, Cs, sample, folds, to_score)
 
         scored, merit = ranked(scores)
         if refit:
             best = merit.mean(axis=0).argmax()
-            final = batch.pick(best, -1) if rides else run([whole], Cs[[best]]).pick(0, 0)
+            whole = sample.with_class_weight(sample.weight)[None]
+            final = solve(sample, whole, Cs[[best]], loss, options).pick(0, 0)
         else:
             best = merit.argmax(axis=1)
             final = _averaged(paths.pick(best, scored))

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, validate_data
+
+from jaxdisc._inputs.data import refuse_large_square
 
 
 class Sample(NamedTuple):
@@ -18,6 +21,7 @@ class Sample(NamedTuple):
         members: `[classes, n]`: which rows each class has.
         weight: `[n]` sample weights, which are 0 in every class that is left out.
         factors: Each class's weight, or None to balance them.
+        device: The accelerator that X lay on, or None.
     """
 
     x: np.ndarray
@@ -26,6 +30,7 @@ class Sample(NamedTuple):
     members: np.ndarray
     weight: np.ndarray
     factors: np.ndarray | None
+    device: Any
 
     @property
     def positive(self) -> np.ndarray:
@@ -43,6 +48,7 @@ class Sample(NamedTuple):
 
 def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: Any) -> Sample:
     """Return checked training data, and record its features on the estimator."""
+    refuse_large_square(X, "reduce one, or use jaxdisc.fit")
     x, y = validate_data(estimator, from_torch("X", X), from_torch("y", y))
     check_classification_targets(y)
     classes, codes = np.unique(y, return_inverse=True)
@@ -59,7 +65,10 @@ def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: 
             "a classifier needs at least two"
         )
     members = codes == kept[:, None]
-    return Sample(x, y, classes[kept], members, weight, None if factors is None else factors[kept])
+    devices = X.devices() if isinstance(X, jax.Array) else ()
+    device = next((device for device in devices if device.platform != "cpu"), None)
+    factors = None if factors is None else factors[kept]
+    return Sample(x, y, classes[kept], members, weight, factors, device)
 
 
 def from_torch(name: str, value: Any) -> Any:

@@ -10,7 +10,7 @@ from jaxdisc import Verdict
 from jaxdisc.sklearn._data import as_sample
 from jaxdisc.sklearn._linear import LinearClassifier, warn_if_short
 from jaxdisc.sklearn._parameters import as_options
-from jaxdisc.sklearn._programs import max_margin
+from jaxdisc.sklearn._solvers import max_margin
 
 
 class MaxMarginClassifier(LinearClassifier):
@@ -56,13 +56,11 @@ class MaxMarginClassifier(LinearClassifier):
         """
         options = as_options(self)
         sample = as_sample(self, X, y, sample_weight, None)
-        result = max_margin(sample.x, sample.positive, sample.weight > 0, options)
-        verdict, status, lower, upper = map(
-            np.asarray, (result.verdict, result.status, result.lower, result.upper)
-        )
+        result = max_margin(sample, options)
+        verdict, status, lower, upper = result.verdict, result.status, result.lower, result.upper
         _refuse_overlap(sample.classes, verdict == Verdict.NOT_SEPARABLE, options.fit_intercept)
         self.classes_ = sample.classes
-        self.coef_, self.intercept_ = map(np.asarray, result.plane)
+        self.coef_, self.intercept_ = result.plane
         self.margin_, self.margin_bounds_ = lower, np.column_stack([lower, upper])
         # A weight within rounding of 0 only trims the last digits of the upper bound.
         self.support_ = np.flatnonzero((result.witness > 4 * np.finfo(float).eps).any(axis=0))

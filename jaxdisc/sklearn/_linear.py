@@ -11,6 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxdisc as jd
+from jaxdisc.losses import Loss
 from jaxdisc.sklearn._data import from_torch
 
 # NumPy converts the whole of a narrower operand to float64, so it gets this many entries at a time.
@@ -54,7 +55,7 @@ def _is_logistic(estimator: Any) -> bool:
 class LossClassifier(LinearClassifier):
     """A linear classifier with a `loss`, which gives probabilities if that is the logistic."""
 
-    def _set_support(self, loss: jd.losses.Loss, support: np.ndarray) -> None:
+    def _set_support(self, loss: Loss, support: np.ndarray) -> None:
         """Keep the rows that any of `[planes, n]` flags marks, if the loss is the hinge."""
         vars(self).pop("support_", None)
         if not loss.smooth:
@@ -89,8 +90,8 @@ def warn_if_short(estimator: Any, status: np.ndarray, proved: np.ndarray) -> Non
         else "rounding stopped its progress; raise tol, or centre and scale X"
     )
     warnings.warn(
-        f"{type(estimator).__name__} did not converge{which}, so coef_ is not proved to be near the "
-        f"optimum, and its relative gap is {proved[short].max():.2g}: {advice}",
+        f"{type(estimator).__name__} did not converge{which}, so coef_ is not proved to be near "
+        f"the optimum, and its relative gap is {proved[short].max():.2g}: {advice}",
         ConvergenceWarning,
         stacklevel=3,
     )

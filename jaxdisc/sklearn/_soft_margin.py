@@ -8,7 +8,7 @@ from jaxdisc.losses import Loss
 from jaxdisc.sklearn._data import as_sample
 from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
 from jaxdisc.sklearn._parameters import as_C, as_loss, as_options
-from jaxdisc.sklearn._programs import solve
+from jaxdisc.sklearn._solvers import solve
 
 
 class MarginClassifier(LossClassifier):
@@ -68,7 +68,7 @@ class MarginClassifier(LossClassifier):
         loss, C, options = as_loss(self.loss), as_C(self.C), as_options(self)
         sample = as_sample(self, X, y, sample_weight, self.class_weight)
         weights = sample.with_class_weight(sample.weight)[None]
-        planes = solve(sample.x, sample.positive, weights, np.array([C]), loss, options).pick(0, 0)
+        planes = solve(sample, weights, np.array([C]), loss, options).pick(0, 0)
         self.classes_, self.coef_, self.intercept_ = sample.classes, planes.w, planes.b
         self.objective_, self.gap_ = planes.objective, planes.gap
         self._set_support(loss, planes.support)

@@ -1,0 +1,39 @@
+"""One method, two ways to run it: `xp` is JAX, or NumPy within `in_numpy`.
+
+A method is written for one problem, against `xp`. Both backends give it the array functions under
+NumPy's names, the loops, and the few operations in which they differ, and both can run it on a
+batch of problems. `numpy_backend` lists them all.
+"""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+
+class _Backend(threading.local):
+    module = "jaxdisc._runtime.jax_backend"
+
+    def __getattr__(self, name: str) -> Any:
+        value = vars(self)[name] = getattr(importlib.import_module(self.module), name)
+        return value
+
+
+xp: Any = _Backend()
+
+
+@contextlib.contextmanager
+def in_numpy() -> Iterator[None]:
+    """Make `xp` NumPy in this thread. As in JAX, NaN and inf are then values and not warnings."""
+    before = dict(vars(xp))
+    vars(xp).clear()
+    xp.module = "jaxdisc._runtime.numpy_backend"
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        vars(xp).clear()
+        vars(xp).update(before)

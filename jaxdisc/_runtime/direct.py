@@ -1,0 +1,39 @@
+"""Run a solver at once in NumPy, where nothing asks for a compiled program."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdisc._runtime.backend import in_numpy
+from jaxdisc._runtime.convert import is_traced
+
+
+def is_direct(arrays: Any) -> bool:
+    """Return whether a call is under no transformation, and all its arrays lie on one CPU."""
+    # `jit` traces a call even if it closes over all the arguments, and then traces this too.
+    arrays = [jax.device_put(0.0), *jax.tree.leaves(arrays)]
+    return all(_on_one_cpu(a) for a in arrays if isinstance(a, jax.Array))
+
+
+def _on_one_cpu(array: jax.Array) -> bool:
+    return not is_traced(array) and [d.platform for d in array.devices()] == ["cpu"]
+
+
+def on_host(run: Callable[..., Any], *arrays: Any) -> Any:
+    """Return `run(*arrays)`, with NumPy as `xp` and with arguments and results in NumPy."""
+
+    def converted(a: Any) -> np.ndarray:
+        # NumPy has no arithmetic of its own for JAX's narrow floats.
+        a = np.asarray(a)
+        return a.astype(np.float32) if a.dtype.kind == "V" else a
+
+    with in_numpy():
+        return jax.tree.map(np.asarray, run(*jax.tree.map(converted, arrays)))
+
+
+def run_directly(run: Callable[..., Any], *arrays: Any) -> Any:
+    """Return `on_host(run, *arrays)` as JAX arrays, beside any argument that has a fixed device."""
+    fixed = (a for a in jax.tree.leaves(arrays) if isinstance(a, jax.Array) and a.committed)
+    return jax.device_put(on_host(run, *arrays), next((min(a.devices()) for a in fixed), None))

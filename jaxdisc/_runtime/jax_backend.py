@@ -1,0 +1,93 @@
+"""`xp` in a compiled program. Whatever isn't named here is from `jax.numpy`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax, vmap  # noqa: F401
+from jax.lax import broadcast_to_rank, fori_loop, rsqrt, scan, stop_gradient, while_loop  # noqa: F401
+
+from jaxdisc._runtime import plan
+from jaxdisc._runtime.batching import (  # noqa: F401
+    batch_max,
+    broadcast_map,
+    grouped,
+    map_axes,
+    queued,
+    select,
+    when,
+)
+from jaxdisc._runtime.jax_factor import eigh, inverse_cholesky, principal_axes, qr, qr_r  # noqa: F401
+from jaxdisc._runtime.numerics import HIGHEST, two_sum
+from jaxdisc._runtime.products import products, row_sum  # noqa: F401
+from jaxdisc._runtime.row_blocks import sum_rows, sweep_rows  # noqa: F401
+from jaxdisc._runtime.tangents import straight_through  # noqa: F401
+
+# Up to this many entries, comparing with each beats a binary search.
+_SHORT = 256
+
+#: A device may have no float64, so proofs use compensated sums.
+wide_dtype = None
+has_derivatives = True
+# TPUs multiply in bfloat16 and GPUs in TF32 unless each product says otherwise.
+matmul = functools.partial(jnp.matmul, precision=HIGHEST)
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(jnp, name)
+
+
+def current_plan() -> plan.Plan:
+    return plan.CPU if jax.default_backend() == "cpu" else plan.ACCELERATOR
+
+
+def device_count() -> int:
+    return jax.device_count()
+
+
+def barrier(tree: Any) -> Any:
+    """Return the arrays as stored numbers, computed once.
+
+    The compiler may otherwise compute a value again for each use, with or without a fused
+    multiply-add, and a proof must be about the very numbers that it returns.
+    The compiler can't look through a loop, here one that runs only if all is lost to a NaN.
+    """
+    broken = jnp.isnan(jax.tree.leaves(tree)[0].ravel()[0])
+
+    def spoil(loop: tuple[Array, Any]) -> tuple[Array, Any]:
+        return ~loop[0], jax.tree.map(lambda a: a * a, loop[1])
+
+    return lax.while_loop(lambda loop: loop[0], spoil, (broken, tree))[1]
+
+
+def floor_to_power_of_two(a: Array) -> Array:
+    info = jnp.finfo(a.dtype)
+    bits = lax.bitcast_convert_type(a, jnp.dtype(f"uint{info.bits}"))
+    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, a.dtype)
+
+
+def compensated_sum(main: Array, small: Array) -> tuple[Array, Array]:
+    def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, lost = two_sum(a[0], b[0])
+        return total, lost + (a[1] + b[1])
+
+    return lax.reduce((main, small), (np.zeros((), main.dtype),) * 2, add, (0,))
+
+
+def take(a: Array, index: Array) -> Array:
+    return jnp.asarray(a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def put(a: Array, index: Array, new: Array, *, in_place: bool = False) -> Array:
+    return jnp.asarray(a).at[index].set(new, mode="drop", wrap_negative_indices=False)
+
+
+def top_k(a: Array, size: int) -> Array:
+    return lax.top_k(a, size)[1]
+
+
+def count_up_to(ordered: Array, limits: Array) -> Array:
+    how = "compare_all" if len(ordered) <= _SHORT else "scan"
+    return jnp.searchsorted(ordered, limits, side="right", method=how)

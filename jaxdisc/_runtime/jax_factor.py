@@ -1,0 +1,84 @@
+"""JAX's factorisations, with what a CPU needs to run them well."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.scipy.linalg import solve_triangular
+
+# jaxlib 0.10.2: OpenBLAS's threads spin after a small factorisation, and slow the next kernels. So
+# up to this size a CPU factors a square without LAPACK. The benchmark's `vmap` row shows the gain.
+_SMALL_SQUARE = 96
+
+
+def _in_turn(factor: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a `vmap` of a factorisation take its matrices in turn on a CPU.
+
+    There a batched factorisation waits for workers from the pool that it runs in, so two that the
+    compiler schedules side by side can wait for each other for ever.
+    """
+
+    @functools.wraps(factor)
+    def run(*arrays: Array) -> Any:
+        return (sequential_vmap(factor) if jax.default_backend() == "cpu" else factor)(*arrays)
+
+    return run
+
+
+qr = _in_turn(lambda a: tuple(jnp.linalg.qr(a)))
+#: The singular values of a square matrix, and its right singular vectors as rows.
+principal_axes = _in_turn(lambda a: tuple(jnp.linalg.svd(a)[1:]))
+eigh = _in_turn(lambda a: tuple(jnp.linalg.eigh(a)))
+_qr_r_in_turn = _in_turn(lambda a: jnp.linalg.qr(a, mode="r"))
+
+
+def qr_r(a: Array, batched: bool = False) -> Array:
+    """Return the R factor. Shards on different devices can't take turns, so they are `batched`."""
+    return jnp.linalg.qr(a, mode="r") if batched else _qr_r_in_turn(a)
+
+
+def inverse_cholesky(matrix: Array, ridge: Array) -> Array:
+    """Return L⁻ᵀ for `LLᵀ = matrix + ridge · I`, and raise the ridge until there is such an L."""
+    if len(matrix) <= _SMALL_SQUARE and jax.default_backend() == "cpu":
+        return _with_ridge(_by_elimination, matrix, ridge)
+    return _by_cholesky_in_turn(matrix, ridge)
+
+
+def _with_ridge(invert: Callable[[Array], Array], matrix: Array, ridge: Array) -> Array:
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        inverse = invert(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + state[0], matrix))
+        return jnp.where(jnp.isfinite(inverse[-1, -1]), 1, 16 * state[0]), inverse.T
+
+    return lax.while_loop(lambda state: state[0] < 1, attempt, (ridge, matrix))[1]
+
+
+def _by_cholesky(matrix: Array) -> Array:
+    lower = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    return solve_triangular(lower, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+
+
+_by_cholesky_in_turn = _in_turn(functools.partial(_with_ridge, _by_cholesky))
+
+
+def _by_elimination(matrix: Array) -> Array:
+    """Return L⁻¹ by elimination on `[matrix | I]`, with the I part kept in the cleared columns."""
+    rows, columns = (lax.broadcasted_iota(jnp.int32, matrix.shape, axis) for axis in (0, 1))
+
+    def pivot_row(a: Array, j: Array) -> Array:
+        row = lax.dynamic_index_in_dim(a, j, allow_negative_indices=False)
+        pivot = lax.dynamic_index_in_dim(row, j, 1, allow_negative_indices=False)
+        # A pivot that is not positive gives NaN, which spreads to every later row.
+        return jnp.stack([row, jnp.where(columns[:1] == j, 1, row)])[:, 0] * lax.rsqrt(pivot)
+
+    def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, (factors, row) = state
+        below = jnp.where(columns == j, 0, a) - factors[:, None] * row[None]
+        a = jnp.where(rows > j, below, jnp.where(rows < j, a, jnp.where(columns > j, 0, row[None])))
+        return a, pivot_row(a, j + 1)
+
+    first = jnp.int32(0)
+    return lax.fori_loop(first, len(matrix), eliminate, (matrix, pivot_row(matrix, first)))[0]

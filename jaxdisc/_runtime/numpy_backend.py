@@ -1,0 +1,216 @@
+"""`xp` in a direct call on a CPU. Whatever isn't named here is NumPy's own."""
+
+from typing import Any
+
+import numpy as np
+from scipy.linalg import get_lapack_funcs
+
+from jaxdisc._runtime import lanes, plan
+from jaxdisc._runtime.lanes import Lanes, aligned, count, in_turn, matmul, values
+from jaxdisc._runtime.numpy_loops import (  # noqa: F401
+    batch_max,
+    broadcast_map,
+    fori_loop,
+    grouped,
+    map_axes,
+    queued,
+    scan,
+    select,
+    sum_rows,
+    sweep_rows,
+    vmap,
+    when,
+    while_loop,
+)
+
+# From this size on, it pays to see whether a condition is the same everywhere.
+_LONG = 2048
+# SciPy's LAPACK has threads of its own, which would spin on the cores that NumPy's need. It starts
+# none for a square up to this size.
+_SMALL_SQUARE = 96
+
+#: The dtype in which plain sums are accurate enough for a proof, if there is one.
+wide_dtype = np.dtype(np.float64)
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(np, name)
+
+
+def current_plan() -> plan.Plan:
+    return plan.NUMPY
+
+
+def device_count() -> int:
+    return 1
+
+
+# No derivative and no compiler looks at these arrays.
+
+
+def stop_gradient(tree: Any) -> Any:
+    return tree
+
+
+def straight_through(value: Any, like: Any) -> Any:
+    return value
+
+
+barrier, has_derivatives = stop_gradient, False
+
+# Arrays
+
+sum, max, min, any, all = (
+    lanes.reduction(ufunc.reduce)
+    for ufunc in (np.add, np.maximum, np.minimum, np.logical_or, np.logical_and)
+)
+argmax, cumsum = lanes.reduction(np.argmax), lanes.reduction(np.cumsum)
+stack, concatenate = lanes.joining(np.stack), lanes.joining(np.concatenate)
+round, diagonal = np.rint, in_turn(np.diagonal)
+
+
+def full_like(a: Any, value: Any) -> Any:
+    return np.full(a.shape, value, a.dtype) if a.ndim else a.dtype.type(value)
+
+
+def zeros_like(a: Any) -> Any:
+    return full_like(a, 0)
+
+
+def ones_like(a: Any) -> Any:
+    return full_like(a, 1)
+
+
+def broadcast_to_rank(a: Any, rank: int) -> Any:
+    return a[(None,) * (rank - a.ndim)]
+
+
+def clip(a: Any, low: Any, high: Any) -> Any:
+    return np.minimum(np.maximum(a, low), high)
+
+
+def rsqrt(a: Any) -> Any:
+    return 1 / np.sqrt(a)
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """Choose entry by entry. An operand that is chosen everywhere is not copied."""
+    if _covers(a, condition, b) and values(condition).all():
+        return a
+    if _covers(b, condition, a) and not values(condition).any():
+        return b
+    if count((condition, a, b)) is None:
+        return np.where(condition, a, b)[()]
+    return Lanes(np.where(*aligned((condition, a, b))))
+
+
+def _covers(a: Any, condition: Any, other: Any) -> bool:
+    """Return whether `a` is long, and has the shape and dtype of a choice with the `other`."""
+    if getattr(values(a), "size", 0) < _LONG:
+        return False
+    shape = np.broadcast_shapes(a.shape, *(getattr(b, "shape", ()) for b in (condition, other)))
+    return shape == a.shape and getattr(other, "dtype", a.dtype) == a.dtype
+
+
+def floor_to_power_of_two(a: Any) -> Any:
+    power = np.ldexp(a.dtype.type(0.5), np.frexp(values(a))[1])
+    return Lanes(power) if type(a) is Lanes else power
+
+
+def compensated_sum(main: Any, small: Any) -> tuple[Any, Any]:
+    """Return the sum of `main + small` over the first axis, as a main part and a small one."""
+    if main.dtype != wide_dtype:
+        total = sum(main, 0, dtype=wide_dtype) + sum(small, 0, dtype=wide_dtype)
+        rounded = total.astype(main.dtype)
+        return rounded, (total - rounded).astype(main.dtype)
+    # Rump's extraction: adding a large number rounds the terms to a grid where sums are exact.
+    large = 4 * sum(np.abs(main), 0)
+    coarse = (main + large) - large
+    return sum(coarse, 0), sum(main - coarse, 0) + sum(small, 0)
+
+
+# Indices
+
+
+def take(a: Any, index: Any) -> Any:
+    """Return the entries of the first axis at a vector of indices."""
+    if type(index) is not Lanes:
+        return a[index]
+    if type(a) is not Lanes:
+        return Lanes(a[index.data])
+    return Lanes(a.data[np.arange(len(a.data))[:, None], index.data])
+
+
+@in_turn
+def put(a: Any, index: Any, new: Any, *, in_place: bool = False) -> Any:
+    """Return `a` with new entries at these indices, skipping those past its end."""
+    a, inside = a if in_place else a.copy(), index < len(a)
+    a[index[inside]] = new[inside]
+    return a
+
+
+@in_turn
+def top_k(a: Any, size: int) -> Any:
+    """Return the indices of the greatest entries."""
+    return np.sort(np.argpartition(-a, size - 1)[:size])
+
+
+@in_turn
+def count_up_to(ordered: Any, limits: Any) -> Any:
+    """Return how many of the ordered entries are at most each limit."""
+    return np.searchsorted(ordered, limits, side="right")
+
+
+# Linear algebra
+
+
+def products(w: Any, x: Any) -> Any:
+    """Return the dot products of `w: [*P, d]` with the rows of x."""
+    return matmul(w, x.T)
+
+
+row_sum = matmul
+
+
+def qr(a: np.ndarray) -> tuple[np.ndarray, ...]:
+    return tuple(np.linalg.qr(a))
+
+
+def qr_r(a: np.ndarray, batched: bool = False) -> np.ndarray:
+    return np.linalg.qr(a, mode="r")
+
+
+# LAPACK's iterations would fail on the NaN of bad input, which gets a status of its own.
+def principal_axes(a: np.ndarray) -> tuple[np.ndarray, ...]:
+    return tuple(np.linalg.svd(np.nan_to_num(a, posinf=0, neginf=0))[1:])
+
+
+def eigh(a: np.ndarray) -> tuple[np.ndarray, ...]:
+    return tuple(np.linalg.eigh(np.nan_to_num(a, posinf=0, neginf=0)))
+
+
+@in_turn
+def inverse_cholesky(matrix: np.ndarray, ridge: Any) -> np.ndarray:
+    """Return L⁻ᵀ for `LLᵀ = matrix + ridge · I`, and raise the ridge until there is such an L."""
+    while ridge < 1:
+        try:
+            return _inverse_lower(matrix + ridge * np.eye(len(matrix), dtype=matrix.dtype)).T
+        except np.linalg.LinAlgError:
+            ridge = 16 * ridge
+    return np.eye(len(matrix), dtype=matrix.dtype)
+
+
+def _inverse_lower(matrix: np.ndarray) -> np.ndarray:
+    """Return L⁻¹. Halving the matrix turns nearly all the work into matrix products."""
+    if len(matrix) <= _SMALL_SQUARE:
+        potrf, trtri = get_lapack_funcs(("potrf", "trtri"), (matrix,))
+        lower, failed = potrf(matrix, lower=True)
+        if failed:
+            raise np.linalg.LinAlgError
+        return trtri(lower, lower=True)[0]
+    half, inverse = len(matrix) // 2, np.zeros_like(matrix)
+    first = inverse[:half, :half] = _inverse_lower(matrix[:half, :half])
+    below = matrix[half:, :half] @ first.T
+    second = inverse[half:, half:] = _inverse_lower(matrix[half:, half:] - below @ below.T)
+    inverse[half:, :half] = -second @ (below @ first)
+    return inverse

@@ -1,0 +1,41 @@
+"""Values whose derivatives are not their own."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+@jax.custom_jvp
+def straight_through(value: Array, like: Array) -> Array:
+    """Return `value`, with the derivatives of `like`."""
+    return value
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))
+
+
+def undefined(tangent: Array, bad: Array) -> Array:
+    """Return a tangent, or NaN if `bad`. In reverse mode a cotangent of 0 stays 0.
+
+    So a result that nothing uses adds nothing to a gradient.
+    """
+    return lax.custom_linear_solve(
+        lambda t: t,
+        tangent,
+        solve=lambda _, t: jnp.where(bad, jnp.nan, t),
+        transpose_solve=lambda _, t: jnp.where(bad & (t != 0), jnp.nan, t),
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def opaque(message: str, tree: Any) -> Any:
+    """Return `tree`. Differentiating through it raises a `TypeError` with the message."""
+    return tree
+
+
+@opaque.defjvp
+def _refuse_derivative(message: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(message)
