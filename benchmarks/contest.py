@@ -56,9 +56,11 @@ class Contest:
             return Run(setting, cap, None, note=f"stopped at {cap:.3g} s")
         seconds, planes = outcome
         error = float(np.max(self.problems.objective(planes) / self.optimum - 1))
+        # A contender is repeated as jaxdisc is. A default run contends until a peer qualifies.
+        contends = error <= self.accuracy or (setting.tol is None and self.best == math.inf)
+        if contends and seconds < max(2 * self.best, 0.2):
+            seconds = self.worker.least_time(setting, self.count, cap, seconds)
         if error <= self.accuracy:
-            if seconds < max(2 * self.best, 0.2):  # A contender is repeated as jaxdisc is.
-                seconds = self.worker.least_time(setting, self.count, cap, seconds)
             self.best = min(self.best, seconds)
         return Run(setting, seconds, error, error <= self.accuracy)
 
@@ -99,6 +101,10 @@ class Contest:
     def default(self, peer, cap=None):
         return self.run(Setting(peer, peer.dtypes[0], self.modes(peer)[0], None), cap)
 
+    def resume(self, setting):
+        """Run the setting of an earlier search, tightening its tolerance if it falls short."""
+        return self.climb(setting, factor=3) if setting.tol else self.run(setting)
+
     def race(self, peers):
         """Return a run for each peer: its best, or its default if no tolerance is enough."""
         runs = []
@@ -130,7 +136,7 @@ class Contest:
             close = len(runs) < 2 and trial.seconds < CLOSE * ranked[0].seconds
             if trial.qualifies and (close or self.best == math.inf):
                 setting = setting if setting.mode in modes else setting._replace(mode=modes[0])
-                runs.append(self.climb(setting, factor=3) if setting.tol else self.run(setting))
+                runs.append(self.resume(setting))
             elif not runs:
                 runs.append(self.default(setting.peer))
             else:

@@ -16,8 +16,8 @@ SOURCE = (
 )
 
 
-def parser(description):
-    """Return a parser of the arguments that the benchmarks share."""
+def parser(description, parts=()):
+    """Return a parser of the arguments that the benchmarks share. `--only` picks among `parts`."""
 
     def folder(name):
         if not all((Path(name) / file).is_file() for file in FILES):
@@ -34,6 +34,8 @@ def parser(description):
     result.add_argument(
         "--shrink", type=divisor, default=1, metavar="K", help="divide sizes by K, for a trial run"
     )
+    if parts:
+        result.add_argument("--only", nargs="+", choices=parts, default=parts, help="run these")
     return result
 
 

@@ -1,36 +1,50 @@
-"""Time five-fold `cross_val_score` with our estimator and scikit-learn's, compilation included.
+"""Time our estimator against scikit-learn's, at C = 1.
 
-python benchmarks/estimators.py FOLDER
+python benchmarks/estimators.py FOLDER [--only first-calls cancer fashion]
 
-All run with C = 1 and their default tolerances. The peers' folds run on all cores, in workers that
-are started before the clock is. On the small data they also run in one process, and the faster way
-counts. "Above the optimum" is the relative excess of our objective on the first fold.
+`first-calls` times jobs on the breast-cancer data, each as the first call of a fresh process after
+its imports. An error is the worst relative excess of the objective among a job's fits. Ours has its
+default tolerance. The peer has the loosest that brings it within 1e-4, and all cores or one thread,
+whichever is faster. Neither gets worker processes, which take longer to start than these jobs last.
+
+`cancer` and `fashion` time five-fold `cross_val_score` at default tolerances. The peers' folds run
+on all cores, in workers that are started before the clock is. On the small data they also run in
+one process, and the faster way counts. "Above the optimum" is the excess on the first fold.
 """
 
+import contextlib
+import functools
 import warnings
 
 import data
 import jax
 import numpy as np
+from problems import ACCURACY, LOSSES
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
+from sklearn.feature_selection import RFE
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.preprocessing import scale
 from sklearn.svm import LinearSVC
-from timing import hardware, once, print_table
+from threadpoolctl import threadpool_limits
+from timing import first_call, hardware, once, print_table
 
 from jaxdisc.sklearn import MarginClassifier
 
 IMAGES = 20_000
 FOLDS = StratifiedKFold(5)
-LOSSES = {
-    "logistic": lambda m: np.logaddexp(0, -m),
-    "squared_hinge": lambda m: np.maximum(0, 1 - m) ** 2,
-}
+TOLERANCES = [float(f"{digit}e-{power}") for power in range(1, 9) for digit in (3, 1)]
 PEERS = {
     "logistic": [LogisticRegression(), LogisticRegression(solver="newton-cholesky")],
     "squared_hinge": [LinearSVC()],
+}
+JOBS = {
+    "first fit": lambda model, x, y: model.fit(x, y).coef_,
+    "`cross_val_score`": functools.partial(cross_val_score, cv=FOLDS, error_score="raise"),
+    "`RFE` down to 5 features": lambda model, x, y: (
+        RFE(model, n_features_to_select=5).fit(x, y).support_
+    ),
 }
 
 
@@ -49,6 +63,41 @@ def objective(model, loss, x, y):
     return w @ w / 2 + LOSSES[loss](np.where(y, 1, -1) * (x @ w + b)).sum()
 
 
+def newton(tol):
+    return LogisticRegression(solver="newton-cholesky", tol=tol)
+
+
+def perform(job, model, x, y):
+    return JOBS[job](clone(model), x, y)
+
+
+def worst_error(job, model, x, y):
+    """Do a job, untimed, and return the worst excess of the logistic objective among its fits."""
+    errors = []
+
+    class Scored(type(model)):
+        def fit(self, x, y):
+            least = objective(newton(1e-12).fit(x, y), "logistic", x, y)
+            errors.append(objective(super().fit(x, y), "logistic", x, y) / least - 1)
+            return self
+
+    perform(job, Scored(**model.get_params()), x, y)
+    return np.max(errors)
+
+
+def first_call_row(job, x, y):
+    def seconds(model, context=contextlib.nullcontext):
+        return first_call(functools.partial(perform, job, model, x, y), context)[0]
+
+    ours = MarginClassifier()
+    peer = next(m for m in map(newton, TOLERANCES) if worst_error(job, m, x, y) <= ACCURACY)
+    own = seconds(ours)
+    theirs = min(seconds(peer), seconds(peer, functools.partial(threadpool_limits, 1)))
+    error, its_error = (f"{worst_error(job, model, x, y):.1e}" for model in (ours, peer))
+    figures = f"{own:.3g}", f"{theirs / own:.3g}×", error
+    return job, *figures, f"{theirs:.3g}", f"{peer.tol:.0e}", its_error
+
+
 def rows(name, x, y, modes):
     """Yield a row for each estimator. `modes` are the values of `n_jobs` that peers may use."""
     train = next(FOLDS.split(x, y))[0]
@@ -65,24 +114,30 @@ def rows(name, x, y, modes):
 
 
 def main():
-    arguments = data.parser(__doc__.splitlines()[0]).parse_args()
+    options = data.parser(__doc__, ("first-calls", "cancer", "fashion")).parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
     # The peers' defaults may end short, which the last column shows.
     warnings.filterwarnings("ignore", "(lbfgs|Liblinear) failed to converge")
     print(hardware(), end="\n\n")
 
-    images, classes = data.fashion(arguments.folder, max(IMAGES // arguments.shrink, 100))
     cancer, benign = load_breast_cancer(return_X_y=True)
     cancer = scale(cancer)
-    # This starts the workers.
-    cross_val_score(LinearSVC(), cancer, benign, cv=100, n_jobs=-1)
-    print_table(
-        ["Data", "Estimator", "First run (s)", "Second run (s)", "Accuracy", "Above the optimum"],
-        [
-            *rows("Fashion-MNIST, shirt against the rest", images, classes == data.SHIRT, [-1]),
-            *rows("Breast cancer, standardised", cancer, benign, [-1, None]),
-        ],
-    )
+    if "first-calls" in options.only:
+        header = ["Breast cancer, standardised", "First call (s)", "Ratio", "Error"]
+        header += ["newton-cholesky (s)", "Its tolerance", "Its error"]
+        print_table(header, [first_call_row(job, cancer, benign) for job in JOBS])
+
+    cases = []
+    if "fashion" in options.only:
+        images, classes = data.fashion(options.folder, max(IMAGES // options.shrink, 100))
+        cases.append(("Fashion-MNIST, shirt against the rest", images, classes == data.SHIRT, [-1]))
+    if "cancer" in options.only:
+        cases.append(("Breast cancer, standardised", cancer, benign, [-1, None]))
+    if cases:
+        # This starts the workers.
+        cross_val_score(LinearSVC(), cancer, benign, cv=100, n_jobs=-1)
+        header = ["Data", "Estimator", "First run (s)", "Second run (s)", "Accuracy"]
+        print_table([*header, "Above the optimum"], [row for case in cases for row in rows(*case)])
 
 
 if __name__ == "__main__":

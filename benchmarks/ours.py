@@ -9,6 +9,11 @@ from timing import least_time, once
 import jaxdisc as jd
 
 
+def solve(loss, x, y, **options):
+    """Call `jd.solve` with the loss of this name, which another process can be sent."""
+    return jd.solve(x, y, loss=getattr(jd.losses, loss), **options)
+
+
 def first_and_warm(run):
     """Return the time of a first call with nothing compiled, the best warm time, and the result."""
     jax.config.update("jax_enable_compilation_cache", False)
@@ -29,22 +34,24 @@ def planes(result):
     return np.column_stack([w.reshape(b.size, -1), b.ravel()])
 
 
-def optimum(problems, solve, arguments):
+def optimum(problems, arguments):
     """Return the objectives of a tight `solve`, and their worst relative gap, both from NumPy.
 
     These objectives are no less than the optima, so what gap remains favours the peers.
+    The calls are direct, so that on a CPU nothing is compiled for them.
     """
 
-    def bracket(result):
-        upper = problems.objective(planes(result))
-        lower = problems.lower_bound(np.reshape(result.dual, problems.sign.shape))
-        return upper, float(np.max(1 - lower / upper))
+    def bracket(x, y, **options):
+        each = zip(x, y, strict=True) if x.ndim == 3 else [(x, y)]
+        results = [solve(problems.loss, *problem, **options) for problem in each]
+        upper = problems.objective(np.concatenate([planes(result) for result in results]))
+        duals = np.reshape([result.dual for result in results], problems.sign.shape)
+        return upper, float(np.max(1 - problems.lower_bound(duals) / upper))
 
-    upper, gap = bracket(solve(**arguments, rtol=3e-6))
+    upper, gap = bracket(**arguments, rtol=3e-6)
     if not gap <= 1e-5:
         with jax.enable_x64():
-            wide = arguments | {"x": problems.x.astype(float)}
-            upper, gap = bracket(solve(**wide, rtol=1e-7))
+            upper, gap = bracket(**arguments | {"x": problems.x.astype(float)}, rtol=1e-7)
     if not gap <= 1e-5:
         raise RuntimeError(f"the optimum is known only to {gap:.1e}, too loosely to score against")
     return upper, gap

@@ -6,6 +6,7 @@ run with that column at 10, which cuts the penalty a hundredfold. Snap ML's prim
 is left out, because it returns 0 for the intercept that it fitted.
 """
 
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,7 @@ BY_LOSS = {
         Peer("LIBLINEAR", "-s 3", 1.0, 10),
     ],
 }
+NAMED = {str(peer): peer for peer in chain(*BY_LOSS.values(), PATHS, [KERNEL_SVC, HIGHS, NNLS])}
 
 
 def for_wide_data(loss):

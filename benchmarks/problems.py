@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import entr
 
+# Solvers are equally accurate if their objectives are within this share of the optimum.
+ACCURACY = 1e-4
 LOSSES = {
     "logistic": lambda m: np.logaddexp(0, -m),
     "squared_hinge": lambda m: np.maximum(1 - m, 0) ** 2,

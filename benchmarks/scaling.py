@@ -1,21 +1,19 @@
 """How the solvers' time and memory grow with the data and the batch, and what a first call costs.
 
-Working memory is what the compiler reserves besides inputs and outputs. Added memory is the rise
-of a fresh process's peak RSS (Linux only), over its RSS after compiling and over that before.
-Both are upper bounds on what the call takes, since the peak may be the compiler's.
+Warm times are under `jax.jit`, and working memory is what the compiler reserves besides inputs and
+outputs. A first call is made in a fresh process after its imports. Its extra memory is that
+process's peak RSS over its RSS before the call (Linux only).
 """
 
 import functools
-import multiprocessing
-import os
 import re
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import data
 import jax
-from ours import tally
-from timing import hardware, once, print_table
+from derivatives import with_gradient
+from ours import first_and_warm, tally
+from timing import first_call, fresh, hardware, once, print_table
 
 import jaxdisc as jd
 
@@ -25,9 +23,10 @@ SOLVERS = {
     "`solve`, hinge": functools.partial(jd.solve, loss=jd.losses.hinge),
     "`max_margin`": jd.max_margin,
     "`separability`": jd.separability,
+    "gradient of `solve`, hinge": with_gradient("hinge"),
     "`fit`": jd.fit,
 }
-HEADER = ["Warm (s)", "Steps", "Statuses", "Working memory (MB)", "Working memory / x"]
+HEADER = ["Warm, compiled (s)", "Steps", "Statuses", "Working memory (MB)", "Working memory / x"]
 
 
 def compiled(solver, x, y):
@@ -53,24 +52,25 @@ def resident(field):
     return int(found[1]) * 1024 / 1e6 if found else float("nan")
 
 
-def batch(folder, n, count):
-    """Return the row of `count` problems. It runs in a fresh process."""
-    x, classes = data.pooled(folder, n)
-    x, y = jax.block_until_ready(jax.device_put((x, data.splits(classes, count))))
-    start = resident("VmRSS")
-    program, arguments = compiled(jd.solve, x, y)
+def call(name, x, y):
+    return SOLVERS[name](x, y)
+
+
+def direct_batch(x, y):
+    """Return the time and extra memory of a direct call. It runs in a fresh process."""
     before = resident("VmRSS")
-    cells = measure(program, arguments)
-    peak = resident("VmHWM")
-    return [count, *cells, f"{peak - before:.0f}", f"{peak - start:.0f}"]
+    seconds, _ = once(lambda: jd.solve(x, y))
+    return f"{seconds:.3g}", f"{resident('VmHWM') - before:.0f}"
 
 
 def batches(folder, shrink):
-    n, spawn = max(4096 // shrink, 256), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        rows = list(pool.map(functools.partial(batch, folder, n), (10, 100, 511, 1000)))
-    added = ["Added by the call (MB)", "With compilation (MB)"]
-    print_table([f"Logistic problems of {n} × 196", *HEADER, *added], rows)
+    x, classes = data.pooled(folder, max(4096 // shrink, 256))
+    rows = [
+        [len(y), *fresh(direct_batch, x, y), *measure(*compiled(jd.solve, x, y))]
+        for y in (data.splits(classes, count) for count in (10, 100, 511, 1000))
+    ]
+    direct = ["First call (s)", "Its extra memory (MB)"]
+    print_table([f"Logistic problems of {len(x)} × 196", *direct, *HEADER], rows)
 
 
 def sizes(title, names, problems):
@@ -82,13 +82,20 @@ def sizes(title, names, problems):
     print_table([title, "x", *HEADER], rows)
 
 
+def compiled_calls(name, x, y):
+    """Return the first and the warm time under `jax.jit`. It runs in a fresh process."""
+    arguments = jax.block_until_ready(jax.device_put((x, y)))
+    return first_and_warm(functools.partial(jax.jit(SOLVERS[name]), *arguments))[:2]
+
+
 def first_calls():
-    x, y = jax.device_put(data.gaussian(200, 10))
+    """The gradient and `fit` compile even when they are called directly."""
+    x, y = data.gaussian(200, 10)
     rows = []
-    for name, solver in SOLVERS.items():
-        jax.clear_caches()
-        rows.append([name, *(f"{once(functools.partial(solver, x, y))[0]:.3g}" for _ in range(2))])
-    print_table(["200 × 10", "First call (s)", "Second call (s)"], rows)
+    for name in SOLVERS:
+        direct, _ = first_call(functools.partial(call, name, x, y))
+        rows.append([name, *(f"{t:.3g}" for t in (direct, *fresh(compiled_calls, name, x, y)))])
+    print_table(["200 × 10", "First call (s)", "First compiled call (s)", HEADER[0]], rows)
 
 
 def fashion(folder, shrink):
@@ -107,12 +114,8 @@ def shapes(shrink):
 
 
 def main():
-    parser = data.parser(__doc__)
     parts = "batches", "fashion", "shapes", "first-calls"
-    parser.add_argument("--only", choices=parts, help="run one part")
-    options = parser.parse_args()
-    # The fresh processes inherit these, and on a GPU must find room beside this one.
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_COMPILATION_CACHE="false")
+    options = data.parser(__doc__, parts).parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
     print(hardware(), end="\n\n", flush=True)
     runs = (
@@ -122,7 +125,7 @@ def main():
         first_calls,
     )
     for part, run in zip(parts, runs, strict=True):
-        if options.only in (None, part):
+        if part in options.only:
             run()
 
 

@@ -1,12 +1,17 @@
 """Timing and reporting shared by the benchmarks."""
 
+import contextlib
+import multiprocessing
 import os
 import platform
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 
 REPEAT_SECONDS, MOST_REPEATS = 4, 20
+# A first call gets fewer repeats, since each needs a process and its imports.
+MOST_PROCESSES = 3
 
 
 def once(run):
@@ -16,12 +21,34 @@ def once(run):
     return time.perf_counter() - start, result
 
 
-def least_time(first, again):
+def least_time(first, again, most=MOST_REPEATS):
     """Return the least of a time and its repeats, which go on until they outlast a slow spell."""
     times = [first]
-    while len(times) < MOST_REPEATS and sum(times) < REPEAT_SECONDS:
+    while len(times) < most and sum(times) < REPEAT_SECONDS:
         times.append(again())
     return min(times)
+
+
+def fresh(function, *arguments):
+    """Return `function(*arguments)` from a new process, which has only imported and unpickled."""
+    # It must load no compiled program, and on a GPU must find room beside this process.
+    os.environ.update(JAX_ENABLE_COMPILATION_CACHE="false", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _once_within(context, run):
+    with context():
+        return jax.device_get(once(run))
+
+
+def first_call(run, context=contextlib.nullcontext):
+    """Return the least time of `run()` as the first call of a fresh process, and its results.
+
+    `context()` is entered before the clock starts.
+    """
+    seconds, result = fresh(_once_within, context, run)
+    return least_time(seconds, lambda: fresh(_once_within, context, run)[0], MOST_PROCESSES), result
 
 
 def race(runs, repeats):
