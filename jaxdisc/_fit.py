@@ -41,6 +41,7 @@ from jaxdisc._problem import (
     report,
     shares,
 )
+from jaxdisc._programs import HEAVY, bounded_jit
 from jaxdisc._progress import require_tqdm
 from jaxdisc._reduce import least_distance
 from jaxdisc._status import Status, show_result
@@ -199,7 +200,7 @@ def _layout(_: Settings, x: Array, operands: _Operands, *limits: Any) -> Any:
     return joined(leading(rows, None if init is None else init.w, scalars=C))
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@bounded_jit("settings", maps=HEAVY)
 @on_mesh(_layout)
 def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: Array) -> Fit:
     x, (rows, C, init), target, rtol = _opaque((x, operands, target, rtol))

@@ -3,9 +3,6 @@
 `w: [*P, d]` and `x: [*N, d]` give `[*P, *N]`: every plane against every point.
 """
 
-import functools
-from typing import cast
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,17 +22,18 @@ from jaxdisc._numerics import (
 )
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._products import products
+from jaxdisc._programs import bounded_jit
 
 
 def _pairwise(function: Function) -> Function:
     """Compile a function of a plane and x, whose result leads with `[*P, *N]`."""
     sharded = on_mesh(lambda plane, x, *_: joined(leading(plane.w), leading(x)))(function)
-    return cast(Function, jax.jit(sharded, static_argnames="precision"))
+    return bounded_jit("precision")(sharded)
 
 
 def _planewise(function: Function) -> Function:
     """Compile a function of a plane alone."""
-    return cast(Function, jax.jit(on_mesh(lambda plane: joined(leading(plane.w)))(function)))
+    return bounded_jit()(on_mesh(lambda plane: joined(leading(plane.w)))(function))
 
 
 def scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
@@ -253,7 +251,7 @@ def augment(x: ArrayLike) -> Array:
     return _augment(as_points(x))
 
 
-@jax.jit
+@bounded_jit()
 def _augment(x: Array) -> Array:
     x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float_dtype())
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)], constant_values=1)
@@ -286,7 +284,7 @@ def from_augmented(w_hat: ArrayLike) -> Hyperplane:
     return _from_augmented(w_hat)
 
 
-@jax.jit
+@bounded_jit()
 def _from_augmented(w_hat: Array) -> Hyperplane:
     return float_plane(Hyperplane(w_hat[..., :-1], w_hat[..., -1]))
 
@@ -301,7 +299,7 @@ def random_plane(key: Array, d: int, *, shape: int | tuple[int, ...] = ()) -> Hy
     return _random_plane(key, (*(as_count("shape", s) for s in sizes), as_count("d", d, 1)))
 
 
-@functools.partial(jax.jit, static_argnames="shape")
+@bounded_jit("shape")
 def _random_plane(key: Array, shape: tuple[int, ...]) -> Hyperplane:
     w = jax.random.normal(key, shape)
     return _normalize(Hyperplane(w, jnp.zeros(shape[:-1], w.dtype)))

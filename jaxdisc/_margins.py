@@ -3,11 +3,9 @@
 `x` is `[n, d]`. `y` and `where` end in `n`, and their leading axes broadcast with the planes'.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
@@ -29,6 +27,7 @@ from jaxdisc._inputs import (
 from jaxdisc._mesh import joined, leading, on_mesh
 from jaxdisc._numerics import HIGHEST, poison
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._programs import bounded_jit
 from jaxdisc._reduce import aligned, fold_planes, least_distance, rows_status, weighted_sum
 
 
@@ -52,7 +51,7 @@ def _layout(measure: Any, _: Any, plane: Hyperplane, x: Array, rows: Rows, opera
     return joined(batch, leading(x) if measure in _PER_ROW else ()), joined(leading(rows))
 
 
-@functools.partial(jax.jit, static_argnames=("measure", "options"))
+@bounded_jit("measure", "options")
 @on_mesh(_layout)
 def _evaluate(
     measure: Callable[..., Array],
@@ -140,7 +139,7 @@ def clearance(
     return _clearance(plane, x, rows, precision)
 
 
-@functools.partial(jax.jit, static_argnames="precision")
+@bounded_jit("precision")
 @on_mesh(lambda plane, x, rows, _: joined(leading(plane.w, rows)))
 def _clearance(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
     return least_distance(float_plane(plane, x), x, rows, precision)

@@ -26,6 +26,7 @@ from jaxdisc._numerics import poison, select
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._optimizers import as_optimizer, held, initial_state, training_iterate, update
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._programs import MEDIUM, bounded_jit
 from jaxdisc._reduce import least_distance, rows_status
 
 
@@ -126,7 +127,7 @@ def search(
     return Search(init, step)
 
 
-@functools.partial(jax.jit, static_argnames=("optimizer", "fit_intercept"))
+@bounded_jit("optimizer", "fit_intercept")
 @on_mesh(lambda plane, *_: joined(leading(plane.w)))
 def _init(
     plane: Hyperplane, optimizer: optax.GradientTransformation, fit_intercept: bool
@@ -136,7 +137,7 @@ def _init(
     return SearchState(plane, broadcast_map(begin, plane.b.shape)(plane))
 
 
-@functools.partial(jax.jit, static_argnames=("optimizer", "loss", "geometric", "fit_intercept"))
+@bounded_jit("optimizer", "loss", "geometric", "fit_intercept", maps=MEDIUM)
 @on_mesh(lambda state, *_: joined(leading(state.plane.w)))
 def _step(
     state: SearchState,

@@ -1,0 +1,98 @@
+"""Compile like `jax.jit`, but keep only the programs that were used most recently.
+
+Each compiled program holds memory maps, and a Linux process aborts when it needs more than 65,530.
+"""
+
+import dataclasses
+import functools
+import gc
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import jax
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# About the most maps that one program holds: an evaluation, a step of an optimizer, a whole solver.
+LIGHT, MEDIUM, HEAVY = 100, 500, 2000
+# Room for ten solvers and forty evaluations. Over half of Linux's limit is left to the user.
+BUDGET = 10 * HEAVY + 40 * LIGHT
+# Programs go only once they are this far over the budget, so one garbage collection frees many.
+SLACK = 20 * LIGHT
+
+
+@dataclasses.dataclass
+class _Program:
+    run: Callable[..., Any]
+    maps: int
+    last_used: int
+
+
+_programs: dict[Hashable, _Program] = {}
+_clock = itertools.count()
+_lock = threading.Lock()  # Held to add or drop. A lookup is atomic, and needs none.
+
+
+def bounded_jit(*static_argnames: str, maps: int = LIGHT) -> Callable[[Function], Function]:
+    """Return a decorator that stands in for `jax.jit`, for calls with positional arguments.
+
+    Each combination of static arguments, shapes and dtypes takes `maps` of one shared budget.
+    Traced calls count too, because `grad` and `vmap` compile when they run outside `jit`.
+    """
+
+    def decorate(function: Function) -> Function:
+        names = list(inspect.signature(function).parameters)
+        static = [names.index(name) for name in static_argnames]
+
+        @functools.wraps(function)
+        def run(*arguments: Any) -> Any:
+            key = function, _signature(arguments, static)
+            program = _programs.get(key) or _add(key, _own_jit(function, static), maps)
+            program.last_used = next(_clock)
+            return program.run(*arguments)
+
+        return cast(Function, run)
+
+    return decorate
+
+
+def _signature(arguments: tuple[Any, ...], static: list[int]) -> Hashable:
+    """Return the static arguments, and the structure, shapes and dtypes of the others."""
+    dynamic, key = list(arguments), []
+    for i in static:
+        key.append(dynamic[i])
+        dynamic[i] = None
+    leaves, structure = jax.tree_util.tree_flatten(dynamic)
+    for a in leaves:
+        key += getattr(a, "shape", ()), getattr(a, "dtype", type(a))
+    return structure, *key
+
+
+def _own_jit(function: Callable[..., Any], static: list[int]) -> Callable[..., Any]:
+    """Return a `jit` that takes its programs with it when it is dropped.
+
+    JAX keeps them for as long as the Python function lives, so each `jit` gets a new one.
+    """
+
+    @functools.wraps(function)
+    def copy(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    return jax.jit(copy, static_argnums=static)
+
+
+def _add(key: Hashable, run: Callable[..., Any], maps: int) -> _Program:
+    """Keep a program, and drop the oldest that don't fit. A call that is running holds its own."""
+    with _lock:
+        program = _programs.setdefault(key, _Program(run, maps, next(_clock)))
+        held = sum(kept.maps for kept in _programs.values())
+        if held <= BUDGET + SLACK:
+            return program
+        while held > BUDGET:
+            oldest = min(_programs.items(), key=lambda item: item[1].last_used)[0]
+            held -= _programs.pop(oldest).maps
+    gc.collect()  # Some traces hold reference cycles, which keep their programs alive.
+    return program
