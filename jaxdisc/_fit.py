@@ -52,6 +52,7 @@ from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, matmul, norm, poison, positive_or_one
 from jaxdisc._runtime.plan import group_size, varying_axes
+from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.progress import require_tqdm
 from jaxdisc._runtime.tangents import opaque
 from jaxdisc._status import Status, show_result
@@ -201,7 +202,7 @@ def _layout(_: Settings, x: Array, operands: _Operands, *limits: Any) -> Any:
     return joined(leading(rows, None if init is None else init.w, scalars=C))
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@bounded_jit("settings", maps=HEAVY)
 @on_mesh(_layout)
 def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: Array) -> Fit:
     x, (rows, C, init), target, rtol = _opaque((x, operands, target, rtol))

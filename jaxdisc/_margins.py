@@ -3,11 +3,9 @@
 `x` is `[n, d]`. `y` and `where` end in `n`, and their leading axes broadcast with the planes'.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
@@ -36,6 +34,7 @@ from jaxdisc._model.scores import rescaled, scores
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import HIGHEST, poison
+from jaxdisc._runtime.programs import bounded_jit
 from jaxdisc._runtime.row_blocks import summed
 
 
@@ -59,7 +58,7 @@ def _layout(measure: Any, _: Any, plane: Hyperplane, x: Array, rows: Rows, opera
     return joined(batch, leading(x) if measure in _PER_ROW else ()), joined(leading(rows))
 
 
-@functools.partial(jax.jit, static_argnames=("measure", "options"))
+@bounded_jit("measure", "options")
 @on_mesh(_layout)
 def _evaluate(
     measure: Callable[..., Array],
@@ -147,7 +146,7 @@ def clearance(
     return _clearance(plane, x, rows, precision)
 
 
-@functools.partial(jax.jit, static_argnames="precision")
+@bounded_jit("precision")
 @on_mesh(lambda plane, x, rows, _: joined(leading(plane.w, rows)))
 def _clearance(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
     return least_distance(float_plane(plane, x), x, rows, precision)

@@ -33,6 +33,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, poison, positive_or_one
+from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.tangents import opaque, straight_through
 from jaxdisc._status import Status, Verdict, show_result
 
@@ -203,7 +204,7 @@ def bracket(
     return xp.broadcast_map(conclude, shape)(found, hinge, labels, status)
 
 
-compiled = jax.jit(on_mesh(_layout)(bracket), static_argnames="fit_intercept")
+compiled = bounded_jit("fit_intercept", maps=HEAVY)(on_mesh(_layout)(bracket))
 
 
 def _differentiable(

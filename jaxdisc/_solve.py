@@ -34,6 +34,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, poison, trailing
+from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._status import Status, show_result
 
 
@@ -177,4 +178,4 @@ def _sound_rows(rows: Rows, finite: Array) -> Array:
     return sound if rows.where is None else sound & rows.where
 
 
-compiled = jax.jit(on_mesh(_layout)(minimise), static_argnames="options")
+compiled = bounded_jit("options", maps=HEAVY)(on_mesh(_layout)(minimise))

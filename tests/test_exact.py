@@ -8,6 +8,7 @@ import pytest
 
 from jaxdisc import Hyperplane
 from jaxdisc._linalg.compensated import exact_sum, exact_sums, plane_scores
+from jaxdisc._linalg.design import Design
 
 from helpers import f64, working
 
@@ -28,7 +29,7 @@ HAZARDS = {
 
 @jax.jit
 def sums_and_scores(plane, x, r, centre):
-    sums = exact_sums(plane.w, x, r, centre)
+    sums = exact_sums(Design(x, centre), plane.w, r)
     return sums, *plane_scores(plane, centre, sums)
 
 
