@@ -127,7 +127,7 @@ def _layout(_: Options, x: Array, rows: Rows, C: Array, *limits: Any) -> Any:
 
 
 def minimise(
-    options: Options, x: Array, rows: Rows, C: Array, rtol: Array, max_steps: Array
+    options: Options, x: Array, rows: Rows, C: Array, rtol: Array, max_steps: Any
 ) -> Solution:
     """Solve checked arrays with the current backend, and leave the status to the caller."""
     loss, fit_intercept = options.loss, options.fit_intercept
@@ -147,8 +147,8 @@ def minimise(
     limits = xp.stop_gradient(rtol.astype(dtype)), max_steps.astype(xp.int32)
 
     def run(common: tuple[Data, Array, Array], batch: Batch) -> Outcome:
-        (data, *limits), unset = common, batch.status
-        task = Task(data, loss, unset, unset, fit_intercept, *limits, options.rounded_dual)
+        (data, rtol, max_steps), unset = common, batch.status
+        task = Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, options.rounded_dual)
         return minimise_all(task, batch)
 
     run_all = xp.grouped(run, lambda batch: plan.queue_capacity(x.shape, batch.shape), batches=True)

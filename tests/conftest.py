@@ -1,16 +1,35 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-# The suite's time goes into compiling. This spares LLVM's passes, and leaves XLA's own in place.
-jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile("fixed", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("fixed")
 
 pytest.register_assert_rewrite("helpers")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimised",
+        action="store_true",
+        help="compile as users' programs are, which is slower and changes the rounding",
+    )
+
+
+def pytest_configure(config):
+    # The suite's time goes into compiling. This spares LLVM's passes, and leaves XLA's own in place.
+    if not config.getoption("optimised"):
+        jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+        if jax.__version_info__ < (0, 11):
+            os.environ["XLA_FLAGS"] = (
+                os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+            )
 
 
 @pytest.fixture
@@ -26,10 +45,11 @@ def rtol(request):
         yield 1e-8 if request.param else 1e-4
 
 
-@pytest.fixture(scope="module")
-def optimised():
-    """Compile a file's tests as users' programs are, since LLVM's passes change the rounding."""
-    jax.config.update("jax_disable_most_optimizations", False)
-    jax.clear_caches()
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
+@pytest.fixture(params=["numpy", "compiled"], scope="module")
+def way(request):
+    """Run a file's direct calls as on a CPU, and then compiled as on an accelerator."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "compiled":
+            for module in ("_solve", "_max_margin"):
+                patch.setattr(f"jaxdisc.{module}.is_direct", lambda _: False)
+        yield request.param

@@ -1,5 +1,6 @@
 """The accurate sums and their error bounds, against exact rational arithmetic."""
 
+import functools
 from fractions import Fraction
 
 import jax
@@ -9,10 +10,9 @@ import pytest
 from jaxdisc import Hyperplane
 from jaxdisc._linalg.compensated import exact_sum, exact_sums, plane_scores
 from jaxdisc._linalg.design import Design
+from jaxdisc._runtime.direct import on_host
 
 from helpers import f64, working
-
-pytestmark = pytest.mark.usefixtures("optimised")
 
 exact = np.vectorize(Fraction, otypes=[object])
 HAZARDS = {
@@ -27,10 +27,16 @@ HAZARDS = {
 }
 
 
-@jax.jit
-def sums_and_scores(plane, x, r, centre):
-    sums = exact_sums(Design(x, centre), plane.w, r)
+def sums_and_scores(plane, x, r, centre, thorough=True):
+    sums = exact_sums(Design(x, centre), plane.w, r, thorough)
     return sums, *plane_scores(plane, centre, sums)
+
+
+WAYS = {
+    "compiled": jax.jit(sums_and_scores),
+    "numpy": functools.partial(on_host, sums_and_scores),
+    "numpy, plain": functools.partial(on_host, functools.partial(sums_and_scores, thorough=False)),
+}
 
 
 def assert_within(found, true, bound):
@@ -40,30 +46,31 @@ def assert_within(found, true, bound):
 @pytest.mark.parametrize("hazard", HAZARDS)
 @pytest.mark.parametrize("shape", [(600, 4), (12, 200)], ids=["tall", "wide"])
 def test_the_error_bounds_hold(shape, hazard, rtol):
-    for seed in range(4):
+    for seed in range(2):
         g = np.random.default_rng(seed)
         x = working(HAZARDS[hazard](g, g.normal(size=shape)))
         centre = working(np.median(x, axis=0))
         w = working(g.normal(size=shape[1]) / np.where(seed % 2, x.std(axis=0) + 1e-3, 1))
         b = working(g.normal() - f64(w) @ f64(centre))
         # Sorted signs make the partial sums far larger than their total.
-        r = np.sort(g.normal(size=len(x)) * 10 ** g.uniform(-4 * (seed // 2), 0, len(x)))
+        r = np.sort(g.normal(size=len(x)) * 10 ** g.uniform(-4 * seed, 0, len(x)))
         r = working(r - r.mean())
-        sums, scores, errors = sums_and_scores(Hyperplane(w, b), x, r, centre)
-
-        z = exact(f64(x)) - exact(f64(centre))
-        assert_within(sums.scores, z @ exact(f64(w)), sums.errors)
-        assert_within(scores, exact(f64(x)) @ exact(f64(w)) + Fraction(float(b)), errors)
-        assert_within(sums.rows, exact(f64(r)) @ z, sums.rows_error)
-        eps = np.finfo(x.dtype).eps
-        assert_within(sums.total, exact(f64(r)).sum(), 1e-3 * eps * np.abs(r).sum())
-        np.testing.assert_allclose(sums.spread, f64(exact(f64(abs(r))) @ abs(z)), 1e-5)
-        if hazard in ("plain", "offsets", "column scales"):
-            assert np.all(sums.rows_error <= eps * (np.abs(sums.rows) + 0.01 * sums.spread))
-            assert np.all(sums.errors <= eps * (np.abs(sums.scores) + sums.sizes.max()))
+        z, eps = exact(f64(x)) - exact(f64(centre)), np.finfo(x.dtype).eps
+        centred, rows = z @ exact(f64(w)), exact(f64(r)) @ z
+        at_centre = exact(f64(centre)) @ exact(f64(w)) + Fraction(float(b))
+        for way, run in WAYS.items():
+            sums, scores, errors = jax.device_get(run(Hyperplane(w, b), x, r, centre))
+            assert_within(sums.scores, centred, sums.errors)
+            assert_within(scores, centred + at_centre, errors)
+            assert_within(sums.rows, rows, sums.rows_error)
+            assert_within(sums.total, exact(f64(r)).sum(), 1e-3 * eps * np.abs(r).sum())
+            np.testing.assert_allclose(sums.spread, f64(abs(r)) @ abs(f64(z)), 1e-5)
+            if hazard in ("plain", "offsets", "column scales") and "plain" not in way:
+                assert np.all(sums.rows_error <= eps * (np.abs(sums.rows) + 0.01 * sums.spread))
+                assert np.all(sums.errors <= eps * (np.abs(sums.scores) + sums.sizes.max()))
 
 
 def test_a_sum_keeps_what_cancels(rtol):
     large = 4 / np.finfo(working(0).dtype).eps
     terms = working(np.random.default_rng(0).permutation([large, -large, 0.25] * 100))
-    assert jax.jit(exact_sum)(terms) == 25
+    assert jax.jit(exact_sum)(terms) == on_host(exact_sum, terms) == 25

@@ -35,7 +35,7 @@ from helpers import (
     working_memory,
 )
 
-pytestmark = pytest.mark.usefixtures("optimised")
+pytestmark = pytest.mark.usefixtures("way")
 
 BOTH = pytest.mark.parametrize("f", [jd.max_margin, jd.separability])
 CANCER_MARGIN = 4.13713684254e-05

@@ -12,7 +12,7 @@ from helpers import coins, compilations, normal
 
 IMPORT = """
 import os, sys
-import jax, optax
+import jax, optax, scipy.linalg
 
 before = dict(jax.config.values), dict(os.environ)
 loaded = set(sys.modules)
@@ -20,7 +20,7 @@ import jaxdisc
 
 assert (dict(jax.config.values), dict(os.environ)) == before
 added = {name.partition(".")[0] for name in set(sys.modules) - loaded}
-assert added - sys.stdlib_module_names <= {"jaxdisc", "jax", "jaxlib", "optax", "numpy"}, added
+assert added - sys.stdlib_module_names <= {"jaxdisc", "jax", "jaxlib", "optax", "numpy", "scipy"}, added
 jax.config.update("jax_num_cpu_devices", 2)  # This raises once a backend has started.
 """
 

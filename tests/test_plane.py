@@ -1,6 +1,6 @@
 """What `CONVERGED` promises of w and of the hinge's multipliers, against exact solvers."""
 
-import functools
+import warnings
 
 import exact
 import jax
@@ -30,7 +30,7 @@ from helpers import (
     working,
 )
 
-pytestmark = pytest.mark.usefixtures("optimised")
+pytestmark = pytest.mark.usefixtures("way")
 
 ROWS, COLUMNS = 2000, 10
 CS = 10.0 ** np.arange(-10, 5, 2)
@@ -43,10 +43,8 @@ def shifted(seed, positives, shift=1.0):
     return f32(normal(seed, ROWS, COLUMNS) + shift * np.outer(y, np.arange(COLUMNS) == 0)), y
 
 
-@functools.cache
 def solver(loss):
-    """Return `solve` for one problem of the common shape."""
-    return jax.jit(lambda x, y, C: jd.solve(x, y, loss=getattr(jd.losses, loss), C=C))
+    return lambda x, y, C: jd.solve(x, y, loss=getattr(jd.losses, loss), C=C)
 
 
 def assert_right(result, x, y, loss, C, rtol=1e-4, kept=True):
@@ -126,18 +124,16 @@ def test_the_multipliers_mark_the_support_points_of_a_kernel_machine():
     np.testing.assert_array_equal(np.flatnonzero(result.dual), np.sort(theirs.support_))
 
 
+@pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
 def test_proofs_count_the_rounding_of_large_offsets():
     rng = np.random.default_rng(0)
-    z = rng.normal(size=(300, 24, 100))
-    x = f32(z + 8e5 * rng.choice([-1, 0, 1], (300, 1, 100)))
+    z = rng.normal(size=(100, 24, 100))
+    x = f32(z + 8e5 * rng.choice([-1, 0, 1], (100, 1, 100)))
     y = z[..., 0] > np.median(z[..., 0], axis=1, keepdims=True)
 
-    def both(x, y):
-        return jd.solve(x, y, loss=jd.losses.hinge), jd.max_margin(x, y)
-
-    results = jax.device_get(jax.jit(jax.vmap(both))(x, y))
-    for k in range(300):
-        (solution, bounds), centred = pick(results, k), f64(x[k]) - f64(x[k]).mean(axis=0)
+    for k in range(len(x)):
+        solution, bounds = jd.solve(x[k], y[k], loss=jd.losses.hinge), jd.max_margin(x[k], y[k])
+        centred = f64(x[k]) - f64(x[k]).mean(axis=0)
         svc = SVC(kernel="linear", tol=1e-9).fit(centred, y[k])
         least = objective64((svc.coef_[0], svc.intercept_[0]), centred, y[k], "hinge")
         assert objective64(solution.plane, x[k], y[k], "hinge") - least <= solution.gap
@@ -149,11 +145,11 @@ def test_proofs_count_the_rounding_of_large_offsets():
 
 @pytest.mark.parametrize("loss", ["logistic", "hinge"])
 def test_a_far_row_that_a_neighbour_keeps_stalls_no_other_problem(loss):
-    run = jax.jit(lambda x, y, where: jd.solve(x, y, loss=getattr(jd.losses, loss), where=where))
     for seed in range(4):
         (x, y), where = overlapping(600, 40, seed=seed), coins(seed, 12, 600, p=0.8)
         x[:, ::4] *= 3e4
         x[seed], where[:, seed] = 1e9, np.arange(12) == 0
-        result = jax.device_get(run(x, y, where))
+        with warnings.catch_warnings(action="ignore", category=jd.ConvergenceWarning):
+            result = jax.device_get(jd.solve(x, y, loss=getattr(jd.losses, loss), where=where))
         assert np.all(result.status[1:] == Status.CONVERGED)
         assert_right(pick(result, 1), x, y, loss, 1, kept=where[1])

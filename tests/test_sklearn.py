@@ -1,8 +1,6 @@
-"""The estimators. One file holds all that fit, so that they share their compiled programs.
+"""The estimators."""
 
-Nearly all the data pads to one shape, and every cross-validation has three folds and three Cs.
-"""
-
+import dataclasses
 import pickle
 import runpy
 import sys
@@ -10,6 +8,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,6 +17,7 @@ from scipy.special import expit
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_iris, load_wine
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_selection import RFE
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
@@ -329,9 +329,8 @@ def test_cv_matches_a_grid_search_with_groups_and_balancing(scoring):
     assert_same_planes(ours, grid.best_estimator_, 1e-5)
 
 
-def test_a_large_job_refits_only_the_best_C(monkeypatch):
-    monkeypatch.setattr("jaxdisc.sklearn._cross_validated._COMPILE_COST", 0)
-    model = search(cv=4, tol=TIGHT).fit(X, Y)  # Four folds alone are the shape of three and all.
+def test_the_best_C_is_refitted_on_all_rows():
+    model = search(cv=4, tol=TIGHT).fit(X, Y)
     assert_same_planes(model, exact(model.C_).fit(X, Y))
     assert 0 <= model.gap_ <= TIGHT * model.objective_
 
@@ -460,13 +459,13 @@ def test_fits_in_threads_change_no_setting():
 @pytest.fixture
 def dtypes(monkeypatch):
     """The dtype of x in each call of the solver."""
-    seen, solve = [], jaxdisc.sklearn._programs.solve_quietly
+    seen, minimise = [], jd._solve.minimise
 
-    def spy(x, **options):
+    def spy(options, x, *arrays):
         seen.append(x.dtype.name)
-        return solve(x, **options)
+        return minimise(options, x, *arrays)
 
-    monkeypatch.setattr("jaxdisc.sklearn._programs.solve_quietly", spy)
+    monkeypatch.setattr("jaxdisc._solve.minimise", spy)
     return seen
 
 
@@ -497,25 +496,33 @@ def test_float32_is_used_only_where_it_is_enough(shape, offset, options, expecte
     )
 
 
-# Compilation
+# Running at once
 
 
-def test_folds_parameters_and_predictions_share_one_program():
-    x, y = overlapping(1003, 40)  # No other test pads to this shape.
+@each_estimator
+def test_no_shape_compiles_anything(model):
     with compilations() as events:
-        cross_val_score(MarginClassifier(), x, y, cv=4)
-        model = MarginClassifier(jd.losses.logistic, 3, True, "balanced", 1e-6, max_iter=50)
-        clone(model).fit(x[:, :35], y, np.arange(1003)).predict_proba(x[:7, :35])
-    assert len(events) == 1
-
-
-def test_a_cross_validation_and_its_refit_are_one_solve(dtypes):
-    search().fit(*IRIS)
-    assert len(dtypes) == 1
-    with compilations() as events:
-        model = search(Cs=3, class_weight="balanced", tol=1e-6, max_iter=500)
-        model.fit(*load_wine(return_X_y=True), np.arange(178))
+        for rows in (60, 90, 120):
+            clone(model).fit(*(a[:rows] for a in APART)).predict(APART[0])
     assert events == []
+
+
+def test_feature_elimination_matches_scikit_learn():
+    x, y = load_breast_cancer(return_X_y=True)
+    ours, theirs = (RFE(m, n_features_to_select=5).fit(x, y) for m in (MarginClassifier(), exact()))
+    assert ours.ranking_.tolist() == theirs.ranking_.tolist()
+
+
+@pytest.mark.parametrize("backend", ["loky", "threading"])
+def test_folds_may_run_in_parallel(backend):
+    with joblib.parallel_config(backend):
+        scores = cross_val_score(MarginClassifier(), X, Y, n_jobs=2, scoring="neg_log_loss")
+    assert_close(scores, cross_val_score(exact(), X, Y, scoring="neg_log_loss"), 1e-4)
+
+
+def test_a_loss_of_ones_own_is_compiled_in_float64():
+    own = dataclasses.replace(jd.losses.logistic, name="mine")
+    assert_same_planes(MarginClassifier(own, tol=TIGHT).fit(X, Y), exact().fit(X, Y))
 
 
 # Containers and scikit-learn's tools

@@ -12,16 +12,15 @@ from jaxdisc import Status, Verdict
 
 from helpers import f32, f64, hinge_optimum, logistic_optimum, objective64, overlapping, signs
 
-pytestmark = pytest.mark.usefixtures("optimised")
-
 PROGRAMS = {program.name: program for program in soak.PROGRAMS}
 
 
 @pytest.mark.parametrize(
     "name", ["logistic.200x10", "hinge.120x10", "hinge.24x60", "max_margin.100x14"]
 )
-def test_no_claim_is_false(name):
-    records = soak.run(PROGRAMS[name], batches=1)
+@pytest.mark.parametrize("direct", [True, False], ids=["numpy", "compiled"])
+def test_no_claim_is_false(name, direct):
+    records = soak.run(PROGRAMS[name], batches=1, direct=direct)
     assert {record.family for record in records} == set(FAMILIES)
     assert {r.name: r.false or r.unchecked for r in records if r.false or r.unchecked} == {}
 

@@ -39,7 +39,7 @@ from helpers import (
     working,
 )
 
-pytestmark = pytest.mark.usefixtures("optimised")
+pytestmark = pytest.mark.usefixtures("way")
 
 #: ψ(u) = −φ*(−u) for each loss, and the largest u at which it is finite.
 DUALS = {

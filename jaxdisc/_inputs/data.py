@@ -43,7 +43,7 @@ def as_given_data(
     return table, rows, narrowed(given, table, rows)
 
 
-def as_rtol(rtol: ArrayLike, x: Array) -> Any:
+def as_rtol(rtol: ArrayLike, x: Any) -> Any:
     """Return a solver's tolerance, whose default suits the dtype."""
     if rtol is None:
         return 1e-4 if float_dtype(x) == jnp.float32 else 1e-8

@@ -168,16 +168,22 @@ def _run(w: Array, centre: Array, per_unit: Array, x: Array, r: Array) -> tuple[
     middle, rest = _on_grid(fine, grid / finer)
     rest, grid = rest + lost, grid[0]
 
+    # A large C or a thin margin multiplies the errors, so a second level of products is exact too.
     in_steps = xp.where(peak > 0, w * grid, 0)
-    w_coarse = _split(in_steps, xp.max(xp.abs(in_steps)))[0] / grid
-    main, small = matmul(xp.stack([w_coarse, w - w_coarse]), coarse.T)
-    small = small + matmul(middle + rest, w)
+    w_coarse, w_rest, w_grid = _split(in_steps, xp.max(xp.abs(in_steps)))
+    w_parts = xp.stack([w_coarse, *_on_grid(w_rest, w_grid / finer)]) / grid[None]
+    main, second, small = matmul(w_parts, coarse.T)
+    third, smaller = matmul(xp.stack([w_coarse, w_rest]) / grid[None], middle.T)
+    main, lost = two_sum(main, second + third)
+    small = small + smaller + matmul(rest, w)
     # Only the small parts' products are rounded, and they are no larger than the row's own.
-    scores, sizes = main + small, matmul(size, xp.abs(w))
-    rounded = xp.minimum(xp.sum(xp.abs(in_steps) + xp.abs(w - w_coarse) * peak), sizes)
-    errors = epsilon(z) * (rounded + xp.abs(scores) / 2) + dot_rounding(z, len(w)) * xp.abs(small)
+    scores, sizes = main + (lost + small), matmul(size, xp.abs(w))
+    rounded = xp.minimum(
+        xp.sum(xp.abs(in_steps) / finer + xp.abs(w_parts[2]) * peak + xp.abs(w_rest)), sizes
+    )
+    errors = epsilon(z) * (rounded + xp.abs(scores) / 2)
+    errors = errors + dot_rounding(z, len(w)) * xp.abs(small)
 
-    # C multiplies the error of these sums twice over, so they keep a second level exact.
     r_coarse, r_rest, r_grid = _split(r, xp.max(xp.abs(r)))
     r_parts = xp.stack([r_coarse, *_on_grid(r_rest, r_grid / finer)])
     others = matmul(xp.stack([r_coarse, r_rest]), middle), matmul(r, rest)[None]

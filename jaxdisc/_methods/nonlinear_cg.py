@@ -25,8 +25,8 @@ from jaxdisc._runtime.plan import hessian_rows
 
 # No row is favoured by more than this, so that a sample still has room for the others.
 _MOST_LEVERAGE = 100.0
-# A Hessian is kept for as long as each step cuts the decrement to this share.
-_FAST = 0.2
+#: A Hessian is kept for as long as each step cuts the decrement to this share.
+FAST = 0.2
 
 
 class Iterate(NamedTuple):
@@ -210,7 +210,7 @@ def descend(
     end: Array,
     going: Callable[[Any], Array],
     test: Callable[[Any, Preconditioner, Array], Any],
-    fast: float = _FAST,
+    fast: float = FAST,
 ) -> tuple[Any, Direction]:
     """Step with one Hessian up to step `end`, and on while each cuts the decrement to `fast`.
 

@@ -190,9 +190,11 @@ def cycle(task: Task, state: Progress) -> Progress:
         state = xp.select(state.over, _next_stage(task, state), state)
     inverse = nonlinear_cg.preconditioner_at(problem, state.it, state.steps, active)
     variance = xp.where(state.rounds > 0, xp.sum(xp.square(inverse.factor), axis=1), 1)
-    period = min(plan.hessian_cost(*problem.design.shape), _LONGEST_CYCLE)
-    period = max(round(period if task.loss.smooth else period / 2), 1)
-    state = take_steps(task, state._replace(variance=variance), inverse, period)
+    cost = min(plan.hessian_cost(*problem.design.shape), _LONGEST_CYCLE)
+    period = max(round(cost if task.loss.smooth else cost / 2), 1)
+    # A Hessian that costs less than a step is worth keeping only while the steps gain far more.
+    fast = nonlinear_cg.FAST * min(cost, 1) ** 2
+    state = take_steps(task, state._replace(variance=variance), inverse, period, fast)
 
     now = xp.stack([continuation.objective(problem, state.it), state.gap])
     gain = xp.maximum(_OBJECTIVE_GAIN * task.rtol, 4 * epsilon(now))
@@ -208,7 +210,9 @@ def _next_stage(task: Task, state: Progress) -> Progress:
     return state._replace(it=it, gap=gap, stall=stall, over=over, schedule=schedule)
 
 
-def take_steps(task: Task, state: Progress, inverse: Preconditioner, period: int) -> Progress:
+def take_steps(
+    task: Task, state: Progress, inverse: Preconditioner, period: int, fast: float = 0.0
+) -> Progress:
     """Step with one Hessian, until the round or the stage is over or the `period` is up.
 
     If the sums are stale, an idle step brings them up to date first, and is not counted.
@@ -222,7 +226,7 @@ def take_steps(task: Task, state: Progress, inverse: Preconditioner, period: int
     direction = xp.select(stale, nonlinear_cg.no_direction(state.it), direction)
     end, state = state.steps + period, state._replace(steps=state.steps - stale.astype(xp.int32))
     test = functools.partial(_test, task)
-    return nonlinear_cg.descend(problem, inverse, state, direction, end, going, test)[0]
+    return nonlinear_cg.descend(problem, inverse, state, direction, end, going, test, fast)[0]
 
 
 def _test(task: Task, state: Progress, inverse: Preconditioner, decrement: Array) -> Progress:

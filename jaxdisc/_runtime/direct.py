@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+# `xp` would import this on its first use, which a first call must not wait for.
+from jaxdisc._runtime import numpy_backend  # noqa: F401
 from jaxdisc._runtime.backend import in_numpy
 from jaxdisc._runtime.convert import is_traced
 

@@ -68,11 +68,16 @@ def values(a: Any) -> Any:
 
 def aligned(arrays: Sequence[Any]) -> list[Any]:
     """Return plain arrays that broadcast as one problem's would, with the problems in front."""
-    rank = max(getattr(a, "ndim", 0) for a in arrays)
-    return [
-        a.data[(slice(None),) + (None,) * (rank - a.ndim)] if type(a) is Lanes else a
-        for a in arrays
-    ]
+    rank, plain = 0, list(arrays)
+    for a in arrays:
+        if (ndim := getattr(a, "ndim", 0)) > rank:
+            rank = ndim
+    for i, a in enumerate(arrays):
+        if type(a) is Lanes:
+            plain[i] = (
+                a.data if a.ndim == rank else a.data[(slice(None),) + (None,) * (rank - a.ndim)]
+            )
+    return plain
 
 
 def spread(a: Any, size: int) -> np.ndarray:

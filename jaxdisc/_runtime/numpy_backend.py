@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import get_lapack_funcs
 
 from jaxdisc._runtime import lanes, plan
-from jaxdisc._runtime.lanes import Lanes, aligned, count, in_turn, matmul, values
+from jaxdisc._runtime.lanes import Lanes, aligned, in_turn, matmul, values
 from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     batch_max,
     broadcast_map,
@@ -25,6 +25,7 @@ from jaxdisc._runtime.numpy_loops import (  # noqa: F401
 
 # From this size on, it pays to see whether a condition is the same everywhere.
 _LONG = 2048
+_SCALARS = np.float32, np.float64, np.int32, np.bool_
 # SciPy's LAPACK has threads of its own, which would spin on the cores that NumPy's need. It starts
 # none for a square up to this size.
 _SMALL_SQUARE = 96
@@ -95,18 +96,22 @@ def rsqrt(a: Any) -> Any:
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     """Choose entry by entry. An operand that is chosen everywhere is not copied."""
+    if type(condition) is np.bool_:
+        kept, other = (a, b) if condition else (b, a)
+        if type(other) in _SCALARS and type(kept) in (type(other), int, float):
+            return type(other)(kept)
     if _covers(a, condition, b) and values(condition).all():
         return a
     if _covers(b, condition, a) and not values(condition).any():
         return b
-    if count((condition, a, b)) is None:
-        return np.where(condition, a, b)[()]
-    return Lanes(np.where(*aligned((condition, a, b))))
+    if Lanes in (type(condition), type(a), type(b)):
+        return Lanes(np.where(*aligned((condition, a, b))))
+    return np.where(condition, a, b)[()]
 
 
 def _covers(a: Any, condition: Any, other: Any) -> bool:
     """Return whether `a` is long, and has the shape and dtype of a choice with the `other`."""
-    if getattr(values(a), "size", 0) < _LONG:
+    if (a.data.size if type(a) is Lanes else getattr(a, "size", 0)) < _LONG:
         return False
     shape = np.broadcast_shapes(a.shape, *(getattr(b, "shape", ()) for b in (condition, other)))
     return shape == a.shape and getattr(other, "dtype", a.dtype) == a.dtype
@@ -177,7 +182,7 @@ def qr(a: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def qr_r(a: np.ndarray, batched: bool = False) -> np.ndarray:
-    return np.linalg.qr(a, mode="r")
+    return np.asarray(np.linalg.qr(a, mode="r"))
 
 
 # LAPACK's iterations would fail on the NaN of bad input, which gets a status of its own.

@@ -20,6 +20,7 @@ class Plan(NamedTuple):
         shared_lanes: The problems in a group that share a Hessian.
         queue: How many groups may wait in a queue. Only its last few run part empty.
         coordinates: How many problems may each hold x in coordinates of their own.
+        overhead: The time that a step takes however small z is, in multiplications.
     """
 
     memory: int
@@ -30,13 +31,16 @@ class Plan(NamedTuple):
     shared_lanes: int
     queue: int
     coordinates: int
+    overhead: float
 
 
 _ANY = 2**31
 # A CPU wants its arrays to stay in cache. An accelerator wants few, large kernels.
-CPU = Plan(2**26, 2**21, 2**16, 16, 2**18, 64, 256, _ANY)
-ACCELERATOR = Plan(2**29, 2**25, 2**25, _ANY, 0, _ANY, 256, _ANY)
-NUMPY = CPU._replace(sweep=2**17, cache=2**20, shared_lanes=32, queue=1, coordinates=1)
+CPU = Plan(2**26, 2**21, 2**16, 16, 2**18, 64, 256, _ANY, 2e5)
+ACCELERATOR = Plan(2**29, 2**25, 2**25, _ANY, 0, _ANY, 256, _ANY, 2e5)
+NUMPY = CPU._replace(
+    sweep=2**17, cache=2**20, shared_lanes=64, queue=1, coordinates=1, overhead=1e7
+)
 
 # A sample of this many rows a column gives a Hessian that cuts the error sixfold a step.
 _ROWS_PER_COLUMN = 6
@@ -44,8 +48,6 @@ _ROWS_PER_COLUMN = 6
 _WORKING_PER_COLUMN, _WORKING_SHARE, _FEWEST_WORKING = 3, 20, 256
 # A step is limited by memory: it takes as long as this many multiplications for each entry of z.
 _STEP_COST = 18
-# And a step has this overhead, however small z is.
-_STEP_OVERHEAD = 2e5
 # Products with a short side run as if it were this much longer.
 _SHORT_SIDE = 200
 # In a batch, the work on each margin takes as long as this many multiplications.
@@ -54,7 +56,9 @@ _ROW_COST = 400
 
 def hessian_rows(n: int, k: int) -> int:
     """Return how many rows a Hessian is built from: more where they cost little beside a step."""
-    size = max(_ROWS_PER_COLUMN * k, 2 * _STEP_COST * n // k)
+    size = max(
+        _ROWS_PER_COLUMN * k, 2 * _STEP_COST * n // k, int(_overhead() / (k * (k + _SHORT_SIDE)))
+    )
     return n if 2 * size > n else size
 
 
@@ -67,7 +71,7 @@ def working_rows(n: int, k: int) -> int:
 def hessian_cost(n: int, k: int) -> float:
     """Return the time of building and inverting a Hessian, in steps."""
     work = (hessian_rows(n, k) + 2 * k) * k * (k + _SHORT_SIDE)
-    return work / (_STEP_COST * n * k + _STEP_OVERHEAD)
+    return work / (_STEP_COST * n * k + _overhead())
 
 
 def patience(n: int, k: int) -> int:
@@ -105,6 +109,10 @@ def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:
     """Return the axes of a batch along which some array of `tree` is not shared."""
     arrays = jax.tree.leaves(tree)
     return tuple(axis for axis in range(rank) if any(a.shape[axis] > 1 for a in arrays))
+
+
+def _overhead() -> float:
+    return xp.current_plan().overhead
 
 
 def _state(n: int, d: int) -> int:

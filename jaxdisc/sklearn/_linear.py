@@ -57,9 +57,10 @@ class LossClassifier(LinearClassifier):
 
     def _set_support(self, loss: Loss, support: np.ndarray) -> None:
         """Keep the rows that any of `[planes, n]` flags marks, if the loss is the hinge."""
-        vars(self).pop("support_", None)
         if not loss.smooth:
             self.support_ = np.flatnonzero(support.any(axis=0))
+        elif hasattr(self, "support_"):
+            del self.support_
 
     @available_if(_is_logistic)
     def predict_log_proba(self, X: Any) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdisc import MarginBounds, Status, _max_margin, _solve
+from jaxdisc import Status, _max_margin, _solve
 from jaxdisc._inputs.data import as_rtol
 from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.rows import Rows
@@ -70,8 +70,8 @@ def solve(
     return Planes(w, b, objective, gap, result.steps, status, result.dual > 0)
 
 
-def max_margin(sample: Sample, options: Options) -> MarginBounds:
-    """Bracket the margin of every plane of the sample, as one batch.
+def max_margin(sample: Sample, options: Options) -> Any:
+    """Bracket the margin of every plane of the sample, as one batch of `MarginBounds`.
 
     It always takes float64, because classes that float32 can't tell apart need not overlap.
     """
@@ -90,7 +90,7 @@ def _run(run: Callable[..., Any], compiled: bool, device: Any, x: np.ndarray, *a
         return jax.tree.map(np.array, run(jax.device_put(x, device), *arrays))
 
 
-def _precisions(x: np.ndarray, tol: float | None) -> list[type]:
+def _precisions(x: np.ndarray, tol: float | None) -> list[Any]:
     """Return the dtypes to try in turn: float32 only where it loses no digit and saves time."""
     narrow = x.dtype in (np.float16, np.float32)
     if narrow and x.size > _SMALL and (tol is None or tol >= _FINEST_SINGLE_TOL):
