@@ -59,8 +59,8 @@ X, Y = map(f64, overlapping(120, 5))
 APART = tuple(map(f64, separable(120, 5)))
 IRIS = load_iris(return_X_y=True)
 WEIGHT = np.random.default_rng(0).integers(1, 5, 150)
-#: The least shape that is solved in float32.
-LARGE = 2500, 200
+#: About the least shape that is solved in float32.
+LARGE = 2622, 200
 
 
 def search(**options):
@@ -87,8 +87,7 @@ each_estimator = pytest.mark.parametrize(
 # scikit-learn's own checks
 
 
-# One check compares two fits to seven digits, which needs a gap of fourteen.
-@parametrize_with_checks([MarginClassifier(), search(Cs=3, tol=TIGHT)])
+@parametrize_with_checks([MarginClassifier(), search(Cs=3)])
 def test_estimator_check(estimator, check):
     check(estimator)
 

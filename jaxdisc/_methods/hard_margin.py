@@ -15,7 +15,7 @@ from jaxdisc._model.problem import Data
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import least, positive_or_one
+from jaxdisc._runtime.numerics import epsilon, least, positive_or_one
 from jaxdisc._status import Status
 
 
@@ -89,7 +89,8 @@ def _tighten(
         least(classes.sign * (xp.products(best.plane.w, classes.x) + best.plane.b), classes.kept)
     )
     # Scaling rounds the plane anew, which far from the origin costs more than it mends.
-    lowest = xp.where(best.violations == 0, 1, lowest)
+    rough = epsilon(lowest) * xp.abs(best.plane.b) > rtol / 8
+    lowest = xp.where(rough & (best.violations == 0), 1, lowest)
     plane = Hyperplane(best.plane.w / lowest, best.plane.b / lowest)
     bounds = tightest(found[:2], examine(classes, plane, best.alpha, rtol))
     return Finding(*bounds, found.steps), xp.array(False)

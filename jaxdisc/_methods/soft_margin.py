@@ -26,6 +26,8 @@ from jaxdisc._status import RUNNING, Status
 # A round ends when its own estimates are this share of the tolerance. Each further round aims
 # lower by a factor.
 _AIM, _TIGHTER = 0.85, 0.25
+# A decrement of this power of eps, against the penalty, is near the rounding of plain sums.
+_NOISE = 1.75
 # A cycle's steps take about as long as its Hessian, but conjugacy fades after this many.
 _LONGEST_CYCLE = 24
 # A round has stalled after this many cycles without progress, and a solve after so many rounds.
@@ -241,6 +243,8 @@ def _test(task: Task, state: Progress, inverse: Preconditioner, decrement: Array
     gap = error + dc * it.imbalance
     aim = xp.maximum(_AIM * task.rtol * _TIGHTER ** state.rounds.astype(g.dtype), 4 * eps * eps)
     met = (error <= aim * penalty) & (gap <= aim * (penalty + stage.loss)) & ~xp.isinf(decrement)
+    # Until a certificate has made the sums exact, steps this small only follow their rounding.
+    met = met | ((state.rounds == 0) & (decrement + stage.mismatch <= eps**_NOISE * penalty))
     return state._replace(
         done=state.done | (met if task.loss.smooth else stage.final),
         # Inf marks stale sums, and an idle step that is always due would never end a cycle.
