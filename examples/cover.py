@@ -28,14 +28,13 @@ def enumerate_all(n, rng):
     """Return the tallies of all 2ⁿ labelings of n points, for each d from 1 to n."""
     x, everything = rng.normal(size=(n, n)), np.ones(n, bool)
     y = np.arange(2**n)[:, None] >> np.arange(n) & 1 == 1
-    # Columns of zeros stand in for missing dimensions, so every d shares one compiled program.
+    # Columns of zeros stand in for missing dimensions.
     return np.transpose([tally(x * (np.arange(n) < d), y, everything) for d in range(1, n + 1)])
 
 
 def sample(d, sizes, trials, rng):
     """Return the tallies of random labelings of N points, for each N in `sizes`."""
     x, rows = rng.normal(size=(max(sizes), d)), np.arange(max(sizes))
-    # A mask keeps the first N rows, so every N shares one too.
     return np.transpose([tally(x, rng.random((trials, len(x))) < 0.5, rows < n) for n in sizes])
 
 

@@ -40,7 +40,7 @@ def capacity(x, y, kappa):
         # Thin margins are slow to find, so never try far more rows than are known to hold.
         n = np.where(active, np.minimum((low + high + 1) // 2, low + d // 2 + 1), 1)
         result = jax.device_get(bounds(solver, x, y, n))
-        holds = (result.verdict == jd.Verdict.SEPARABLE) & (result.lower > kappa)
+        holds = result.separable & (result.lower > kappa)
         fails = (result.verdict == jd.Verdict.NOT_SEPARABLE) | (result.upper < kappa)
         low, high = np.where(active & holds, n, low), np.where(active & fails, n - 1, high)
         stuck |= active & ~holds & ~fails

@@ -1,7 +1,6 @@
 """Separate the breast-cancer data and the digits, and prove that digit 8 can't be separated."""
 
-import warnings
-
+import jax
 import numpy as np
 from sklearn.datasets import load_breast_cancer, load_digits
 
@@ -19,27 +18,25 @@ projection = jd.project(plane, x[nearest])
 print(f"  row {nearest} is nearest, at distance {jd.distance(plane, x[nearest]):.2e}")
 print(f"  its projection is at distance {jd.distance(plane, projection):.2e}")
 
-# This margin is tiny beside the features, so float32 stalls before the two bounds meet. They hold
-# all the same. With jax.config.update("jax_enable_x64", True) they agree to eight digits.
-with warnings.catch_warnings(action="ignore", category=jd.ConvergenceWarning):
-    best = jd.max_margin(x, y)
-print(f"  the largest margin is between {best.lower:.3e} and {best.upper:.3e}")
+# fit stops at the first plane that separates, and max_margin finds the widest. This margin is so
+# small beside the features that its two bounds need float64 to meet.
+with jax.enable_x64(True):
+    best = jax.device_get(jd.max_margin(x, y))
+print(f"  the largest margin is between {best.lower:.6e} and {best.upper:.6e}")
 print(f"  {jd.Verdict(best.verdict).name}, {jd.Status(best.status).name}")
 
 x, digit = load_digits(return_X_y=True)
-result = jd.fit(x, digit == np.arange(10)[:, None])  # labels [10, n] make ten problems
+# Labels [10, n] make ten problems.
+proof = jax.device_get(jd.separability(x, digit == np.arange(10)[:, None]))
 print(f"\nEach digit against the rest, {len(x)} x {x.shape[1]}")
-print("  digit  status        margin")
-for k in range(10):
-    print(f"  {k:5}  {jd.Status(result.status[k]).name:9}  {result.margin[k]:9.2e}")
+print("  separable:", *np.flatnonzero(proof.separable))
 
-# That fit found no plane for digit 8 proves nothing. A witness does: it weights the images so that
-# the mean 8 is also a mean of other digits, and no plane can put one point on both of its sides.
+# The witness proves that no plane exists. It weights the images so that the mean 8 is also a mean
+# of other digits, and no plane can put one point on both of its sides.
 eight = digit == 8
-proof = jd.separability(x, eight)
-weight = np.asarray(proof.witness, np.float64)
+weight = np.asarray(proof.witness[8], np.float64)
 difference = weight[eight] @ x[eight] - weight[~eight] @ x[~eight]
-print(f"\nDigit 8 against the rest is {jd.Verdict(proof.verdict).name}")
+print(f"\nDigit 8 against the rest is {jd.Verdict(proof.verdict[8]).name}")
 print(f"  a mean of {np.count_nonzero(weight[eight])} eights", end=" ")
 print(f"equals a mean of {np.count_nonzero(weight[~eight])} other digits")
 print(f"  to within {np.abs(difference).max():.0e} in every pixel, on a scale of 0 to 16")

@@ -30,8 +30,8 @@ DOCSTRINGS = [
 #: What each short example must print. Those that reproduce known results have their own tests.
 OUTPUT = {
     "quickstart": (
-        r"(?s)SEPARATED.*accuracy 1\.000.*largest margin is between 4\.[01]\d+e-05 and .* SEPARABLE"
-        r".*\n +0 +SEPARATED.*\n +8 +CONVERGED +-.*is NOT_SEPARABLE.*within \de-0[6-9]"
+        r"(?s)SEPARATED.*accuracy 1\.000.*between 4\.13713\de-05 and 4\.13713\de-05\n"
+        r" +SEPARABLE, CONVERGED.*separable: 0 1 2 3 4 5 6 7\n.*is NOT_SEPARABLE.*within \de-0[6-9]"
     ),
     "minibatches": r"held-out accuracy 0\.9[5-9]",
     "joint_network": r"accuracy 1\.000, margin 0\.\d+",
