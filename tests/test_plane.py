@@ -34,6 +34,7 @@ pytestmark = pytest.mark.usefixtures("way")
 
 ROWS, COLUMNS = 2000, 10
 CS = 10.0 ** np.arange(-10, 5, 2)
+SMOOTH = [loss for loss in exact.LOSSES if loss != "hinge"]
 POSITIVES = [1000, 100, 20, 2]
 
 
@@ -104,6 +105,14 @@ def test_classes_that_are_copies_of_each_other_give_exactly_no_plane(loss):
     for C in (1e-8, 1.0):
         result = solver(loss)(x, y, f32(C))
         assert result.status == Status.CONVERGED and not result.plane.w.any()
+
+
+@pytest.mark.parametrize("loss", SMOOTH)
+def test_columns_without_curvature_do_not_hide_that_w_is_right(loss):
+    for seed in range(3):
+        x, y = shifted(seed, ROWS // 2, shift=0.05)
+        x[:, -1], x[:, 5:8] = 3, np.eye(3)[np.arange(ROWS) % 3]
+        assert_right(solver(loss)(x, y, f32(1e3)), x, y, loss, 1e3)
 
 
 def test_the_hinge_is_exact_on_unscaled_features():

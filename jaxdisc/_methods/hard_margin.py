@@ -89,8 +89,8 @@ def _tighten(
         least(classes.sign * (xp.products(best.plane.w, classes.x) + best.plane.b), classes.kept)
     )
     # Scaling rounds the plane anew, which far from the origin costs more than it mends.
-    rough = epsilon(lowest) * xp.abs(best.plane.b) > rtol / 8
-    lowest = xp.where(rough & (best.violations == 0), 1, lowest)
+    rounding = 2 * epsilon(lowest) * xp.abs(best.plane.b)
+    lowest = xp.where((rounding > rtol / 8) & (xp.abs(lowest - 1) < rounding + rtol / 2), 1, lowest)
     plane = Hyperplane(best.plane.w / lowest, best.plane.b / lowest)
     bounds = tightest(found[:2], examine(classes, plane, best.alpha, rtol))
     return Finding(*bounds, found.steps), xp.array(False)

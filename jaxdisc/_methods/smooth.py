@@ -7,17 +7,16 @@ from jaxdisc._methods import continuation, nonlinear_cg
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
-from jaxdisc._model.distance import is_level, smooth_distance
+from jaxdisc._model.distance import Sensitivity, is_level, smooth_distance
 from jaxdisc._model.duality_gap import Certificate, balanced, certify, vanishes, with_low_part
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, norm, weighted_mean
 
 
-def prove(task: Task, it: Iterate, variance: Array, round_: Array) -> tuple[Certificate, Iterate]:
-    """Return the certificate, and the iterate with its sums and margins made exact.
-
-    `variance` is the diagonal of the inverse Hessian in the coordinates of z, or ones.
-    """
+def prove(
+    task: Task, it: Iterate, sensitivity: Sensitivity, round_: Array
+) -> tuple[Certificate, Iterate]:
+    """Return the certificate, and the iterate with its sums and margins made exact."""
     assert it.low is not None
     data, original, problem, loss = task.data, task.original, task.problem, task.loss
     # A Newton step in the intercept balances α.
@@ -41,8 +40,8 @@ def prove(task: Task, it: Iterate, variance: Array, round_: Array) -> tuple[Cert
     errors = sums.errors + epsilon(w) * (xp.abs(level) + xp.where(scale > 1, sums.sizes, 0))
     e, drift = it.e + it.kappa * task.sign * dc, xp.abs(exact - it.e) + errors
     if data.basis is not None:  # Off the span of the rows, the Hessian is the identity.
-        variance = xp.ones_like(w)
-    distance = smooth_distance(original, w / scale, alpha, refined, e, drift, variance)
+        sensitivity = sensitivity._replace(variance=xp.ones_like(w))
+    distance = smooth_distance(original, w / scale, alpha, refined, e, drift, sensitivity)
     zero = vanishes(sums) & is_level(original, alpha)
 
     at_centre = xp.where(zero, c + dc, scale * c)

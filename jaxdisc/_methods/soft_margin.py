@@ -16,6 +16,7 @@ from jaxdisc._methods.nonlinear_cg import Direction, Iterate
 from jaxdisc._methods.stall import Stall
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
+from jaxdisc._model.distance import Sensitivity
 from jaxdisc._model.duality_gap import Certificate
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
@@ -59,8 +60,8 @@ class Progress(NamedTuple):
         stall: The record of the objective and the gap.
         over: Whether the stage of a hinge loss is over.
         rounds: The number of rounds before this one.
-        variance: The diagonal of the last inverse Hessian, or ones in the first round, where that
-            may be from far away.
+        sensitivity: That of the last Hessian. It is unknown in the first round, where that may be
+            from far away.
     """
 
     it: Iterate
@@ -71,7 +72,7 @@ class Progress(NamedTuple):
     over: Array
     schedule: Schedule
     rounds: Array
-    variance: Array
+    sensitivity: Sensitivity
 
 
 class Outcome(NamedTuple):
@@ -139,7 +140,7 @@ def begin(task: Task, start: Start) -> Progress:
         over=no,
         schedule=Schedule(no, no, xp.zeros_like(c)),
         rounds=xp.int32(0),
-        variance=xp.ones_like(u),
+        sensitivity=Sensitivity.unknown(u),
     )
 
 
@@ -191,12 +192,15 @@ def cycle(task: Task, state: Progress) -> Progress:
     if task.loss.softness is not None:
         state = xp.select(state.over, _next_stage(task, state), state)
     inverse = nonlinear_cg.preconditioner_at(problem, state.it, state.steps, active)
-    variance = xp.where(state.rounds > 0, xp.sum(xp.square(inverse.factor), axis=1), 1)
+    if task.loss.smooth:
+        weight = nonlinear_cg.curvatures(problem, state.it)
+        estimate = functools.partial(Sensitivity.of, problem, inverse, weight)
+        state = state._replace(sensitivity=xp.when(state.rounds > 0, estimate, state.sensitivity))
     cost = min(plan.hessian_cost(*problem.design.shape), _LONGEST_CYCLE)
     period = max(round(cost if task.loss.smooth else cost / 2), 1)
     # A Hessian that costs less than a step is worth keeping only while the steps gain far more.
     fast = nonlinear_cg.FAST * min(cost, 1) ** 2
-    state = take_steps(task, state._replace(variance=variance), inverse, period, fast)
+    state = take_steps(task, state, inverse, period, fast)
 
     now = xp.stack([continuation.objective(problem, state.it), state.gap])
     gain = xp.maximum(_OBJECTIVE_GAIN * task.rtol, 4 * epsilon(now))
@@ -261,7 +265,7 @@ def _end_round(task: Task, loop: _Rounds) -> _Rounds:
     """Take a certificate, and set up the next round in case it falls short."""
     state, outcome = loop
     if task.loss.smooth:
-        new, it = smooth.prove(task, state.it, state.variance, state.rounds)
+        new, it = smooth.prove(task, state.it, state.sensitivity, state.rounds)
         steps, solved = state.steps, xp.array(False)
     else:
         budget = xp.where(outcome.status == RUNNING, task.max_steps - state.steps, 0)

@@ -28,6 +28,8 @@ from jaxdisc._runtime.shards import greatest, put, shards, take
 _ROUNDING = 16
 # A row clears the margin by at least this many eps of its terms.
 _FAR_CLEARANCE = 6
+# A margin is thin if that is usually this many times the clearance that all rows get.
+_THIN = 8
 # A later round tries so many clearances, the widest this many times the first.
 _CLEARANCES, _WIDEST = 64, 2.75
 # A solve with the free rows is refined this often.
@@ -110,7 +112,10 @@ def _restrict(task: Task, it: Iterate, chosen: Array | None) -> tuple[Array, Row
     assert it.excess is not None
     # A far row must clear the margin by its own rounding, which costs its tiny α next to nothing.
     rounding = _FAR_CLEARANCE * epsilon(z) * matmul(xp.abs(z), xp.abs(it.u))
-    excess = take(chosen, it.excess) - xp.maximum(rounding - hinges.clearance(task.rtol), 0)
+    # If the margin is so thin that all rows would have to, it would cost more than it saves.
+    usual, clearance = weighted_mean(rounding, take(chosen, alpha)), hinges.clearance(task.rtol)
+    covered = xp.where(usual > _THIN * clearance, _THIN * usual, clearance)
+    excess = take(chosen, it.excess) - xp.maximum(rounding - covered, 0)
     start = Point(it.u, it.c, excess, take(chosen, alpha), residual, imbalance)
     return alpha, Rows(z, sign, cost, task.fit_intercept), start
 

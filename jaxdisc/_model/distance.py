@@ -9,9 +9,13 @@ The first form bounds the gradient, and suits a strong penalty. The second bound
 unrounded α, and suits a weak one. Neither involves the objective, which the intercept may dominate.
 """
 
+from typing import NamedTuple
+
 from jax import Array
 
 from jaxdisc._linalg.compensated import Sums
+from jaxdisc._linalg.preconditioner import Preconditioner
+from jaxdisc._linalg.sampling import lots
 from jaxdisc._model.curve import SLOPE_ROUNDING
 from jaxdisc._model.problem import Problem
 from jaxdisc._runtime.backend import xp
@@ -23,10 +27,49 @@ _ROUNDING = 32
 _AGREEMENT = 16
 # A Hessian from a sample of the rows can overstate the least curvature by this factor.
 _SAMPLING = 4
+# A norm is estimated from this many random vectors.
+_PROBES = 4
+
+
+class Sensitivity(NamedTuple):
+    """How little rounding moves w where the curvature is large. It scales only those allowances.
+
+    Attributes:
+        variance: The diagonal of H⁻¹, for errors in Σαyx.
+        response: The Frobenius norm of H⁻¹ZᵀD^½, for errors in the margins. Unlike H⁻¹ it is small
+            even if a constant or a repeated column leaves a direction without curvature.
+    """
+
+    variance: Array
+    response: Array
+
+    @classmethod
+    def unknown(cls, u: Array) -> "Sensitivity":
+        """Return the bounds that hold for any Hessian."""
+        return cls(xp.ones_like(u), xp.ones_like(u[0]))
+
+    @classmethod
+    def of(cls, problem: Problem, inverse: Preconditioner, curvature: Array) -> "Sensitivity":
+        """Estimate both from a Hessian near the optimum, the second by Hutchinson's probes."""
+
+        def probe(draw: Array) -> Array:
+            r = xp.sqrt(12 * curvature) * (lots(len(curvature), draw, curvature.dtype) - 0.5)
+            total = xp.sum(r) if problem.fit_intercept else 0 * r[0]
+            return inverse.apply(problem.design.rmatvec(r), total)[0]
+
+        response = norm(xp.vmap(probe)(xp.arange(_PROBES)).ravel()) / _PROBES**0.5
+        variance = xp.sum(xp.square(inverse.factor), axis=1)
+        return cls(xp.fmin(_SAMPLING * variance, 1), xp.fmin(_SAMPLING * response, 1))
 
 
 def smooth_distance(
-    problem: Problem, w: Array, alpha: Array, sums: Sums, e: Array, drift: Array, variance: Array
+    problem: Problem,
+    w: Array,
+    alpha: Array,
+    sums: Sums,
+    e: Array,
+    drift: Array,
+    sensitivity: Sensitivity,
 ) -> Array:
     """Return the bound.
 
@@ -37,8 +80,7 @@ def smooth_distance(
         sums: The exact sums of w, and of α with its low part.
         e: Points at which α is about the slope, measured as `Curve` takes them.
         drift: How far each margin may be from its e.
-        variance: The diagonal of the inverse Hessian near the optimum, or ones. It enters only
-            the allowance for rounding, which moves w less where the curvature is large.
+        sensitivity: That of w to rounding.
     """
     curve, cost, kept, eps = problem.curve, problem.cost, problem.cost > 0, epsilon(w)
     # Each cost is a rounded product, so a slope is known no better than this.
@@ -53,12 +95,11 @@ def smooth_distance(
     eta += eps * xp.fmin(alpha / curvature, 1)
     by_gap = norm(xp.where(delta > 0, xp.sqrt(2 * delta) * xp.sqrt(eta), 0))
     rounding = _ROUNDING * eps * (sums.sizes + xp.abs(e) + 1)
-    damping = xp.sqrt(xp.fmin(_SAMPLING * xp.sum(variance), 1))
-    by_gap = by_gap * xp.where(xp.all((delta == 0) | (eta <= rounding)), damping, 1)
+    by_gap = by_gap * xp.where(xp.all((delta == 0) | (eta <= rounding)), sensitivity.response, 1)
 
-    residual = norm(w - sums.rows) + damping * norm(
-        sums.rows_error * xp.sqrt(xp.fmin(_SAMPLING * variance, 1))
-    )
+    variance = sensitivity.variance
+    slip = xp.sqrt(xp.minimum(xp.sum(variance), 1)) * norm(sums.rows_error * xp.sqrt(variance))
+    residual = norm(w - sums.rows) + slip
     if problem.fit_intercept:  # Shrinking the heavier class would balance α exactly.
         residual += 2 * xp.abs(sums.total) / positive_or_one(xp.sum(alpha)) * norm(sums.spread)
     bracketed = xp.all(~kept | (xp.minimum(above, below) >= -2 * allowance))
