@@ -97,7 +97,7 @@ def _restrict(task: Task, it: Iterate, chosen: Array | None) -> tuple[Array, Row
         spare = xp.sum(take(chosen, room))
         few = xp.sum(room) <= 1.5 * spare + weighted_mean(unit, room) / 2
         held = xp.where(
-            few | (room <= spare / (2 * len(room))), xp.where(bound, problem.cost, 0), alpha
+            few | (room <= spare / (2.0 * len(room))), xp.where(bound, problem.cost, 0), alpha
         )
         alpha = put(chosen, held, take(chosen, alpha))
         r = problem.sign * (alpha - it.alpha)
