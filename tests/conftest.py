@@ -4,6 +4,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+from jaxdisc._runtime import programs
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
@@ -11,6 +13,10 @@ settings.register_profile("fixed", derandomize=True, database=None, deadline=Non
 settings.load_profile("fixed")
 
 pytest.register_assert_rewrite("helpers")
+
+
+# A file of tests takes turns among more programs than a user would.
+programs.BUDGET *= 2
 
 
 def pytest_addoption(parser):
@@ -22,7 +28,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # The suite's time goes into compiling. This spares LLVM's passes, and leaves XLA's own in place.
+    # The suite's time goes into compiling. This spares LLVM's passes, and leaves XLA's in place.
     if not config.getoption("optimised"):
         jax.config.update("jax_disable_most_optimizations", True)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"

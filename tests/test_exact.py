@@ -8,7 +8,13 @@ import numpy as np
 import pytest
 
 from jaxdisc import Hyperplane
-from jaxdisc._linalg.compensated import exact_sum, exact_sums, plane_scores
+from jaxdisc._linalg.compensated import (
+    _plain_sums,
+    _split_sums,
+    exact_sum,
+    exact_sums,
+    plane_scores,
+)
 from jaxdisc._linalg.design import Design
 from jaxdisc._runtime.direct import on_host
 
@@ -27,15 +33,16 @@ HAZARDS = {
 }
 
 
-def sums_and_scores(plane, x, r, centre, thorough=True):
-    sums = exact_sums(Design(x, centre), plane.w, r, thorough)
+def sums_and_scores(plane, x, r, centre, how=exact_sums):
+    sums = how(Design(x, centre), plane.w, r)
     return sums, *plane_scores(plane, centre, sums)
 
 
 WAYS = {
     "compiled": jax.jit(sums_and_scores),
+    "compiled, compensated": jax.jit(functools.partial(sums_and_scores, how=_split_sums)),
     "numpy": functools.partial(on_host, sums_and_scores),
-    "numpy, plain": functools.partial(on_host, functools.partial(sums_and_scores, thorough=False)),
+    "numpy, plain": functools.partial(on_host, functools.partial(sums_and_scores, how=_plain_sums)),
 }
 
 

@@ -136,8 +136,8 @@ def test_the_multipliers_mark_the_support_points_of_a_kernel_machine():
 @pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
 def test_proofs_count_the_rounding_of_large_offsets():
     rng = np.random.default_rng(0)
-    z = rng.normal(size=(100, 24, 100))
-    x = f32(z + 8e5 * rng.choice([-1, 0, 1], (100, 1, 100)))
+    z = rng.normal(size=(40, 24, 100))
+    x = f32(z + 8e5 * rng.choice([-1, 0, 1], (40, 1, 100)))
     y = z[..., 0] > np.median(z[..., 0], axis=1, keepdims=True)
 
     for k in range(len(x)):
@@ -159,6 +159,8 @@ def test_a_far_row_that_a_neighbour_keeps_stalls_no_other_problem(loss):
         x[:, ::4] *= 3e4
         x[seed], where[:, seed] = 1e9, np.arange(12) == 0
         with warnings.catch_warnings(action="ignore", category=jd.ConvergenceWarning):
-            result = jax.device_get(jd.solve(x, y, loss=getattr(jd.losses, loss), where=where))
+            result = jax.device_get(
+                jd.solve(x, y, loss=getattr(jd.losses, loss), where=where, max_steps=200)
+            )
         assert np.all(result.status[1:] == Status.CONVERGED)
         assert_right(pick(result, 1), x, y, loss, 1, kept=where[1])

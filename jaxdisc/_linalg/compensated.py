@@ -98,19 +98,17 @@ def plane_scores(plane: Hyperplane, centre: Array, sums: Sums) -> tuple[Array, A
 def exact_sums(design: Design, w: Array, r: Array, thorough: Array | bool = True) -> Sums:
     """Return the sums, in one pass over finite rows. `w` and `r` must have passed a `barrier`.
 
-    Plain float64 sums take a tenth of the time, where the backend has them. They serve float32
-    rows, and float64 rows until the sums have to be `thorough`. The errors say which was used.
+    Plain float64 sums are far faster, where the backend has them. They serve float32 rows, and may
+    serve float64 rows until the sums have to be `thorough`. The errors say which was used.
     """
-    if xp.wide_dtype is not None and (w.dtype != xp.wide_dtype or not xp.batch_max(thorough)):
-        return _plain_sums(design, w, r)
-    return _split_sums(design, w, r)
+    return xp.accurately(_plain_sums, _split_sums, thorough, design, w, r)
 
 
 def _plain_sums(design: Design, w: Array, r: Array) -> Sums:
-    centre, wide = (a.astype(xp.wide_dtype) for a in (design.offset, w))
+    centre, wide = (a.astype(np.float64) for a in (design.offset, w))
 
     def step(totals: tuple[Array, Array], x: Array, r: Array) -> Any:
-        z = x - centre[None]
+        z = xp.asarray(x, np.float64) - centre[None]
         size = xp.abs(x - design.offset[None])
         totals = totals[0] + matmul(r.astype(z.dtype), z), totals[1] + matmul(xp.abs(r), size)
         squares = matmul(size * size, xp.ones_like(w))

@@ -110,7 +110,7 @@ def decide(classes: Classes, coordinates: Coordinates, max_steps: Array, valid: 
     ) -> tuple[Finding, Array, Array, Array]:
         found, u, c, round_ = loop
         it = nonlinear_cg.iterate_at(problem, u, c, problem.margins(u, c) - _aims(problem))
-        it = nonlinear_cg.refreshed(problem, it, zeros[0])
+        it = nonlinear_cg.refreshed(problem, it, zeros[0], zeros[0])
         state = Progress(it, found.steps, ~going(loop), Stall.fresh(zeros[0]))
         goal = Goal(
             problem,

@@ -27,6 +27,7 @@ def line_search(
     curvature_at: Callable[[Array], Array],
     stiffness: Array,
     first: Array,
+    first_curvature: Array,
     active: Array,
 ) -> tuple[Array, Array]:
     """Return a near root of a slope that rises from `first`, and the last curvature seen.
@@ -35,8 +36,8 @@ def line_search(
     """
 
     def attempt(state: _Bracket) -> _Bracket:
-        t, slope, low, high, _, tries = state
-        curvature = curvature_at(t)
+        t, slope, low, high, curvature, tries = state
+        curvature = xp.when(tries > 0, lambda: curvature_at(t), curvature)
         halfway = xp.where(low > 0, xp.sqrt(low) * xp.sqrt(high), high / 16)
         halfway = xp.where(xp.isinf(high), 8 * t + 1, halfway)
         guess = t - slope / (stiffness + curvature)
@@ -53,6 +54,6 @@ def line_search(
         return active & (first < 0) & ~found(state) & (state.tries < _TRIES)
 
     zero = xp.zeros_like(first)
-    start = _Bracket(zero, first, zero, zero + xp.inf, zero, xp.int32(0))
+    start = _Bracket(zero, first, zero, zero + xp.inf, first_curvature, xp.int32(0))
     end = xp.while_loop(going, attempt, start)
     return xp.where(found(end), end.t, end.low), end.curvature

@@ -97,32 +97,33 @@ def curvatures(problem: Problem, it: Iterate) -> Array:
     return problem.cost * problem.curve.curvature(it.e) * it.kappa
 
 
-def _multipliers(problem: Problem, it: Iterate, de: Array) -> tuple[Array, Array | None, Array]:
+def _multipliers(
+    problem: Problem, it: Iterate, de: Array, tangent: Array
+) -> tuple[Array, Array | None, Array]:
     """Return α after e has moved by `de`, its low part, and its change.
 
-    A new slope has new rounding errors, which would drown a small step. So α follows its tangent
-    for as long as that stays within rounding of the slope.
+    A new slope has new rounding errors, which would drown a small step. So α follows its `tangent`,
+    the rate −dα/de, for as long as that stays within rounding of the slope.
     """
     e = it.e + de
     slope = problem.cost * problem.curve.slope(e)
     if it.low is None:
         return slope, None, slope - it.alpha
-    curvature = problem.cost * problem.curve.curvature(e)
-    alpha, low = two_sum(it.alpha, it.low - curvature * de)
-    near = xp.abs(alpha - slope) < SLOPE_ROUNDING * epsilon(e) * (slope + curvature * xp.abs(e))
+    alpha, low = two_sum(it.alpha, it.low - tangent * de)
+    near = xp.abs(alpha - slope) < SLOPE_ROUNDING * epsilon(e) * (slope + tangent * xp.abs(e))
     near = near & (alpha <= problem.cost * problem.curve.loss.dual_limit)
     alpha, low = xp.where(near, alpha, slope), xp.where(near, low, 0)
     return alpha, low, (alpha - it.alpha) + (low - it.low)
 
 
-def refreshed(problem: Problem, it: Iterate, de: Array) -> Iterate:
+def refreshed(problem: Problem, it: Iterate, de: Array, tangent: Array) -> Iterate:
     """Move e by `de`, and bring α and its sums up to date with it.
 
     While α changes little, the sums take only its change. Their rounding then stands still and
     doesn't disturb convergence, and sums that were set exactly stay exact.
     """
-    alpha, low, change = _multipliers(problem, it, de)
-    drift = it.drift + xp.sum(xp.abs(change))
+    alpha, low, change = _multipliers(problem, it, de, tangent)
+    drift = it.drift + problem.total(xp.abs(change))
     anew = ~(drift < xp.sum(alpha) / 2)
     r = problem.sign * xp.where(anew, alpha, change)
     total = xp.sum(r) if problem.fit_intercept else xp.zeros_like(drift)
@@ -178,15 +179,23 @@ def step(
     dm = problem.margins(direction.u, direction.c)
     stiffness = problem.penalty * matmul(direction.u, direction.u)
 
+    tangent = problem.cost * problem.curve.curvature(it.e)
+
     def slope(t: Array) -> Array:
-        change = _multipliers(problem, it, t * it.kappa * dm)[2]
+        de = t * it.kappa * dm
+        change = problem.cost * problem.curve.slope(it.e + de) - it.alpha
+        if it.low is not None:  # So small a change is known better from the tangent.
+            small = xp.abs(change) < epsilon(de) ** 0.5 * it.alpha
+            change = xp.where(small & (tangent * xp.abs(de) < it.alpha / 16), -tangent * de, change)
         return direction.slope + t * stiffness - problem.total(change * dm)
 
-    def curvature(t: Array) -> Array:
-        weight = problem.cost * problem.curve.curvature(it.e + t * it.kappa * dm)
+    def along(weight: Array) -> Array:
         return it.kappa * problem.total(weight * dm * dm)
 
-    t, bent = line_search(slope, curvature, stiffness, direction.slope, active)
+    def curvature(t: Array) -> Array:
+        return along(problem.cost * problem.curve.curvature(it.e + t * it.kappa * dm))
+
+    t, bent = line_search(slope, curvature, stiffness, direction.slope, along(tangent), active)
 
     def change(rate: Array, a: Array) -> Array:
         return xp.where(t > 0, rate * a, 0)
@@ -199,7 +208,7 @@ def step(
         c=it.c + change(t, direction.c),
         excess=None if it.excess is None else it.excess + change(t, dm),
     )
-    return refreshed(problem, it, change(t * it.kappa, dm))
+    return refreshed(problem, it, change(t * it.kappa, dm), tangent)
 
 
 def descend(

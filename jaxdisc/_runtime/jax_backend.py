@@ -1,12 +1,14 @@
 """`xp` in a compiled program. Whatever isn't named here is from `jax.numpy`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, vmap  # noqa: F401
+from jax.custom_batching import custom_vmap
 from jax.lax import broadcast_to_rank, fori_loop, rsqrt, scan, stop_gradient, while_loop  # noqa: F401
 
 from jaxdisc._runtime import plan
@@ -28,8 +30,6 @@ from jaxdisc._runtime.tangents import straight_through  # noqa: F401
 # Up to this many entries, comparing with each beats a binary search.
 _SHORT = 256
 
-#: A device may have no float64, so proofs use compensated sums.
-wide_dtype = None
 has_derivatives = True
 # TPUs multiply in bfloat16 and GPUs in TF32 unless each product says otherwise.
 matmul = functools.partial(jnp.matmul, precision=HIGHEST)
@@ -66,6 +66,30 @@ def floor_to_power_of_two(a: Array) -> Array:
     info = jnp.finfo(a.dtype)
     bits = lax.bitcast_convert_type(a, jnp.dtype(f"uint{info.bits}"))
     return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, a.dtype)
+
+
+def accurately(plain: Any, compensated: Any, thorough: Any, *arrays: Any) -> Any:
+    """Only a CPU is sure to have float64 at full speed. The program's target decides."""
+    if arrays[-1].dtype == np.float64:
+        return compensated(*arrays)
+    return lax.platform_dependent(*arrays, cpu=_with_x64(plain), default=compensated)
+
+
+def _with_x64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a function of float32 arrays use float64 inside, even if a `vmap` is applied later."""
+
+    @custom_vmap
+    def run(*arrays: Any) -> Any:
+        with jax.enable_x64(True):
+            return function(*arrays)
+
+    @run.def_vmap
+    def rule(size: int, batched: Any, *arrays: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda own: 0 if own else None, tuple(batched))
+        results = _with_x64(vmap(function, axes))(*arrays)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return run
 
 
 def compensated_sum(main: Array, small: Array) -> tuple[Array, Array]:

@@ -30,9 +30,6 @@ _SCALARS = np.float32, np.float64, np.int32, np.bool_
 # none for a square up to this size.
 _SMALL_SQUARE = 96
 
-#: The dtype in which plain sums are accurate enough for a proof, if there is one.
-wide_dtype = np.dtype(np.float64)
-
 
 def __getattr__(name: str) -> Any:
     return getattr(np, name)
@@ -122,10 +119,16 @@ def floor_to_power_of_two(a: Any) -> Any:
     return Lanes(power) if type(a) is Lanes else power
 
 
+def accurately(plain: Any, compensated: Any, thorough: Any, *arrays: Any) -> Any:
+    """Return sums for a proof: `plain` ones in float64 if they may do, or `compensated` ones."""
+    narrow = arrays[-1].dtype != np.float64
+    return (plain if narrow or not batch_max(thorough) else compensated)(*arrays)
+
+
 def compensated_sum(main: Any, small: Any) -> tuple[Any, Any]:
     """Return the sum of `main + small` over the first axis, as a main part and a small one."""
-    if main.dtype != wide_dtype:
-        total = sum(main, 0, dtype=wide_dtype) + sum(small, 0, dtype=wide_dtype)
+    if main.dtype != np.float64:
+        total = sum(main, 0, dtype=np.float64) + sum(small, 0, dtype=np.float64)
         rounded = total.astype(main.dtype)
         return rounded, (total - rounded).astype(main.dtype)
     # Rump's extraction: adding a large number rounds the terms to a grid where sums are exact.
