@@ -35,6 +35,7 @@ from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, poison, trailing
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
+from jaxdisc._runtime.tangents import kinked
 from jaxdisc._status import Status, show_result
 
 
@@ -161,14 +162,27 @@ def minimise(
     if xp.has_derivatives:
         flags = ending == int(Status.CONVERGED), best.violations == 0, status != 0
         known = Known(optimum, batch.sign, _sound_rows(rows, finite), steps, *flags)
+        cost = batch.cost
+        if rows.weight is not None and fit_intercept and loss.softness is not None:
+            cost = C[..., None] * _with_kinks(weight, best.alpha, cost * loss.dual_limit)
         optimum = xp.broadcast_map(
             lambda cost, known: attach(loss, fit_intercept, x, cost, data, known), shape
-        )(batch.cost, known)
+        )(cost, known)
     plane, dual, objective, gap = jax.tree.map(
         lambda a: xp.straight_through(poison(a, trailing(status != 0, a.ndim)), a),
         (*optimum, xp.fmin(best.gap, whole)),
     )
     return Solution(plane, dual, objective, gap, steps, ending)
+
+
+def _with_kinks(weight: Array, alpha: Array, limit: Array) -> Array:
+    """Return the weights, with no derivative wherever a whole interval of b is optimal.
+
+    The rows at their bound then balance exactly, and tipping that makes b jump to one end. C tips
+    nothing, so it keeps its derivative.
+    """
+    flat = ~xp.any((alpha > 0) & (alpha < limit), axis=-1, keepdims=True)
+    return kinked(xp.broadcast_to(weight, alpha.shape), flat & ((alpha > 0) | (weight == 0)))
 
 
 def _sound_rows(rows: Rows, finite: Array) -> Array:

@@ -115,6 +115,19 @@ def test_a_linear_solve_that_gives_up_gives_nan(monkeypatch):
     assert result.status == Status.CONVERGED and np.isnan(slope)
 
 
+def test_weights_that_would_make_b_jump_have_no_derivative():
+    x, y = f32([[-3], [0], [1], [8]]), f32([-1, -1, 1, 1])
+
+    def slope(C, weight):
+        return jd.solve(x, y, loss=jd.losses.hinge, C=C, sample_weight=weight).plane.w[0]
+
+    gradient = jax.jit(jax.grad(slope, (0, 1)))
+    in_C, in_weight = gradient(f32(1e-3), f32(np.ones(4)))
+    assert_close(in_C, 12.0)  # Every row is at its bound, so w = C Σyx.
+    assert np.isnan(in_weight).all()
+    assert np.isfinite(gradient(f32(1e-3), f32([1, 1, 1, 1.5]))[1]).all()
+
+
 def test_an_unused_max_margin_adds_nothing_to_a_gradient():
     def total(x, used):
         result = jd.max_margin(x[:, None], [[0, 1, 1], [1, 0, 1], [1, 1, 1], [0, 2, 1]])

@@ -20,7 +20,8 @@ import jaxdisc
 
 assert (dict(jax.config.values), dict(os.environ)) == before
 added = {name.partition(".")[0] for name in set(sys.modules) - loaded}
-assert added - sys.stdlib_module_names <= {"jaxdisc", "jax", "jaxlib", "optax", "numpy", "scipy"}, added
+core = {"jaxdisc", "jax", "jaxlib", "optax", "numpy", "scipy"}
+assert added - sys.stdlib_module_names <= core, added
 jax.config.update("jax_num_cpu_devices", 2)  # This raises once a backend has started.
 """
 

@@ -91,6 +91,18 @@ def test_small_features_give_the_right_direction(loss, unit):
         assert_right(solver(loss)(f32(unit * x), y, f32(1)), f32(unit * x), y, loss, 1)
 
 
+@pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
+@pytest.mark.parametrize("loss", exact.LOSSES)
+def test_scores_that_underflow_prove_no_wrong_plane(loss):
+    x, y = shifted(0, 100, shift=3)
+    # With features this small, w is in proportion to them.
+    expected = f64(solver(loss)(f32(1e-8 * x), y, f32(1)).plane.w) / 1e-8
+    for unit in (1e-16, 1e-18, 1e-20, 1e-25):
+        result = solver(loss)(f32(unit * x), y, f32(1))
+        error = exact.norm(f64(result.plane.w) / unit - expected) / exact.norm(expected)
+        assert result.status != Status.CONVERGED or error <= 0.02
+
+
 def test_the_hinge_gives_exactly_no_plane_where_that_is_best():
     for seed in range(10):
         x, y = shifted(seed, 100)

@@ -198,7 +198,8 @@ def test_a_column_of_timestamps_takes_the_usual_steps(loss, per_second):
         plain = MarginClassifier(loss).fit(np.c_[x, 3e7 * when], y)
         model = MarginClassifier(loss).fit(np.c_[x, per_second * (1.36e9 + 3e7 * when)], y)
         assert_close(model.coef_ * np.r_[np.ones(5), per_second][None], plain.coef_, 1e-3)
-        assert model.n_iter_ <= 2 * plain.n_iter_
+        # That column's sum must cancel to twice the digits, which takes a second round.
+        assert model.n_iter_ <= plain.n_iter_ + 6
 
 
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "smooth_hinge"])
@@ -555,6 +556,13 @@ def test_a_loss_object_survives_clone_and_pickle():
     assert_same_planes(model.fit(X, Y), MarginClassifier("hinge").fit(X, Y), 0)
     own = jd.losses.Loss("hinge", np.negative, conjugate=np.positive)
     assert pickle.loads(pickle.dumps(MarginClassifier(own))).loss == own
+
+
+@each_estimator
+def test_bfloat16_arrays(model):
+    x = jax.numpy.asarray(APART[0], jax.numpy.bfloat16)
+    model, expected = clone(model).fit(x, APART[1]), clone(model).fit(f32(x), APART[1])
+    assert_close(model.decision_function(x), expected.decision_function(f32(x)), 0)
 
 
 @each_estimator

@@ -178,7 +178,7 @@ def _smooth_rule(
     e = straight_through(jnp.where(sound, e, 0), jnp.where(sound, m, 0))
     dcost = jnp.where(sound, change.cost, 0)
 
-    # Support points that crowd a corner make the system too stiff to solve. Past a point more
+    # Support points that crowd a kink make the system too stiff to solve. Past a point more
     # stiffness changes the answer by less than rounding would, so it is capped there.
     slack = jnp.sum(task.cost * curve.value(it.e)) / positive_or_one(jnp.sum(it.u * it.u) / 2)
     ease = jnp.where(slack > 0, jnp.minimum(slack / epsilon(x) ** 0.5, 1), 1)

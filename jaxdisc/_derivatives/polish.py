@@ -40,7 +40,7 @@ def smooth_optimum(task: Task, reached: Reached) -> tuple[Iterate, Preconditione
     problem, softness = task.problem, task.loss.softness
     e = problem.margins(u, c) - problem.curve.kink
     if softness is not None:
-        # Near the corner the multipliers hold digits that the margins have lost.
+        # Near the kink the multipliers hold digits that the margins have lost.
         share = reached.alpha / positive_or_one(task.cost)
         known = jnp.where(share > 0, -softness * share, jnp.maximum(e, 0))
         e = jnp.where(reached.converged & (jnp.abs(known - e) < epsilon(e) ** 0.5), known, e)

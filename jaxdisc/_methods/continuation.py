@@ -83,7 +83,7 @@ def assess(
     if it.excess is not None:
         return _assess_hinge(problem, it, it.excess, penalty, decrement, schedule.last)
     if problem.curve.loss.softness is None:
-        loss = xp.sum(it.alpha)
+        loss = problem.total(it.alpha)
         return Stage(loss, xp.zeros_like(loss), no, no)
     loss = problem.total(problem.cost * problem.curve.value(it.e / it.kappa))
     # This is the loss as the stage sees it. The two differ by no less than the mismatch.

@@ -80,11 +80,18 @@ class Trial(NamedTuple):
     tries: Array
 
 
+class _Rounds(NamedTuple):
+    found: Finding
+    u: Array
+    c: Array
+    number: Array
+
+
 Case = tuple[Classes, Coordinates, Hyperplane]
 
 
 def prepare(x: Array, kept: Array, fit_intercept: bool) -> Coordinates:
-    """Return the frame of all problems that keep these rows."""
+    """Return the coordinates of all problems that keep these rows."""
     # The span of wide data may have directions of mere rounding, which would seem to separate.
     coordinates = affine_coordinates if x.shape[1] > len(x) else scaled_coordinates
     return coordinates(x, kept, fit_intercept, x.dtype)
@@ -100,14 +107,12 @@ def decide(classes: Classes, coordinates: Coordinates, max_steps: Array, valid: 
     problem = Problem(design, classes.sign, cost, curve, classes.fit_intercept, penalty=0.0)
     lanes = plan.lanes(*classes.x.shape)
 
-    def going(loop: tuple[Finding, Array, Array, Array]) -> Array:
+    def going(loop: _Rounds) -> Array:
         found, _, _, round_ = loop
         more = (round_ < len(_MARGINS)) & ((round_ == 0) | (found.steps < max_steps))
         return valid & ~found.decided & more
 
-    def next_round(
-        loop: tuple[Finding, Array, Array, Array],
-    ) -> tuple[Finding, Array, Array, Array]:
+    def next_round(loop: _Rounds) -> _Rounds:
         found, u, c, round_ = loop
         it = nonlinear_cg.iterate_at(problem, u, c, problem.margins(u, c) - _aims(problem))
         it = nonlinear_cg.refreshed(problem, it, zeros[0], zeros[0])
@@ -122,12 +127,13 @@ def decide(classes: Classes, coordinates: Coordinates, max_steps: Array, valid: 
         tries = xp.where(going(loop), _CORRECTIONS + 1, xp.int32(0))
         trial = Trial(found._replace(steps=steps), found.dual._replace(witness=it.alpha), tries)
         case = classes, coordinates, _plane_of(classes, coordinates, it, it.e + _aims(problem))
-        return xp.queued(_tries_left, _weigh, case, trial, lanes).found, it.u, it.c, round_ + 1
+        found = xp.queued(_tries_left, _weigh, case, trial, lanes).found
+        return _Rounds(found, it.u, it.c, round_ + 1)
 
     inf, no, w = zeros[0] + xp.inf, xp.array(False), xp.zeros_like(coordinates.centre)
     blank = Finding(Primal(Hyperplane(w, zeros[0]), -inf, no), Dual(cost, inf, no, w), xp.int32(0))
-    start = blank, zeros, zeros[0], xp.int32(0)
-    return xp.while_loop(lambda loop: xp.batch_max(going(loop)), next_round, start)[0]
+    start = _Rounds(blank, zeros, zeros[0], xp.int32(0))
+    return xp.while_loop(lambda loop: xp.batch_max(going(loop)), next_round, start).found
 
 
 def _aims(problem: Problem) -> Array:

@@ -30,7 +30,7 @@ def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Batch) 
         coordinates = feasibility.prepare(x, (labels.cost > 0)[(0,) * len(inner)], fit_intercept)
 
         def one(labels: Batch) -> Finding:
-            classes = Classes(x, labels.sign, (labels.cost > 0), fit_intercept)
+            classes = Classes(x, labels.sign, labels.cost > 0, fit_intercept)
             return feasibility.decide(classes, coordinates, max_steps, labels.status == 0)
 
         return map_problems(one, labels, inner, x)
@@ -55,7 +55,7 @@ def maximise_all(
 
     def one(problem: tuple[Batch, Finding]) -> tuple[Finding, Certificate]:
         labels, found = problem
-        classes = Classes(data.original.z, labels.sign, (labels.cost > 0), fit_intercept)
+        classes = Classes(data.original.z, labels.sign, labels.cost > 0, fit_intercept)
         return _maximise(classes, data, found, rtol, max_steps)
 
     return map_problems(one, problems, shape, data.original)
@@ -75,9 +75,8 @@ def _maximise(
     best, steps, _, _ = soft_margin.minimise(task, start, status)
     lanes = plan.lanes(*data.original.shape)
     state = found._replace(steps=steps), active
-    return xp.queued(lambda _, state: state[1], _tighten, (classes, best, rtol), state, lanes)[
-        0
-    ], best
+    found, _ = xp.queued(lambda _, state: state[1], _tighten, (classes, best, rtol), state, lanes)
+    return found, best
 
 
 def _tighten(

@@ -53,7 +53,7 @@ def prove(
     certificate = certify(original, plane, alpha, sums, distance, task.rtol)
     return certificate, it._replace(
         c=c,
-        # Support points that need clearing are nearer to the corner than their margins can show.
+        # Support points that need clearing are nearer to the kink than their margins can show.
         e=xp.where(scale > 1, it.e, it.kappa * exact),
         alpha=alpha,
         low=low,

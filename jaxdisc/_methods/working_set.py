@@ -236,6 +236,12 @@ def _distance(
     left = norm(task.data.lift(it.u + steps.u[0]) - refined.rows)
     distance = norm(steps.u[0]) + left + _SAFETY * norm(steps.u[1]) + xp.sqrt(2 * xp.sum(slack))
 
+    # Margins that differ by less than the smallest float say nothing of a row's side.
+    underflows = xp.any(
+        (problem.cost > 0) & (xp.abs(excess) + tolerance < xp.finfo(excess.dtype).tiny / eps)
+    )
+    distance = xp.where(underflows, xp.inf, distance)
+
     rounding = _ROUNDING * eps * (norm(sums.spread) + norm(it.u))
     stationary = norm(it.u - it.v) <= rounding
     violations = xp.sum(~(slack <= 0), dtype=xp.int32) + (~stationary).astype(xp.int32)

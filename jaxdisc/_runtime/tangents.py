@@ -30,6 +30,21 @@ def undefined(tangent: Array, bad: Array) -> Array:
     )
 
 
+@jax.custom_jvp
+def kinked(value: Array, flags: Array) -> Array:
+    """Return `value`. Flagged entries have NaN derivatives, if their vector has any at all."""
+    return value
+
+
+@kinked.defjvp
+def _kinked_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def spoil(_: Any, t: Array) -> Array:
+        return jnp.where(primals[1] & jnp.any(t != 0, axis=-1, keepdims=True), jnp.nan, t)
+
+    tangent = lax.custom_linear_solve(lambda t: t, tangents[0], spoil, symmetric=True)
+    return kinked(*primals), tangent
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def opaque(message: str, tree: Any) -> Any:
     """Return `tree`. Differentiating through it raises a `TypeError` with the message."""

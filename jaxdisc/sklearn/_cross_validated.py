@@ -8,7 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxdisc import Status
 from jaxdisc.losses import Loss
-from jaxdisc.sklearn._data import Sample, as_sample, from_torch
+from jaxdisc.sklearn._data import Sample, as_sample, readable
 from jaxdisc.sklearn._folds import Fold, as_folds, ranked
 from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
 from jaxdisc.sklearn._parameters import as_Cs, as_flag, as_loss, as_options
@@ -123,7 +123,7 @@ class MarginClassifierCV(LossClassifier):
         check_is_fitted(self, "coef_")
         scorer = with_classes(as_scorer(self.scoring), self.classes_)
         _, to_score = routed(self, "score", sample_weight=sample_weight, **params)
-        return scorer(self, X, from_torch("y", y), **to_score)
+        return scorer(self, X, readable("y", y), **to_score)
 
     def get_metadata_routing(self) -> MetadataRouter:
         """Return the routes by which metadata reaches `cv` and the scorer."""

@@ -49,7 +49,7 @@ class Sample(NamedTuple):
 def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: Any) -> Sample:
     """Return checked training data, and record its features on the estimator."""
     refuse_large_square(X, "reduce one, or use jaxdisc.fit")
-    x, y = validate_data(estimator, from_torch("X", X), from_torch("y", y))
+    x, y = validate_data(estimator, readable("X", X), readable("y", y))
     check_classification_targets(y)
     classes, codes = np.unique(y, return_inverse=True)
     weight, factors = _as_weights(sample_weight, len(x)), _as_factors(class_weight, classes)
@@ -71,10 +71,11 @@ def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: 
     return Sample(x, y, classes[kept], members, weight, factors, device)
 
 
-def from_torch(name: str, value: Any) -> Any:
-    """Return a tensor as a NumPy array, and anything else as it is."""
+def readable(name: str, value: Any) -> Any:
+    """Return a tensor or bfloat16 data as a NumPy array, and anything else as it is."""
     if not hasattr(type(value), "detach"):
-        return value
+        narrow = getattr(getattr(value, "dtype", None), "name", None) == "bfloat16"
+        return np.asarray(value).astype(np.float32) if narrow else value
     if "sparse" in str(value.layout):
         raise TypeError(f"{name} is sparse; densify it first, with .to_dense()")
     # NumPy has no bfloat16.
@@ -82,7 +83,7 @@ def from_torch(name: str, value: Any) -> Any:
 
 
 def _as_weights(sample_weight: Any, n: int) -> np.ndarray:
-    weight = 1.0 if sample_weight is None else from_torch("sample_weight", sample_weight)
+    weight = 1.0 if sample_weight is None else readable("sample_weight", sample_weight)
     weight = np.full(n, weight) if np.isscalar(weight) else np.asarray(weight)
     if weight.shape != (n,):
         raise ValueError(f"sample_weight has shape {weight.shape}, but X has {n} rows")

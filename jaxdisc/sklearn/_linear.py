@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxdisc as jd
 from jaxdisc.losses import Loss
-from jaxdisc.sklearn._data import from_torch
+from jaxdisc.sklearn._data import readable
 
 # NumPy converts the whole of a narrower operand to float64, so it gets this many entries at a time.
 _BLOCK = 2**20
@@ -28,7 +28,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     def decision_function(self, X: Any) -> np.ndarray:
         """Return `w·x + b`: `[n]` for two classes, positive for the second, else `[n, classes]`."""
         check_is_fitted(self, "coef_")
-        x = validate_data(self, from_torch("X", X), reset=False)
+        x = validate_data(self, readable("X", X), reset=False)
         blocks = gen_batches(len(x), max(_BLOCK // x.shape[1], 1))
         scores = np.concatenate([x[rows] @ self.coef_.T for rows in blocks]) + self.intercept_
         return scores[:, 0] if len(self.coef_) == 1 else scores
@@ -40,7 +40,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the weighted accuracy."""
-        return super().score(X, from_torch("y", y), from_torch("sample_weight", sample_weight))
+        return super().score(X, readable("y", y), readable("sample_weight", sample_weight))
 
 
 def _is_logistic(estimator: Any) -> bool:

@@ -10,7 +10,7 @@ from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.utils import _safe_indexing
 from sklearn.utils.metadata_routing import process_routing
 
-from jaxdisc.sklearn._data import from_torch
+from jaxdisc.sklearn._data import readable
 
 Metadata = dict[str, Any]
 
@@ -50,7 +50,7 @@ def with_classes(scorer: Any, classes: np.ndarray) -> Any:
 
 def routed(estimator: Any, method: str, **metadata: Any) -> tuple[Metadata, Metadata]:
     """Return the metadata for the splitter, and that for the scorer."""
-    given = {name: from_torch(name, value) for name, value in metadata.items() if value is not None}
+    given = {name: readable(name, value) for name, value in metadata.items() if value is not None}
     if get_config()["enable_metadata_routing"]:
         routes = process_routing(estimator, method, **given)
         return routes["splitter"].get("split", {}), routes["scorer"]["score"]
