@@ -62,6 +62,11 @@ def lots(n: int, draw: Array, dtype: jnp.dtype) -> Array:
     return (mixed.astype(dtype) + 1) / 2.0**32
 
 
+def noise(like: Array, draw: Array) -> Array:
+    """Return errors of mean 0 that look random, and whose deviations are the entries of `like`."""
+    return 12**0.5 * like * (lots(len(like), draw, like.dtype) - 0.5)
+
+
 def _capped(chance: Array, size: int) -> Array:
     """Return `min(t · chance, 1)` for the t, up to a limit, at which that sums to `size`."""
     chance = chance / positive_or_one(xp.sum(chance)) * size

@@ -20,7 +20,7 @@ from jaxdisc._methods import nonlinear_cg
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.stall import Stall
 from jaxdisc._model.curve import curve_of
-from jaxdisc._model.margin_bounds import Classes, Dual, Primal, examine, tightest
+from jaxdisc._model.margin_bounds import Classes, Dual, Primal, examine, tightest, with_unit_margin
 from jaxdisc._model.problem import Problem
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
@@ -185,7 +185,9 @@ def _plane_of(classes: Classes, coordinates: Coordinates, it: Iterate, m: Array)
     tilt = epsilon(w) / positive_or_one(xp.max(xp.where(classes.kept, xp.abs(classes.x[:, 0]), 0)))
     tilted = (xp.arange(len(w)) == 0) & ~xp.any(w != 0)
     w = xp.where(tilted, xp.maximum(tilt, xp.finfo(w.dtype).tiny), w)
-    return Hyperplane(w, -score_at(Hyperplane(w, -c), coordinates.centre))
+    plane = Hyperplane(w, -score_at(Hyperplane(w, -c), coordinates.centre))
+    # The carried margins may have drifted from those of the plane.
+    return with_unit_margin(classes, plane, epsilon(w) ** 0.5)
 
 
 def _corrected(classes: Classes, coordinates: Coordinates, dual: Dual, active: Array) -> Array:

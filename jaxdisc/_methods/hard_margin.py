@@ -10,12 +10,10 @@ from jaxdisc._methods.driver import Batch, map_problems
 from jaxdisc._methods.feasibility import Finding
 from jaxdisc._methods.task import Task
 from jaxdisc._model.duality_gap import Certificate
-from jaxdisc._model.margin_bounds import Classes, examine, tightest
+from jaxdisc._model.margin_bounds import Classes, examine, tightest, with_unit_margin
 from jaxdisc._model.problem import Data
-from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import epsilon, least, positive_or_one
 from jaxdisc._status import Status
 
 
@@ -84,12 +82,6 @@ def _tighten(
 ) -> tuple[Finding, Array]:
     """Take in the bounds that the hinge's solution gives. This is one turn of a queue."""
     (classes, best, rtol), found = case, state[0]
-    lowest = positive_or_one(
-        least(classes.sign * (xp.products(best.plane.w, classes.x) + best.plane.b), classes.kept)
-    )
-    # Scaling rounds the plane anew, which far from the origin costs more than it mends.
-    rounding = 2 * epsilon(lowest) * xp.abs(best.plane.b)
-    lowest = xp.where((rounding > rtol / 8) & (xp.abs(lowest - 1) < rounding + rtol / 2), 1, lowest)
-    plane = Hyperplane(best.plane.w / lowest, best.plane.b / lowest)
+    plane = with_unit_margin(classes, best.plane, rtol)
     bounds = tightest(found[:2], examine(classes, plane, best.alpha, rtol))
     return Finding(*bounds, found.steps), xp.array(False)

@@ -15,6 +15,9 @@ from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul, positive_or_one
 
+# A solve with the free rows is refined this often.
+_REFINEMENTS = 4
+
 
 class Rows(NamedTuple):
     """Centred rows, of which those that cost 0 are 0 and are ignored."""
@@ -114,3 +117,12 @@ def with_multipliers(rows: Rows, point: Point, alpha: Array) -> Point:
     zeros = (xp.zeros_like(a) for a in (point.u, point.c, point.excess))
     step = Direction._make([*zeros, alpha - point.alpha])
     return moved(rows, point, step)._replace(alpha=alpha)
+
+
+def refine(rows: Rows, factor: Factor, point: Point) -> Point:
+    """Remove the residuals and the free rows' excess, by iterative refinement."""
+
+    def step(_: Array, point: Point) -> Point:
+        return moved(rows, point, direction(rows, factor, point, -point.excess))
+
+    return xp.fori_loop(0, _REFINEMENTS, step, point)

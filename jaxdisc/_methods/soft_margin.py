@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdisc._linalg.preconditioner import Preconditioner
-from jaxdisc._methods import continuation, nonlinear_cg, smooth, working_set
+from jaxdisc._methods import continuation, nonlinear_cg, smooth_proof, working_set
 from jaxdisc._methods.continuation import Schedule
 from jaxdisc._methods.nonlinear_cg import Direction, Iterate
 from jaxdisc._methods.stall import Stall
@@ -265,7 +265,7 @@ def _end_round(task: Task, loop: _Rounds) -> _Rounds:
     """Take a certificate, and set up the next round in case it falls short."""
     state, outcome = loop
     if task.loss.smooth:
-        new, it = smooth.prove(task, state.it, state.sensitivity, state.rounds)
+        new, it = smooth_proof.prove(task, state.it, state.sensitivity, state.rounds)
         steps, solved = state.steps, xp.array(False)
     else:
         budget = xp.where(outcome.status == RUNNING, task.max_steps - state.steps, 0)

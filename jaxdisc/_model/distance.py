@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxdisc._linalg.compensated import Sums
 from jaxdisc._linalg.preconditioner import Preconditioner
-from jaxdisc._linalg.sampling import lots
+from jaxdisc._linalg.sampling import noise
 from jaxdisc._model.curve import SLOPE_ROUNDING
 from jaxdisc._model.problem import Problem
 from jaxdisc._runtime.backend import xp
@@ -53,7 +53,7 @@ class Sensitivity(NamedTuple):
         """Estimate both from a Hessian near the optimum, the second by Hutchinson's probes."""
 
         def probe(draw: Array) -> Array:
-            r = xp.sqrt(12 * curvature) * (lots(len(curvature), draw, curvature.dtype) - 0.5)
+            r = noise(xp.sqrt(curvature), draw)
             total = xp.sum(r) if problem.fit_intercept else 0 * r[0]
             return inverse.apply(problem.design.rmatvec(r), total)[0]
 

@@ -11,6 +11,8 @@ from jaxdisc._model.problem import Problem
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import at_greatest, epsilon, positive_or_one, weighted_mean
 
+#: A margin or a sum is off by mere rounding if it is off by under this many eps of its terms.
+ROUNDING = 16
 # A loose tolerance needs no wider a clearance than this one, and w would be that much too long.
 _WIDEST_CLEARANCE = 1e-4
 
@@ -35,6 +37,12 @@ def excess_of(problem: Problem, scores: Array, c: Array) -> Array:
 def score_scale(scores: Array, alpha: Array) -> Array:
     """Return the size of the differences between margins that matter: 1, unless w is small."""
     return xp.minimum(weighted_mean(xp.abs(scores), alpha), 1)
+
+
+def tolerance(sizes: Array, c: Array, alpha: Array) -> Array:
+    """Return how far from 1 each margin may be and still count as 1."""
+    size = sizes + xp.abs(c) + score_scale(sizes, alpha)
+    return xp.maximum(ROUNDING * epsilon(size) * size, xp.finfo(size.dtype).tiny)
 
 
 def units(alpha: Array, cost: Array) -> Array:

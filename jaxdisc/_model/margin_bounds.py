@@ -11,6 +11,7 @@ from jaxdisc._model.scores import rescaled, score_rounding
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import (
+    at_greatest,
     dot_rounding,
     epsilon,
     least,
@@ -81,7 +82,7 @@ def examine(
     (plane, witness), eps = xp.barrier((plane, as_witness(classes, alpha))), epsilon(x)
     centre = xp.zeros_like(plane.w)
     if fit_intercept:
-        centre = xp.row_sum(witness / positive_or_one(xp.sum(witness)), x)
+        centre = _centre(x, witness)
     sums = exact_sums(design := Design(x, centre), plane.w, sign * witness)
     scores, errors = plane_scores(plane, centre, sums)
 
@@ -102,13 +103,34 @@ def examine(
     both = xp.any(kept & (sign > 0)) & xp.any(kept & (sign < 0)) | (not fit_intercept)
     overlaps = both & xp.all((xp.abs(sums.rows) <= _AGREEMENT * eps * spread) & xp.isfinite(spread))
     # The weights balance only to rounding, so the rounding of their centre counts too.
-    off_centre = int(fit_intercept) * dot_rounding(x, len(x)) * (xp.abs(centre) + spread)
+    off_centre = 2 * int(fit_intercept) * dot_rounding(x, len(x)) * (xp.abs(centre) + spread)
     error = sums.rows_error + xp.abs(sums.total) * off_centre
     upper = norm(xp.abs(sums.rows) + error) * (1 + _ROUNDING * eps)
     upper = upper / 2 if fit_intercept else upper
     excess = xp.where(xp.abs(sums.rows) > eps * spread, sums.rows, 0)
     dual = Dual(witness, xp.where(both & (upper >= 0), upper, xp.inf), overlaps, excess)
     return Primal(plane, lower, separates), dual
+
+
+def _centre(x: Array, witness: Array) -> Array:
+    """Return the witness's mean. In a feature where its rows all but agree, return their value.
+
+    A mean that is one digit off would give such a feature a spread that the rows don't have.
+    """
+    mean = xp.row_sum(witness / positive_or_one(xp.sum(witness)), x)
+    heaviest = xp.row_sum(at_greatest(witness).astype(x.dtype), x)
+    return xp.where(
+        xp.abs(mean - heaviest) <= dot_rounding(x, len(x)) * xp.abs(mean), heaviest, mean
+    )
+
+
+def with_unit_margin(classes: Classes, plane: Hyperplane, rtol: Array | float) -> Hyperplane:
+    """Return the plane with a least functional margin of 1 on x, if it separates."""
+    m = classes.sign * (xp.products(plane.w, classes.x) + plane.b)
+    lowest, rounding = positive_or_one(least(m, classes.kept)), 2 * epsilon(m) * xp.abs(plane.b)
+    # Scaling rounds the plane anew, which far from the origin costs more than it mends.
+    lowest = xp.where((rounding > rtol / 8) & (xp.abs(lowest - 1) < rounding + rtol / 2), 1, lowest)
+    return Hyperplane(plane.w / lowest, plane.b / lowest)
 
 
 def _plain_margin(classes: Classes, plane: Hyperplane) -> Array:
