@@ -22,7 +22,7 @@ from jaxdisc._runtime.plan import working_rows
 from jaxdisc._runtime.shards import greatest, put, shards, take
 
 # A row clears the margin by at least this many eps of its terms.
-_FAR_CLEARANCE = 6
+_FAR_CLEARANCE = 2
 # A margin is thin if that is usually this many times the clearance that all rows get.
 _THIN = 8
 
