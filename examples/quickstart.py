@@ -19,7 +19,7 @@ print(f"  row {nearest} is nearest, at distance {jd.distance(plane, x[nearest]):
 print(f"  its projection is at distance {jd.distance(plane, projection):.2e}")
 
 # fit stops at the first plane that separates, and max_margin finds the widest. This margin is so
-# small beside the features that its two bounds need float64 to meet.
+# small beside the features that float32 may not close its two bounds.
 with jax.enable_x64(True):
     best = jax.device_get(jd.max_margin(x, y))
 print(f"  the largest margin is between {best.lower:.6e} and {best.upper:.6e}")

@@ -39,6 +39,8 @@ pytestmark = pytest.mark.usefixtures("way")
 
 BOTH = pytest.mark.parametrize("f", [jd.max_margin, jd.separability])
 CANCER_MARGIN = 4.13713684254e-05
+# Of x rounded to float32, which is what bounds in float32 are about.
+ROUNDED_CANCER_MARGIN = 4.137086973e-05
 
 
 def run(f, x, y, **options):
@@ -140,11 +142,12 @@ def test_breast_cancer_margin_under_x64(x64):
 
 
 def test_breast_cancer_stalls_in_float32_with_bounds_that_hold():
+    # The default rtol is at float32's limit here, where rounding decides whether it is met.
     x, y = load_breast_cancer(return_X_y=True)
     with pytest.warns(jd.ConvergenceWarning, match="STALLED.*x64"):
-        result = run(jd.max_margin, x, y)
+        result = run(jd.max_margin, x, y, rtol=1e-5)
     assert (result.verdict, result.status) == (Verdict.SEPARABLE, Status.STALLED)
-    assert 0.9 * CANCER_MARGIN < result.lower <= CANCER_MARGIN <= result.upper
+    assert 0.9 * CANCER_MARGIN < result.lower <= ROUNDED_CANCER_MARGIN <= result.upper
     check_proof(result, x, y)
     check_verdict(run(jd.separability, x, y), x, y, True)
 
