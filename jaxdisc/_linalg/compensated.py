@@ -116,7 +116,7 @@ def _plain_sums(design: Design, w: Array, r: Array) -> Sums:
 
     start = xp.zeros_like(wide), xp.zeros_like(w)
     totals, (scores, sizes, squares) = xp.sweep_rows(step, start, design.z, r)
-    rows, spread, eps = totals[0][0].astype(w.dtype), totals[1][0], epsilon(w)
+    rows, spread, eps = xp.sum(totals[0], 0).astype(w.dtype), xp.sum(totals[1], 0), epsilon(w)
     errors = dot_rounding(wide, len(w)) * sizes + eps / 2 * xp.abs(scores)
     rows_error = dot_rounding(wide, len(r)) * spread + eps / 2 * xp.abs(rows)
     return Sums(scores, errors, sizes, xp.sqrt(squares), rows, rows_error, spread, exact_sum(r))
