@@ -25,6 +25,13 @@ def test_no_claim_is_false(name, direct):
     assert {r.name: r.false or r.unchecked for r in records if r.false or r.unchecked} == {}
 
 
+@pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
+def test_rows_whose_side_the_intercept_hides_give_no_false_plane():
+    # The classes balance and w is 1e-7, so ten margins differ only in the last digit of b.
+    _, problem = soak.problem_named("hinge.24x60-outliers-1-4")
+    soak.check("hinge", True, problem, soak.call("hinge", True, problem))
+
+
 @pytest.mark.parametrize("name", ["hinge.12x2", "hinge.64x16.shared"])
 def test_a_name_draws_its_problem_again(name):
     program, problem = soak.problem_named(f"{name}-census-3-{2 * soak.BATCH + 1}")

@@ -18,7 +18,7 @@ from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
 from jaxdisc._model.duality_gap import Certificate, balanced, certify, vanishes, with_low_part
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import epsilon, matmul, norm
+from jaxdisc._runtime.numerics import epsilon, matmul, norm, positive_or_one
 from jaxdisc._runtime.shards import put, take
 
 # A later round tries so many clearances, the widest this many times the first.
@@ -139,6 +139,11 @@ def _errors(task: Task, it: Iterate, shift: Array, sums: Sums, working: Solved) 
 
     left = norm(task.data.lift(it.u + steps.u[0]) - refined.rows)
     distance = norm(steps.u[0]) + left + _SAFETY * norm(steps.u[1]) + xp.sqrt(2 * xp.sum(slack))
+    # The intercept's rounding can hide a row's side. On the other side the row would pull on w
+    # until its margin was mended, or its multiplier had crossed its whole range.
+    mending = eps * xp.abs(it.c + shift) / positive_or_one(sums.lengths)
+    pull = xp.minimum(mending, problem.cost * sums.lengths)
+    distance = distance + _SAFETY * xp.max(xp.where(xp.abs(excess) <= tolerance, pull, 0))
     # Margins that differ by less than the smallest float say nothing of a row's side.
     underflows = xp.abs(excess) + tolerance < xp.finfo(excess.dtype).tiny / eps
     stationary = norm(it.u - it.v) <= hinges.ROUNDING * eps * (norm(sums.spread) + norm(it.u))
