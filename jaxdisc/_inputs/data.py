@@ -13,8 +13,9 @@ from jaxdisc._inputs.narrowing import narrowed, refuse_lost_gap, refuse_lost_spr
 from jaxdisc._model.rows import Rows, fault_status, row_flags
 from jaxdisc._plane import ArrayLike
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.convert import as_numbers, is_traced
-from jaxdisc._runtime.numerics import float_dtype, matmul, positive_or_one, power_of_two
+from jaxdisc._runtime.convert import as_matrix, as_numbers, is_traced
+from jaxdisc._runtime.numerics import float_dtype, positive_or_one, power_of_two
+from jaxdisc._runtime.sparse import kept_rows
 from jaxdisc._status import ConvergenceWarning, Status, describe_failure
 
 # A square of this side takes 1 GB in float32, and factoring it takes several.
@@ -36,7 +37,7 @@ def as_given_data(
     x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
 ) -> tuple[Array, Rows, np.ndarray | None]:
     """Return checked data, and x as given if the working precision is narrower."""
-    given = as_numbers("x", x)
+    given = as_matrix(x)
     table = as_table(given)
     rows = as_rows(table, y, sample_weight, where)
     batch_shape(rows)
@@ -73,13 +74,18 @@ def refuse_large_square(x: ArrayLike, advice: str = "use fit with whiten=False, 
         )
 
 
+def as_floats(x: Array) -> Array:
+    """Return x in the dtype to compute in, without copying it if it has that."""
+    return x if x.dtype == float_dtype(x) else x.astype(float_dtype(x))
+
+
 def finite_rows(x: Array) -> Array:
     """Return which rows hold neither NaN nor inf."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return xp.ones(len(x), bool)
     dtype = float_dtype(x)
     # A product reads x several times faster than a test of each entry. This one can't overflow.
-    return xp.isfinite(matmul(xp.asarray(x, dtype), xp.full(x.shape[1], 2.0**-40, dtype)))
+    return xp.isfinite(xp.products(xp.full(x.shape[1], 2.0**-40, dtype), as_floats(x)))
 
 
 def batch_rows(rows: Rows, rank: int, dtype: jnp.dtype) -> Rows:
@@ -90,7 +96,7 @@ def batch_rows(rows: Rows, rank: int, dtype: jnp.dtype) -> Rows:
 
 def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array | None]:
     """Return x as floats that no removed row can spoil, its finite rows, and the rows in use."""
-    x = xp.asarray(x, float_dtype(x))
+    x = as_floats(x)
     finite = finite_rows(xp.stop_gradient(x))
     if rows.kept is None:  # Then a row that is not finite makes every problem bad anyway.
         return x, finite, None
@@ -99,7 +105,7 @@ def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array | None]:
         return finite if mask is None else finite & xp.any(mask, axis=tuple(range(mask.ndim - 1)))
 
     # A row of weight 0 stays, since it has a derivative in that weight.
-    return xp.where(anywhere(rows.where)[:, None], x, 0), finite, anywhere(rows.kept)
+    return kept_rows(x, anywhere(rows.where)), finite, anywhere(rows.kept)
 
 
 def kept_weights(rows: Rows, finite: Array, dtype: jnp.dtype) -> Array:

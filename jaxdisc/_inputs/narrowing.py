@@ -13,6 +13,7 @@ import numpy as np
 from jaxdisc._model.rows import Rows
 from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._runtime.numerics import float_dtype
+from jaxdisc._runtime.sparse import Sparse
 
 _EPS, _TINY = float(np.finfo(np.float32).eps), float(np.finfo(np.float32).tiny)
 # A column whose range spans fewer steps of a float than this is not resolved by it.
@@ -32,6 +33,8 @@ _LOW_BITS = 2**11 - 1
 
 def narrowed(given: Any, table: Any, rows: Rows) -> np.ndarray | None:
     """Return x as given if it is wider than the working precision, and can be looked at."""
+    if isinstance(given, Sparse):
+        return None
     wider = given.dtype.itemsize >= 4 and given.dtype != jnp.float32
     if wider and float_dtype(table) == jnp.float32 and not any(map(is_hidden, (given, *rows))):
         return np.asarray(given)

@@ -1,12 +1,19 @@
 """Turn whatever container holds the user's numbers into an array."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from jaxdisc._plane import ArrayLike
+from jaxdisc._runtime import sparse
+from jaxdisc._runtime.sparse import Sparse
+
+#: Sparse x is made dense if that takes no more values than this, or than its own arrays hold.
+SMALL_MATRIX = 2**20
 
 
 def is_traced(value: Any) -> bool:
@@ -16,7 +23,22 @@ def is_traced(value: Any) -> bool:
 
 def is_hidden(value: Any) -> bool:
     """Return whether `value` is traced, or held in part by other processes."""
+    value = value.values if isinstance(value, Sparse) else value
     return is_traced(value) or (isinstance(value, jax.Array) and not value.is_fully_addressable)
+
+
+def as_matrix(x: ArrayLike) -> Any:
+    """Return x as `as_numbers` does, or as `Sparse` if it is sparse and that saves memory."""
+    if isinstance(x, Sparse):
+        return x
+    if not sparse.is_sparse(x):
+        return as_numbers("x", x)
+    is_scipy = scipy.sparse.issparse(x)
+    stored = x.nnz if is_scipy else x.data.size
+    if x.ndim != 2 or math.prod(x.shape) <= max(SMALL_MATRIX, 3 * stored):
+        return as_numbers("x", x.toarray() if is_scipy else x.todense())
+    x = sparse.from_scipy(x) if is_scipy else sparse.from_jax(x)
+    return x.with_values(as_numbers("x", x.values))
 
 
 def as_numbers(name: str, value: ArrayLike) -> Any:
@@ -35,6 +57,8 @@ def as_array(name: str, value: ArrayLike) -> Any:
 
     It stays on the host if it came from there, so that a call is one transfer and one program.
     """
+    if isinstance(value, Sparse):
+        return value.with_values(as_array(name, value.values))
     array = as_numbers(name, value)
     if isinstance(array, jax.Array) or array.dtype.itemsize < 8:
         return array

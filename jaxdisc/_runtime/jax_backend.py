@@ -22,9 +22,11 @@ from jaxdisc._runtime.batching import (  # noqa: F401
     when,
 )
 from jaxdisc._runtime.jax_factor import eigh, inverse_cholesky, principal_axes, qr, qr_r  # noqa: F401
+from jaxdisc._runtime.jax_sparse import dense_rows, segment_sum  # noqa: F401
 from jaxdisc._runtime.numerics import HIGHEST, two_sum
 from jaxdisc._runtime.products import products, row_sum  # noqa: F401
 from jaxdisc._runtime.row_blocks import sum_rows, sweep_rows  # noqa: F401
+from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._runtime.tangents import straight_through  # noqa: F401
 
 # Up to this many entries, comparing with each beats a binary search.
@@ -100,7 +102,9 @@ def compensated_sum(main: Array, small: Array) -> tuple[Array, Array]:
     return lax.reduce((main, small), (np.zeros((), main.dtype),) * 2, add, (0,))
 
 
-def take(a: Array, index: Array) -> Array:
+def take(a: Array | Sparse, index: Array) -> Array:
+    if isinstance(a, Sparse):
+        return a[index]
     return jnp.asarray(a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import get_lapack_funcs
 
-from jaxdisc._runtime import lanes, plan
+from jaxdisc._runtime import lanes, numpy_sparse, plan
 from jaxdisc._runtime.lanes import Lanes, aligned, in_turn, matmul, values
 from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     batch_max,
@@ -22,6 +22,8 @@ from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     when,
     while_loop,
 )
+from jaxdisc._runtime.numpy_sparse import dense_rows, segment_sum  # noqa: F401
+from jaxdisc._runtime.sparse import Sparse
 
 # From this size on, it pays to see whether a condition is the same everywhere.
 _LONG = 2048
@@ -142,7 +144,9 @@ def compensated_sum(main: Any, small: Any) -> tuple[Any, Any]:
 
 def take(a: Any, index: Any) -> Any:
     """Return the entries of the first axis at a vector of indices."""
-    if type(index) is not Lanes:
+    if type(a) is np.ndarray and type(index) is np.ndarray:
+        return a.take(index, axis=0) if a.ndim == 1 else a[index]
+    if type(index) is not Lanes or type(a) is Sparse:
         return a[index]
     if type(a) is not Lanes:
         return Lanes(a[index.data])
@@ -174,10 +178,12 @@ def count_up_to(ordered: Any, limits: Any) -> Any:
 
 def products(w: Any, x: Any) -> Any:
     """Return the dot products of `w: [*P, d]` with the rows of x."""
-    return matmul(w, x.T)
+    return numpy_sparse.products(w, x) if type(x) is Sparse else matmul(w, x.T)
 
 
-row_sum = matmul
+def row_sum(r: Any, x: Any) -> Any:
+    """Return `Σ rᵢ xᵢ` for `r: [n]`."""
+    return numpy_sparse.row_sum(r, x) if type(x) is Sparse else matmul(r, x)
 
 
 def qr(a: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -9,8 +9,10 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.lax import PrecisionLike
 
+from jaxdisc._runtime import jax_sparse
 from jaxdisc._runtime.batching import if_mapped
 from jaxdisc._runtime.numerics import HIGHEST, matmul
+from jaxdisc._runtime.sparse import Sparse
 
 # From this size on, one plane's product is limited by reading x from memory.
 _MANY_VALUES, _LONG_ROW = 2**22, 256
@@ -18,6 +20,8 @@ _MANY_VALUES, _LONG_ROW = 2**22, 256
 
 def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
     """Return `[*P, *N]` dot products of `w: [*P, d]` with `x: [*N, d]`, in the dtype of `w`."""
+    if isinstance(x, Sparse):
+        return jax_sparse.products(w, x)
     x, d = x.astype(w.dtype), w.shape[-1]
     streams = w.size == d and x.size >= _MANY_VALUES and w.dtype == jnp.float32
     if not (streams and jax.default_backend() == "cpu"):
@@ -27,6 +31,8 @@ def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
 
 def row_sum(r: Array, x: Array) -> Array:
     """Return `Σ rᵢ xᵢ` for `r: [n]`. A `vmap` over its tangents would copy x, so take none."""
+    if isinstance(x, Sparse):
+        return jax_sparse.row_sum(r, x)
     if x.size < _MANY_VALUES or x.shape[1] < _LONG_ROW or jax.default_backend() != "cpu":
         return matmul(r, x)
     # A CPU reads long rows faster in a fused sum than in its vector-matrix kernel.

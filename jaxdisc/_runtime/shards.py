@@ -9,6 +9,7 @@ import math
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.sparse import Sparse
 
 
 def shards(n: int) -> int:
@@ -31,6 +32,8 @@ def take(places: Array | None, a: Array) -> Array:
         return a
     if len(places) == 1:
         return xp.take(a, places[0])
+    if isinstance(a, Sparse):  # Its rows are never sharded.
+        return a[(places + xp.arange(0, len(a), len(a) // len(places), places.dtype)[:, None]).ravel()]
     sharded = a.reshape(len(places), -1, *a.shape[1:])
     return xp.vmap(take)(places[:, None], sharded).reshape(-1, *a.shape[1:])
 
