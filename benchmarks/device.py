@@ -41,7 +41,11 @@ def soaked(name):
     for record in false:
         print(f"{record.name}: {record.false}", file=sys.stderr)
     short = sum(record.short for record in records)
-    return f"Soak, `{name}`", f"{len(records)} problems, {len(false)} false, {short} short", not false
+    return (
+        f"Soak, `{name}`",
+        f"{len(records)} problems, {len(false)} false, {short} short",
+        not false,
+    )
 
 
 def differentiated(job):
@@ -91,7 +95,9 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     print(hardware(), end="\n\n")
     passed = "checks" not in options.only or check()
-    print("| Job | First call | Warm | Device's limit | Plain JAX | Result |\n" + "| --- " * 6 + "|")
+    print(
+        "| Job | First call | Warm | Device's limit | Plain JAX | Result |\n" + "| --- " * 6 + "|"
+    )
     for name in filter(device_jobs.JOBS.__contains__, options.only):
         row = device_jobs.JOBS[name](options.shrink)
         print(row, flush=True)

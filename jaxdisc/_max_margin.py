@@ -30,6 +30,7 @@ from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, poison, positive_or_one
@@ -175,7 +176,7 @@ def bracket(
     fixed, max_steps = xp.stop_gradient(x), max_steps.astype(xp.int32)
 
     def lanes(labels: Batch) -> int:
-        return min(plan.queue_capacity(x.shape, labels.shape), plan.group_size(3 * x.size))
+        return min(plan.queue_capacity(Size.of(x), labels.shape), plan.group_size(3 * x.size))
 
     decide = xp.grouped(functools.partial(decide_all, fit_intercept), lanes, batches=True)
     found, hinge, data = decide((fixed, max_steps), labels), None, None

@@ -31,6 +31,7 @@ from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, poison, trailing
@@ -152,7 +153,9 @@ def minimise(
         task = Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, options.rounded_dual)
         return minimise_all(task, batch)
 
-    run_all = xp.grouped(run, lambda batch: plan.queue_capacity(x.shape, batch.shape), batches=True)
+    run_all = xp.grouped(
+        run, lambda batch: plan.queue_capacity(Size.of(x), batch.shape), batches=True
+    )
     best, steps, ending, _ = run_all((data, *limits), xp.stop_gradient(batch))
     # α = 0 is feasible too, and proves that P ≥ 0.
     whole = best.objective + best.rounding

@@ -117,7 +117,7 @@ def _in_groups(run: Callable[[Task, Any], Any], task: Task, operand: Any) -> Any
         limits = jnp.zeros_like(cost[0]), jnp.int32(0)
         return run(Task(data, task.loss, sign, cost, task.fit_intercept, *limits), operand)
 
-    return grouped(rebuilt, plan.lanes(*task.data.original.shape))(
+    return grouped(rebuilt, plan.lanes(task.data.original.size))(
         task.data, (task.sign, task.cost, operand)
     )
 

@@ -14,12 +14,10 @@ from jaxdisc._model.rows import Rows, fault_status, row_flags
 from jaxdisc._plane import ArrayLike
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_matrix, as_numbers, is_traced
+from jaxdisc._runtime.costs import LARGEST_SQUARE
 from jaxdisc._runtime.numerics import float_dtype, positive_or_one, power_of_two
 from jaxdisc._runtime.sparse import kept_rows
 from jaxdisc._status import ConvergenceWarning, Status, describe_failure
-
-# A square of this side takes 1 GB in float32, and factoring it takes several.
-_LARGEST_SQUARE = 16_384
 
 
 def as_data(
@@ -62,7 +60,7 @@ def can_factor(x: ArrayLike) -> bool:
     It reads only the shape, so that it can come before any copy.
     """
     shape = getattr(x, "shape", ())
-    return len(shape) != 2 or min(shape) <= _LARGEST_SQUARE
+    return len(shape) != 2 or min(shape) <= LARGEST_SQUARE
 
 
 def refuse_large_square(x: ArrayLike, advice: str = "use fit with whiten=False, or search") -> None:
@@ -70,7 +68,7 @@ def refuse_large_square(x: ArrayLike, advice: str = "use fit with whiten=False, 
     if not can_factor(x):
         raise ValueError(
             f"x has shape {tuple(x.shape)}, but factoring a Hessian needs at most "
-            f"{_LARGEST_SQUARE} rows or at most that many features; {advice}"
+            f"{LARGEST_SQUARE} rows or at most that many features; {advice}"
         )
 
 

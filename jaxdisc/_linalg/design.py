@@ -5,6 +5,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import matmul
 from jaxdisc._runtime.shards import take
 
@@ -18,6 +19,10 @@ class Design(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.z.shape
+
+    @property
+    def size(self) -> Size:
+        return Size.of(self.z)
 
     def matvec(self, u: Array, c: Array | float = 0.0) -> Array:
         """Return the scores `(zᵢ − offset)·u + c`."""

@@ -16,8 +16,8 @@ from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._model import hinges
 from jaxdisc._model.problem import Problem
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import working_rows
 from jaxdisc._runtime.numerics import epsilon, least, matmul, norm, positive_or_one, weighted_mean
-from jaxdisc._runtime.plan import working_rows
 
 # κ grows by these factors, once the decrement is this share of what the smoothing costs.
 _HINGE_GROWTH, _ROUNDED_GROWTH, _SOLVED = 3.0, 10.0, 0.1
@@ -103,7 +103,7 @@ def _assess_hinge(
     floor = epsilon(loss) * xp.sum(it.alpha) / it.kappa
     solved = decrement <= _SOLVED * xp.maximum(smoothing, floor)
     near = mismatch <= _NEAR * (penalty + loss)
-    if (size := working_rows(*problem.design.shape)) < len(excess):
+    if (size := working_rows(problem.design.size)) < len(excess):
         # The participation ratio counts the rows in doubt, however small their multipliers are.
         freedom = hinges.freedom(it.alpha, problem.cost)
         total = xp.sum(freedom)

@@ -23,8 +23,9 @@ from jaxdisc._model.curve import curve_of
 from jaxdisc._model.margin_bounds import Classes, Dual, Primal, examine, tightest, with_unit_margin
 from jaxdisc._model.problem import Problem
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime import plan
+from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import epsilon, least, positive_or_one
 
 # Each round asks for this margin, and for a decrement of this many eps of the loss. The first asks
@@ -105,7 +106,7 @@ def decide(classes: Classes, coordinates: Coordinates, max_steps: Array, valid: 
     )
     design, curve = Design(coordinates.z, zeros), curve_of(losses.squared_hinge)
     problem = Problem(design, classes.sign, cost, curve, classes.fit_intercept, penalty=0.0)
-    lanes = plan.lanes(*classes.x.shape)
+    lanes = plan.lanes(Size.of(classes.x))
 
     def going(loop: _Rounds) -> Array:
         found, _, _, round_ = loop
@@ -147,7 +148,7 @@ def _is_going(goal: Goal, state: Progress) -> Array:
 def _cycle(goal: Goal, state: Progress) -> Progress:
     """Build a Hessian, and step with it."""
     problem, eps, going = goal.problem, epsilon(goal.margin), functools.partial(_is_going, goal)
-    period = max(round(min(plan.hessian_cost(*problem.design.shape), _LONGEST_CYCLE) / 2), 1)
+    period = max(round(min(costs.hessian_cost(problem.design.size), _LONGEST_CYCLE) / 2), 1)
 
     def loss(it: Iterate) -> Array:
         return problem.total(problem.cost * problem.curve.value(it.e))

@@ -14,6 +14,7 @@ from jaxdisc._model.margin_bounds import Classes, examine, tightest, with_unit_m
 from jaxdisc._model.problem import Data
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size
 from jaxdisc._status import Status
 
 
@@ -31,10 +32,10 @@ def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Batch) 
             classes = Classes(x, labels.sign, labels.cost > 0, fit_intercept)
             return feasibility.decide(classes, coordinates, max_steps, labels.status == 0)
 
-        return map_problems(one, labels, inner, x)
+        return map_problems(one, labels, inner, Size.of(x))
 
     together = min(
-        plan.lanes(*x.shape) // math.prod(inner),
+        plan.lanes(Size.of(x)) // math.prod(inner),
         plan.group_size(3 * x.size),
         xp.current_plan().coordinates,
     )
@@ -56,7 +57,7 @@ def maximise_all(
         classes = Classes(data.original.z, labels.sign, labels.cost > 0, fit_intercept)
         return _maximise(classes, data, found, rtol, max_steps)
 
-    return map_problems(one, problems, shape, data.original)
+    return map_problems(one, problems, shape, data.original.size)
 
 
 def _maximise(
@@ -71,7 +72,7 @@ def _maximise(
     start = soft_margin.zero_start(task)._replace(steps=found.steps)
     status = xp.where(active, 0, xp.int32(Status.STALLED))
     best, steps, _, _ = soft_margin.minimise(task, start, status)
-    lanes = plan.lanes(*data.original.shape)
+    lanes = plan.lanes(data.original.size)
     state = found._replace(steps=steps), active
     found, _ = xp.queued(lambda _, state: state[1], _tighten, (classes, best, rtol), state, lanes)
     return found, best

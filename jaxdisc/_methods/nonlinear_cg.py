@@ -20,8 +20,8 @@ from jaxdisc._methods.line_search import line_search
 from jaxdisc._model.curve import SLOPE_ROUNDING
 from jaxdisc._model.problem import Problem
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import hessian_rows
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, two_sum
-from jaxdisc._runtime.plan import hessian_rows
 
 # No row is favoured by more than this, so that a sample still has room for the others.
 _MOST_LEVERAGE = 100.0
@@ -88,7 +88,7 @@ def iterate_at(
         v=xp.zeros_like(u),
         imbalance=zero,
         drift=zero + xp.inf,
-        leverage=zeros if hessian_rows(*problem.design.shape) < len(e) else None,
+        leverage=zeros if hessian_rows(problem.design.size) < len(e) else None,
     )
 
 
@@ -144,7 +144,7 @@ def preconditioner_at(
     design, weight = problem.design, curvatures(problem, it)
     total = positive_or_one(xp.sum(weight))
     if it.leverage is not None:
-        size = hessian_rows(*design.shape)
+        size = hessian_rows(design.size)
         z, weight = sample_rows(design.z, weight, 1 + it.leverage, size, draw)
         design = Design(z, design.offset)
     inverse = cholesky(design, weight, problem.penalty + damping, problem.fit_intercept, active)

@@ -19,7 +19,7 @@ from jaxdisc._model import hinges
 from jaxdisc._model.distance import Sensitivity
 from jaxdisc._model.duality_gap import Certificate
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime import plan
+from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul
 from jaxdisc._status import RUNNING, Status
@@ -105,8 +105,8 @@ def zero_start(task: Task) -> Start:
 
 def minimise(task: Task, start: Start, status: Array) -> Outcome:
     """Solve the problem, unless `status` is already that of bad input."""
-    lanes = plan.lanes(*task.data.original.shape)
-    shared = lanes if task.shared is None else plan.shared_lanes(*task.data.original.shape)
+    lanes = plan.lanes(task.data.original.size)
+    shared = lanes if task.shared is None else plan.shared_lanes(task.data.original.size)
 
     def round_(loop: _Rounds) -> _Rounds:
         state = loop.state if task.shared is None else _descend_together(task, loop.state, shared)
@@ -155,7 +155,7 @@ def _descend_together(task: Task, state: Progress, lanes: int) -> Progress:
     Rows that only other problems keep can spoil that Hessian, so it must show steady progress,
     and it may spend only a small part of the steps.
     """
-    patience = plan.patience(*task.data.reduced.shape)
+    patience = costs.patience(task.data.reduced.size)
 
     def stepping(task: Task, state: Progress) -> Array:
         limit = xp.minimum(patience, task.max_steps // _SHARED_PART)
@@ -196,7 +196,7 @@ def cycle(task: Task, state: Progress) -> Progress:
         weight = nonlinear_cg.curvatures(problem, state.it)
         estimate = functools.partial(Sensitivity.of, problem, inverse, weight)
         state = state._replace(sensitivity=xp.when(state.rounds > 0, estimate, state.sensitivity))
-    cost = min(plan.hessian_cost(*problem.design.shape), _LONGEST_CYCLE)
+    cost = min(costs.hessian_cost(problem.design.size), _LONGEST_CYCLE)
     period = max(round(cost if task.loss.smooth else cost / 2), 1)
     # A Hessian that costs less than a step is worth keeping only while the steps gain far more.
     fast = nonlinear_cg.FAST * min(cost, 1) ** 2

@@ -17,8 +17,8 @@ from jaxdisc._model import hinges
 from jaxdisc._model.duality_gap import Certificate
 from jaxdisc._model.problem import Problem
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import working_rows
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted_mean
-from jaxdisc._runtime.plan import working_rows
 from jaxdisc._runtime.shards import greatest, put, shards, take
 
 # A row clears the margin by at least this many eps of its terms.
@@ -51,7 +51,7 @@ def finish(
 def _choose(problem: Problem, it: Iterate, draw: Array) -> Array | None:
     """Return the places of the rows in doubt, and then of the nearest to the margin."""
     assert it.excess is not None
-    n, size = len(it.alpha), working_rows(*problem.design.shape)
+    n, size = len(it.alpha), working_rows(problem.design.size)
     if size == n:
         return None
     # Half of the places go to free rows, and half to those that violate optimality the most.

@@ -1,4 +1,4 @@
-"""What steps and Hessians cost on `[n, k]` rows, and how much work to do at a time."""
+"""How much work to do at a time."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size, hessian_values
 
 
 class Plan(NamedTuple):
@@ -42,67 +43,29 @@ NUMPY = CPU._replace(
     sweep=2**17, cache=2**20, shared_lanes=64, queue=1, coordinates=1, overhead=1e7
 )
 
-# A sample of this many rows a column gives a Hessian that cuts the error sixfold a step.
-_ROWS_PER_COLUMN = 6
-# A working set has this many rows a column, one row in so many, or so many: whichever is most.
-_WORKING_PER_COLUMN, _WORKING_SHARE, _FEWEST_WORKING = 3, 20, 256
-# A step is limited by memory: it takes as long as this many multiplications for each entry of z.
-_STEP_COST = 18
-# Products with a short side run as if it were this much longer.
-_SHORT_SIDE = 200
-# In a batch, the work on each margin takes as long as this many multiplications.
-_ROW_COST = 400
-
-
-def hessian_rows(n: int, k: int) -> int:
-    """Return how many rows a Hessian is built from: more where they cost little beside a step."""
-    size = max(
-        _ROWS_PER_COLUMN * k, 2 * _STEP_COST * n // k, int(_overhead() / (k * (k + _SHORT_SIDE)))
-    )
-    return n if 2 * size > n else size
-
-
-def working_rows(n: int, k: int) -> int:
-    """Return on how many rows the hinge is finished."""
-    size = max(_WORKING_PER_COLUMN * k, n // _WORKING_SHARE, _FEWEST_WORKING)
-    return n if 4 * size > 3 * n else size
-
-
-def hessian_cost(n: int, k: int) -> float:
-    """Return the time of building and inverting a Hessian, in steps."""
-    work = (hessian_rows(n, k) + 2 * k) * k * (k + _SHORT_SIDE)
-    return work / (_STEP_COST * n * k + _overhead())
-
-
-def patience(n: int, k: int) -> int:
-    """Return the steps of a batch that take a little longer than a Hessian for each problem."""
-    return math.ceil(1.5 * (hessian_rows(n, k) + 2 * k) * k * k / (n * (2 * k + _ROW_COST)))
-
 
 def group_size(values: int) -> int:
     """Return how many problems to run at once, if each holds so many values."""
     return max(xp.current_plan().memory // max(values, 1), 1)
 
 
-def lanes(n: int, d: int) -> int:
+def lanes(size: Size) -> int:
     """Return the size of a group of problems that have their own Hessians."""
-    k, plan = min(n, d), xp.current_plan()
-    fitting = group_size(_state(n, d) + 4 * k * k + 2 * k * hessian_rows(n, k))
-    return min(fitting, max(plan.lanes, plan.cache // (n * k)))
+    plan, fitting = xp.current_plan(), group_size(_state(size) + hessian_values(size))
+    return min(fitting, max(plan.lanes, plan.cache // (size.n * size.k)))
 
 
-def shared_lanes(n: int, d: int) -> int:
+def shared_lanes(size: Size) -> int:
     """Return the size of a group of problems that share a Hessian."""
-    return min(group_size(_state(n, d)), max(xp.current_plan().shared_lanes, lanes(n, d)))
+    return min(group_size(_state(size)), max(xp.current_plan().shared_lanes, lanes(size)))
 
 
-def queue_capacity(shape: tuple[int, ...], batch: tuple[int, ...] = ()) -> int:
+def queue_capacity(size: Size, batch: tuple[int, ...] = ()) -> int:
     """Return how many problems may wait in a queue, or how many such batches to run at once."""
-    n, d = shape
     if math.prod(batch) > 1:
-        return max(lanes(n, d) // math.prod(batch), 1)
-    queue = max(xp.current_plan().queue * lanes(n, d), shared_lanes(n, d))
-    return min(group_size(_state(n, d)), queue)
+        return max(lanes(size) // math.prod(batch), 1)
+    queue = max(xp.current_plan().queue * lanes(size), shared_lanes(size))
+    return min(group_size(_state(size)), queue)
 
 
 def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:
@@ -111,10 +74,6 @@ def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:
     return tuple(axis for axis in range(rank) if any(a.shape[axis] > 1 for a in arrays))
 
 
-def _overhead() -> float:
-    return xp.current_plan().overhead
-
-
-def _state(n: int, d: int) -> int:
+def _state(size: Size) -> int:
     """Return how many values a problem holds without its Hessian."""
-    return 16 * n + 8 * d
+    return 16 * size.n + 8 * size.d

@@ -33,7 +33,9 @@ def take(places: Array | None, a: Array) -> Array:
     if len(places) == 1:
         return xp.take(a, places[0])
     if isinstance(a, Sparse):  # Its rows are never sharded.
-        return a[(places + xp.arange(0, len(a), len(a) // len(places), places.dtype)[:, None]).ravel()]
+        return a[
+            (places + xp.arange(0, len(a), len(a) // len(places), places.dtype)[:, None]).ravel()
+        ]
     sharded = a.reshape(len(places), -1, *a.shape[1:])
     return xp.vmap(take)(places[:, None], sharded).reshape(-1, *a.shape[1:])
 

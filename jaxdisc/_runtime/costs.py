@@ -1,0 +1,97 @@
+"""What steps and Hessians cost on `[n, k]` rows, and so which of them a solver should take."""
+
+import math
+from typing import Any, NamedTuple
+
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.sparse import Sparse
+
+#: A square of this side takes 1 GB in float32, and factoring it takes several.
+LARGEST_SQUARE = 16_384
+# Sparse x may take a square of this side, or one with as many entries as x.
+_SMALL_SQUARE = 1024
+# A sample of this many rows a column gives a Hessian that cuts the error sixfold a step.
+_ROWS_PER_COLUMN = 6
+# A working set has this many rows a column, one row in so many, or so many: whichever is most.
+_WORKING_PER_COLUMN, _WORKING_SHARE, _FEWEST_WORKING = 3, 20, 256
+# A step is limited by memory: it takes as long as this many multiplications for each entry of z.
+_STEP_COST = 18
+# Products with a short side run as if it were this much longer.
+_SHORT_SIDE = 200
+# In a batch, the work on each margin takes as long as this many multiplications.
+_ROW_COST = 400
+# A matrix-free preconditioner is built from this many dense rows, or from this part of them.
+_RANK, _RANK_PART = 1024, 4
+
+
+class Size(NamedTuple):
+    """The size of a design matrix.
+
+    Attributes:
+        nonzeros: How many values it stores if it is sparse, and otherwise None.
+        factored: Whether solvers factor a square of its short side. If not they are matrix-free.
+    """
+
+    n: int
+    d: int
+    nonzeros: int | None
+    factored: bool
+
+    @classmethod
+    def of(cls, x: Any) -> "Size":
+        """Return the size of dense or sparse x, which is `factored` if there is room for that."""
+        n, d = x.shape
+        if isinstance(x, Sparse):
+            room = min(max(_SMALL_SQUARE, math.isqrt(x.size)), LARGEST_SQUARE)
+            return cls(n, d, x.size, d <= min(n, room))
+        return cls(n, d, None, min(n, d) <= LARGEST_SQUARE)
+
+    @property
+    def k(self) -> int:
+        """The short side."""
+        return min(self.n, self.d)
+
+    @property
+    def stored(self) -> int:
+        return self.n * self.d if self.nonzeros is None else self.nonzeros
+
+
+def hessian_rows(size: Size) -> int:
+    """Return how many rows a Hessian is built from: more where they cost little beside a step."""
+    n, k = size.n, size.k
+    if not size.factored:
+        return 0 if size.nonzeros is not None else max(min(_RANK, k // _RANK_PART), 1)
+    cheap = 2 * _STEP_COST * size.stored // k**2, int(_overhead() / (k * (k + _SHORT_SIDE)))
+    rows = max(_ROWS_PER_COLUMN * k, *cheap)
+    return n if 2 * rows > n else rows
+
+
+def hessian_values(size: Size) -> int:
+    """Return how many values a problem holds to build and apply its Hessian."""
+    rows = hessian_rows(size)
+    if size.factored:
+        return 4 * size.k**2 + 2 * size.k * rows
+    return 4 * rows**2 + 3 * size.d * rows
+
+
+def working_rows(size: Size) -> int:
+    """Return on how many rows the hinge is finished."""
+    share = min(size.n // _WORKING_SHARE, size.stored // (2 * size.k))
+    rows = max(_WORKING_PER_COLUMN * size.k, share, _FEWEST_WORKING)
+    return size.n if 4 * rows > 3 * size.n else rows
+
+
+def hessian_cost(size: Size) -> float:
+    """Return the time of building and inverting a Hessian, in steps."""
+    work = (hessian_rows(size) + 2 * size.k) * size.k * (size.k + _SHORT_SIDE)
+    return work / (_STEP_COST * size.stored + _overhead())
+
+
+def patience(size: Size) -> int:
+    """Return the steps of a batch that take a little longer than a Hessian for each problem."""
+    n, k = size.n, size.k
+    return math.ceil(1.5 * (hessian_rows(size) + 2 * k) * k * k / (n * (2 * k + _ROW_COST)))
+
+
+def _overhead() -> float:
+    return xp.current_plan().overhead
