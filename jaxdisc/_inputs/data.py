@@ -8,10 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdisc._inputs.arguments import as_rows, as_scalar, as_table, batch_shape, refuse_bad_input
+from jaxdisc._inputs.arguments import (
+    as_plane,
+    as_rows,
+    as_scalar,
+    as_table,
+    batch_shape,
+    refuse_bad_input,
+)
 from jaxdisc._inputs.narrowing import narrowed, refuse_lost_gap, refuse_lost_spread
 from jaxdisc._model.rows import Rows, fault_status, row_flags
-from jaxdisc._plane import ArrayLike
+from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_matrix, as_numbers, is_traced
 from jaxdisc._runtime.costs import LARGEST_SQUARE
@@ -47,6 +54,19 @@ def as_rtol(rtol: ArrayLike, x: Any) -> Any:
     if rtol is None:
         return 1e-4 if float_dtype(x) == jnp.float32 else 1e-8
     return as_scalar("rtol", rtol, "at least 0", lambda v: v >= 0)
+
+
+def as_init(init: Any, x: Any) -> Hyperplane | None:
+    """Return the plane to start from, given one or an earlier result."""
+    if init is None:
+        return None
+    plane = as_plane(getattr(init, "plane", init), "init")
+    if plane.w.shape[-1] != x.shape[1]:
+        raise ValueError(
+            f"init has w of shape {plane.w.shape}, but x has shape {x.shape}: "
+            "their last axes count the features and must agree"
+        )
+    return plane
 
 
 def with_shape(x: ArrayLike) -> Any:
