@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxdisc._runtime.control_flow import cond, while_loop
 from jaxdisc._runtime.shards import greatest, put, shards, take
 
 
@@ -46,7 +47,7 @@ def if_mapped(tree: Any, mapped: Callable[[], Any], alone: Callable[[], Any]) ->
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def either() -> Any:
         # Comparing makes the probes bool, so that no derivative reaches the custom rule.
-        return lax.cond(_is_mapped(*(a == a for a in jax.tree.leaves(tree))), mapped, alone)
+        return cond(_is_mapped(*(a == a for a in jax.tree.leaves(tree))), mapped, alone)
 
     return either()
 
@@ -58,7 +59,7 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
 
 def when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """Return `compute()` or `otherwise`, and skip the work if no problem of a `vmap` needs it."""
-    return lax.cond(
+    return cond(
         batch_max(condition), lambda: select(condition, compute(), otherwise), lambda: otherwise
     )
 
@@ -164,7 +165,7 @@ def queued(
     test, turn = on_arrays(going), on_arrays(advance)
 
     def loop(arrays: list[Array], state: Any) -> Any:
-        return lax.while_loop(
+        return while_loop(
             lambda state: test(arrays, state).astype(bool), functools.partial(turn, arrays), state
         )
 
@@ -194,7 +195,7 @@ def queued(
             places = jnp.where(take(places, priority).reshape(places.shape) > 0, places, length)
             return jax.tree.map(lambda a, new: put(places, a, new), state, new)
 
-        return lax.while_loop(lambda s: batch_max(jnp.any(waiting(s) > 0)), serve, state), all_own
+        return while_loop(lambda s: batch_max(jnp.any(waiting(s) > 0)), serve, state), all_own
 
     return mapped([a for a in leaves if isinstance(a, Array)], state)
 

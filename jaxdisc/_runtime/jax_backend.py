@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, vmap  # noqa: F401
 from jax.custom_batching import custom_vmap
-from jax.lax import broadcast_to_rank, fori_loop, rsqrt, scan, stop_gradient, while_loop  # noqa: F401
+from jax.lax import broadcast_to_rank, rsqrt, stop_gradient  # noqa: F401
 
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.batching import (  # noqa: F401
@@ -21,6 +21,7 @@ from jaxdisc._runtime.batching import (  # noqa: F401
     select,
     when,
 )
+from jaxdisc._runtime.control_flow import by_platform, fori_loop, scan, varying_alike, while_loop  # noqa: F401
 from jaxdisc._runtime.jax_factor import eigh, inverse_cholesky, principal_axes, qr, qr_r  # noqa: F401
 from jaxdisc._runtime.jax_sparse import dense_rows, segment_sum  # noqa: F401
 from jaxdisc._runtime.numerics import HIGHEST, two_sum
@@ -61,7 +62,7 @@ def barrier(tree: Any) -> Any:
     def spoil(loop: tuple[Array, Any]) -> tuple[Array, Any]:
         return ~loop[0], jax.tree.map(lambda a: a * a, loop[1])
 
-    return lax.while_loop(lambda loop: loop[0], spoil, (broken, tree))[1]
+    return while_loop(lambda loop: loop[0], spoil, (broken, tree))[1]
 
 
 def floor_to_power_of_two(a: Array) -> Array:
@@ -74,7 +75,7 @@ def accurately(plain: Any, compensated: Any, thorough: Any, *arrays: Any) -> Any
     """Only a CPU is sure to have float64 at full speed. The program's target decides."""
     if arrays[-1].dtype == np.float64:
         return compensated(*arrays)
-    return lax.platform_dependent(*arrays, cpu=_with_x64(plain), default=compensated)
+    return by_platform(*arrays, cpu=_with_x64(plain), default=compensated)
 
 
 def _with_x64(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,7 +100,8 @@ def compensated_sum(main: Array, small: Array) -> tuple[Array, Array]:
         total, lost = two_sum(a[0], b[0])
         return total, lost + (a[1] + b[1])
 
-    return lax.reduce((main, small), (np.zeros((), main.dtype),) * 2, add, (0,))
+    terms, zeros = varying_alike(((main, small), (np.zeros((), main.dtype),) * 2))
+    return lax.reduce(terms, zeros, add, (0,))
 
 
 def take(a: Array | Sparse, index: Array) -> Array:

@@ -10,6 +10,8 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 
+from jaxdisc._runtime.control_flow import fori_loop, while_loop
+
 # jaxlib 0.10.2: OpenBLAS's threads spin after a small factorisation, and slow the next kernels. So
 # up to this size a CPU factors a square without LAPACK. The benchmark's `vmap` row shows the gain.
 _SMALL_SQUARE = 96
@@ -53,7 +55,7 @@ def _with_ridge(invert: Callable[[Array], Array], matrix: Array, ridge: Array) -
         inverse = invert(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + state[0], matrix))
         return jnp.where(jnp.isfinite(inverse[-1, -1]), 1, 16 * state[0]), inverse.T
 
-    return lax.while_loop(lambda state: state[0] < 1, attempt, (ridge, matrix))[1]
+    return while_loop(lambda state: state[0] < 1, attempt, (ridge, matrix))[1]
 
 
 def _by_cholesky(matrix: Array) -> Array:
@@ -81,4 +83,4 @@ def _by_elimination(matrix: Array) -> Array:
         return a, pivot_row(a, j + 1)
 
     first = jnp.int32(0)
-    return lax.fori_loop(first, len(matrix), eliminate, (matrix, pivot_row(matrix, first)))[0]
+    return fori_loop(first, len(matrix), eliminate, (matrix, pivot_row(matrix, first)))[0]

@@ -13,6 +13,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
+
+from jaxdisc._runtime.control_flow import varying_alike
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -79,7 +82,10 @@ def _own_jit(function: Callable[..., Any], static: list[int]) -> Callable[..., A
 
     @functools.wraps(function)
     def copy(*arguments: Any) -> Any:
-        return function(*arguments)
+        # Under `disable_jit` nothing else turns the host's arrays into JAX's.
+        arrays = {i: a for i, a in enumerate(arguments) if i not in static}
+        arrays = varying_alike(jax.tree.map(jnp.asarray, arrays))
+        return function(*(arrays.get(i, a) for i, a in enumerate(arguments)))
 
     return jax.jit(copy, static_argnums=static)
 

@@ -7,14 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdisc._runtime.control_flow import varying_alike
 
-@jax.custom_jvp
+
 def straight_through(value: Array, like: Array) -> Array:
     """Return `value`, with the derivatives of `like`."""
+    return _straight_through(*varying_alike((value, like)))
+
+
+@jax.custom_jvp
+def _straight_through(value: Array, like: Array) -> Array:
     return value
 
 
-straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))
+_straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals), tangents[1]))
 
 
 def undefined(tangent: Array, bad: Array) -> Array:
