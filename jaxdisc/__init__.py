@@ -32,6 +32,7 @@ from jaxdisc._margins import (
 from jaxdisc._max_margin import MarginBounds, max_margin, separability
 from jaxdisc._objective import margin_loss, objective
 from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.target import plan_for
 from jaxdisc._search import Search, SearchInfo, SearchState, search
 from jaxdisc._solve import Solution, solve
 from jaxdisc._status import ConvergenceWarning, Status, Verdict, raise_for_status
@@ -65,6 +66,7 @@ __all__ = [
     "max_margin",
     "normalize",
     "objective",
+    "plan_for",
     "predict",
     "project",
     "raise_for_status",

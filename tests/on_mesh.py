@@ -13,6 +13,8 @@ import optax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxdisc as jd
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.programs import bounded_jit
 
 from helpers import coins, f32, normal, overlapping, separable
 
@@ -112,7 +114,29 @@ def mapped(x, y, Cs):
     return jax.vmap(lambda C: solve(x, y, C))(Cs)
 
 
+def devices_seen():
+    """Return how many devices each kind of call is sized for."""
+    count = bounded_jit()(lambda x: xp.device_count() + 0 * x[0])
+    x, mesh = np.zeros(8, np.float32), jax.make_mesh((8,), ("i",), axis_types=(AxisType.Auto,))
+    rows = PartitionSpec("i")
+    with jd.plan_for("cpu"):
+        promised = jax.jit(count)(x)
+    return {
+        "host": count(x),
+        "one device": count(jax.device_put(x, jax.devices()[3])),
+        "vmap": jax.vmap(count)(x[None])[0],
+        "plan_for": promised,
+        "shard_map": jax.jit(
+            jax.shard_map(lambda x: count(x)[None], mesh=mesh, in_specs=rows, out_specs=rows)
+        )(x)[0],
+        "sharded": count(sharded("Auto", x)),
+        "sharded under jit": jax.jit(count)(sharded("Auto", x)),
+        "in_shardings": jax.jit(count, in_shardings=NamedSharding(mesh, rows))(x),
+    }
+
+
 CASES = {
+    "devices seen": (devices_seen,),
     "evaluate alone": (evaluate, X, Y),
     "evaluate rows Explicit": (by_rows, "Explicit", evaluate),
     "evaluate rows Auto": (by_rows, "Auto", evaluate),

@@ -50,24 +50,45 @@ CALLS = {
 
 
 @functools.cache
-def lowered(name):
+def lowered(name, platform="tpu"):
     function, *arguments = CALLS[name]
-    return jax.export.export(jax.jit(function), platforms=["tpu", "cuda"])(*arguments)
+    with jd.plan_for(platform):
+        return jax.export.export(jax.jit(function), platforms=[platform])(*arguments)
 
 
 def test_every_public_array_function_is_listed():
     functions = {name for name in jd.__all__ if inspect.isfunction(getattr(jd, name))}
-    assert functions - set(CALLS) == {"raise_for_status"}
+    assert functions - set(CALLS) == {"plan_for", "raise_for_status"}
 
 
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize("name", CALLS)
-def test_accelerators_get_no_callback_no_float64_and_no_rounded_product(name):
-    text = lowered(name).mlir_module()
+def test_accelerators_get_no_callback_and_no_rounded_product_and_a_tpu_no_float64(name, platform):
+    text = lowered(name, platform).mlir_module()
     assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|recv|infeed|outfeed)", text)
-    assert not re.search(r"[<x]f64>", text)
+    assert platform != "tpu" or not re.search(r"[<x]f64>", text)
     products = re.findall(r"stablehlo\.(?:dot|convolution).*", text)
     assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
     assert products or name not in ("decision", "fit", "solve", "max_margin")
+
+
+def test_a_gpu_gets_its_own_factorisation_and_float64_sums():
+    text = lowered("solve", "cuda").mlir_module()
+    assert re.search(r"stablehlo\.cholesky|potrf", text)
+    assert re.search(r"stablehlo\.dot_general.*xf64>", text)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_an_export_is_the_same_from_any_host(platform, monkeypatch):
+    def program(host, devices):
+        monkeypatch.setattr(jax, "default_backend", lambda: host)
+        monkeypatch.setattr(jax, "device_count", lambda: devices)
+        monkeypatch.setattr("jaxdisc._runtime.programs._programs", {})
+        with jd.plan_for(platform):
+            traced = jax.jit(lambda x, y: jd.solve(x, y)).trace(spec(2**14, 256), spec(2**14))
+            return traced.lower(lowering_platforms=(platform,)).as_text()
+
+    assert program("cpu", 1) == program("gpu", 8)
 
 
 @pytest.mark.parametrize("name", ["fit", "solve", "max_margin", "search", "normalize"])

@@ -71,6 +71,12 @@ def test_evaluation_and_search_match_one_device(outcome, kind):
         assert_close(tuple(jax.tree.leaves(found)), expected, 1e-5, 1e-6)
 
 
+def test_a_program_is_cut_into_shards_only_if_its_data_may_be(outcome):
+    whole = dict.fromkeys(["host", "one device", "vmap", "plan_for", "shard_map"], 1)
+    cut = dict.fromkeys(["sharded", "sharded under jit", "in_shardings"], 8)
+    assert outcome("devices seen") == whole | cut
+
+
 def test_fit_on_sharded_rows_gives_the_optimum(outcome):
     assert_optimal(outcome("fit rows"), 0.1)
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxdisc._runtime import target
 from jaxdisc._runtime.control_flow import cond, while_loop
 from jaxdisc._runtime.shards import greatest, put, shards, take
 
@@ -172,6 +173,7 @@ def queued(
     mapped = custom_vmap(loop)
 
     @mapped.def_vmap
+    @target.remembered
     def rule(size: int, batched: Sequence[Any], arrays: list[Array], state: Any) -> tuple[Any, Any]:
         axes = [0 if own else None for own in batched[0]], 0
         state = jax.tree.map(
@@ -212,6 +214,7 @@ def grouped(
     mapped = custom_vmap(run)
 
     @mapped.def_vmap
+    @target.remembered
     def rule(size: int, batched: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
         leading = jax.tree.map(lambda a, own: a if own else a[None], operands, tuple(batched))
         if batches and not any(jax.tree.leaves(batched[0])):

@@ -11,7 +11,7 @@ from jax import Array, lax, vmap  # noqa: F401
 from jax.custom_batching import custom_vmap
 from jax.lax import broadcast_to_rank, rsqrt, stop_gradient  # noqa: F401
 
-from jaxdisc._runtime import plan
+from jaxdisc._runtime import plan, target
 from jaxdisc._runtime.batching import (  # noqa: F401
     batch_max,
     broadcast_map,
@@ -43,11 +43,11 @@ def __getattr__(name: str) -> Any:
 
 
 def current_plan() -> plan.Plan:
-    return plan.CPU if jax.default_backend() == "cpu" else plan.ACCELERATOR
+    return target.current().plan
 
 
 def device_count() -> int:
-    return jax.device_count()
+    return target.current().devices
 
 
 def barrier(tree: Any) -> Any:
@@ -72,10 +72,11 @@ def floor_to_power_of_two(a: Array) -> Array:
 
 
 def accurately(plain: Any, compensated: Any, thorough: Any, *arrays: Any) -> Any:
-    """Only a CPU is sure to have float64 at full speed. The program's target decides."""
+    """Sum float32 rows in float64 on the platforms that have it in hardware."""
     if arrays[-1].dtype == np.float64:
         return compensated(*arrays)
-    return by_platform(*arrays, cpu=_with_x64(plain), default=compensated)
+    wide = _with_x64(plain)
+    return by_platform(*arrays, cpu=wide, cuda=wide, default=compensated)
 
 
 def _with_x64(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,6 +88,7 @@ def _with_x64(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arrays)
 
     @run.def_vmap
+    @target.remembered
     def rule(size: int, batched: Any, *arrays: Any) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda own: 0 if own else None, tuple(batched))
         results = _with_x64(vmap(function, axes))(*arrays)

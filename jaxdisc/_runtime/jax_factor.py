@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 
-from jaxdisc._runtime.control_flow import fori_loop, while_loop
+from jaxdisc._runtime.control_flow import by_platform, fori_loop, while_loop
 
 # jaxlib 0.10.2: OpenBLAS's threads spin after a small factorisation, and slow the next kernels. So
 # up to this size a CPU factors a square without LAPACK. The benchmark's `vmap` row shows the gain.
@@ -26,7 +25,7 @@ def _in_turn(factor: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(factor)
     def run(*arrays: Array) -> Any:
-        return (sequential_vmap(factor) if jax.default_backend() == "cpu" else factor)(*arrays)
+        return by_platform(*arrays, cpu=sequential_vmap(factor), default=factor)
 
     return run
 
@@ -45,9 +44,10 @@ def qr_r(a: Array, batched: bool = False) -> Array:
 
 def inverse_cholesky(matrix: Array, ridge: Array) -> Array:
     """Return L⁻ᵀ for `LLᵀ = matrix + ridge · I`, and raise the ridge until there is such an L."""
-    if len(matrix) <= _SMALL_SQUARE and jax.default_backend() == "cpu":
-        return _with_ridge(_by_elimination, matrix, ridge)
-    return _by_cholesky_in_turn(matrix, ridge)
+    plain, small = (functools.partial(_with_ridge, f) for f in (_by_cholesky, _by_elimination))
+    if len(matrix) <= _SMALL_SQUARE:
+        return by_platform(matrix, ridge, cpu=small, default=plain)
+    return _in_turn(plain)(matrix, ridge)
 
 
 def _with_ridge(invert: Callable[[Array], Array], matrix: Array, ridge: Array) -> Array:
@@ -61,9 +61,6 @@ def _with_ridge(invert: Callable[[Array], Array], matrix: Array, ridge: Array) -
 def _by_cholesky(matrix: Array) -> Array:
     lower = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
     return solve_triangular(lower, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
-
-
-_by_cholesky_in_turn = _in_turn(functools.partial(_with_ridge, _by_cholesky))
 
 
 def _by_elimination(matrix: Array) -> Array:

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
         queue: How many groups may wait in a queue. Only its last few run part empty.
         coordinates: How many problems may each hold x in coordinates of their own.
         overhead: The time that a step takes however small z is, in multiplications.
+        trials: How many step lengths a line search tries at once, or 0 to try them in turn.
     """
 
     memory: int
@@ -33,12 +34,13 @@ class Plan(NamedTuple):
     queue: int
     coordinates: int
     overhead: float
+    trials: int
 
 
 _ANY = 2**31
 # A CPU wants its arrays to stay in cache. An accelerator wants few, large kernels.
-CPU = Plan(2**26, 2**21, 2**16, 16, 2**18, 64, 256, _ANY, 2e5)
-ACCELERATOR = Plan(2**29, 2**25, 2**25, _ANY, 0, _ANY, 256, _ANY, 2e5)
+CPU = Plan(2**26, 2**21, 2**16, 16, 2**18, 64, 256, _ANY, 2e5, 0)
+ACCELERATOR = Plan(2**29, 2**25, 2**25, _ANY, 0, _ANY, 256, _ANY, 2e5, 8)
 NUMPY = CPU._replace(
     sweep=2**17, cache=2**20, shared_lanes=64, queue=1, coordinates=1, overhead=1e7
 )

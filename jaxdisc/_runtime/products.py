@@ -1,6 +1,7 @@
 """Products of planes with rows, in the form that reads x fastest or that isolates a NaN."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.lax import PrecisionLike
 
 from jaxdisc._runtime import jax_sparse
 from jaxdisc._runtime.batching import if_mapped
+from jaxdisc._runtime.control_flow import by_platform
 from jaxdisc._runtime.numerics import HIGHEST, matmul
 from jaxdisc._runtime.sparse import Sparse
 
@@ -23,20 +25,29 @@ def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
     if isinstance(x, Sparse):
         return jax_sparse.products(w, x)
     x, d = x.astype(w.dtype), w.shape[-1]
-    streams = w.size == d and x.size >= _MANY_VALUES and w.dtype == jnp.float32
-    if not (streams and jax.default_backend() == "cpu"):
-        return _dot(precision, w, x)
-    return if_mapped((w, x), lambda: _dot(precision, w, x), lambda: _streamed(precision, w, x))
+    plain = functools.partial(_dot, precision)
+    if not (w.size == d and x.size >= _MANY_VALUES and w.dtype == jnp.float32):
+        return plain(w, x)
+    return _alone_on_cpu(_streamed, plain, w, x)
 
 
 def row_sum(r: Array, x: Array) -> Array:
     """Return `Σ rᵢ xᵢ` for `r: [n]`. A `vmap` over its tangents would copy x, so take none."""
     if isinstance(x, Sparse):
         return jax_sparse.row_sum(r, x)
-    if x.size < _MANY_VALUES or x.shape[1] < _LONG_ROW or jax.default_backend() != "cpu":
+    if x.size < _MANY_VALUES or x.shape[1] < _LONG_ROW:
         return matmul(r, x)
     # A CPU reads long rows faster in a fused sum than in its vector-matrix kernel.
-    return if_mapped((r, x), lambda: matmul(r, x), lambda: jnp.sum(r[:, None] * x, axis=0))
+    return _alone_on_cpu(lambda r, x: jnp.sum(r[:, None] * x, axis=0), matmul, r, x)
+
+
+def _alone_on_cpu(
+    kernel: Callable[..., Array], plain: Callable[..., Array], *arrays: Array
+) -> Array:
+    """Apply `kernel` on a CPU, and `plain` under a `vmap` or on any other platform."""
+    return if_mapped(
+        arrays, lambda: plain(*arrays), lambda: by_platform(*arrays, cpu=kernel, default=plain)
+    )
 
 
 def _dot(precision: PrecisionLike, w: Array, x: Array) -> Array:
@@ -49,25 +60,22 @@ def _product_rule(precision: PrecisionLike, *pairs: tuple[Any, Any]) -> Array:
     return functools.reduce(jnp.add, [_dot(precision, *pair) for pair in moving])
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _streamed(precision: PrecisionLike, w: Array, x: Array) -> Array:
-    """Return one plane's products with many rows."""
-    # On a CPU both names mean float32 arithmetic, but recent XLA runs HIGHEST five times slower.
-    return lax.platform_dependent(
-        cpu=lambda: _dot(lax.DotAlgorithmPreset.F32_F32_F32, w, x),
-        default=lambda: _dot(precision, w, x),
-    )
+@jax.custom_jvp
+def _streamed(w: Array, x: Array) -> Array:
+    """Return one plane's products with many rows, on a CPU."""
+    # There every precision means float32 arithmetic, but recent XLA runs HIGHEST five times slower.
+    return _dot(lax.DotAlgorithmPreset.F32_F32_F32, w, x)
 
 
 @functools.partial(_streamed.defjvp, symbolic_zeros=True)
-def _streamed_jvp(precision: PrecisionLike, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _streamed_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (w, x), (dw, dx) = primals, tangents
 
     # Two rows make the gradient a matrix product, whose CPU kernel beats the vector one.
     def twice(a: Any) -> Any:
         return a if isinstance(a, SymbolicZero) else jnp.stack([a, a])
 
-    return _streamed(precision, w, x), _product_rule(precision, (twice(dw), x), (twice(w), dx))[0]
+    return _streamed(w, x), _product_rule(HIGHEST, (twice(dw), x), (twice(w), dx))[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
+from jaxdisc._runtime import target
 from jaxdisc._runtime.control_flow import varying_alike
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,7 +43,8 @@ _lock = threading.Lock()  # Held to add or drop. A lookup is atomic, and needs n
 def bounded_jit(*static_argnames: str, maps: int = LIGHT) -> Callable[[Function], Function]:
     """Return a decorator that stands in for `jax.jit`, for calls with positional arguments.
 
-    Each combination of static arguments, shapes and dtypes takes `maps` of one shared budget.
+    It chooses the call's target. Each combination of that, static arguments, shapes and dtypes
+    takes `maps` of one shared budget.
     Traced calls count too, because `grad` and `vmap` compile when they run outside `jit`.
     """
 
@@ -52,18 +54,21 @@ def bounded_jit(*static_argnames: str, maps: int = LIGHT) -> Callable[[Function]
 
         @functools.wraps(function)
         def run(*arguments: Any) -> Any:
-            key = function, _signature(arguments, static)
+            leaves, signature = _signature(arguments, static)
+            chosen = target.of(leaves)
+            key = function, signature, chosen
             program = _programs.get(key) or _add(key, _own_jit(function, static), maps)
             program.last_used = next(_clock)
-            return program.run(*arguments)
+            with target.using(chosen):
+                return program.run(*arguments)
 
         return cast(Function, run)
 
     return decorate
 
 
-def _signature(arguments: tuple[Any, ...], static: list[int]) -> Hashable:
-    """Return the static arguments, and the structure, shapes and dtypes of the others."""
+def _signature(arguments: tuple[Any, ...], static: list[int]) -> tuple[list[Any], Hashable]:
+    """Return the arrays, and a key of the static arguments and the others' shapes and dtypes."""
     dynamic, key = list(arguments), []
     for i in static:
         key.append(dynamic[i])
@@ -71,7 +76,7 @@ def _signature(arguments: tuple[Any, ...], static: list[int]) -> Hashable:
     leaves, structure = jax.tree_util.tree_flatten(dynamic)
     for a in leaves:
         key += getattr(a, "shape", ()), getattr(a, "dtype", type(a))
-    return structure, *key
+    return leaves, (structure, *key)
 
 
 def _own_jit(function: Callable[..., Any], static: list[int]) -> Callable[..., Any]:
