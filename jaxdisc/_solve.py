@@ -12,14 +12,14 @@ from jaxdisc._derivatives.implicit import Known, Optimum, attach
 from jaxdisc._inputs.arguments import as_count, as_loss, as_parameter, batch_shape
 from jaxdisc._inputs.data import (
     as_data,
+    as_init,
     as_rtol,
+    batch_plane,
     batch_rows,
     cleaned,
     input_status,
     kept_weights,
-    refuse_large_square,
     report,
-    with_shape,
 )
 from jaxdisc._inputs.loss_check import check_solvable
 from jaxdisc._methods.driver import Batch, minimise_all
@@ -29,13 +29,14 @@ from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.problem import Data, prepare
 from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
-from jaxdisc._runtime import plan
+from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, poison, trailing
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
+from jaxdisc._runtime.sparse import Sparse, kept_rows
 from jaxdisc._runtime.tangents import kinked
 from jaxdisc._status import Status, show_result
 
@@ -74,22 +75,24 @@ def solve(
     sample_weight: ArrayLike = None,
     where: ArrayLike = None,
     fit_intercept: bool = True,
+    init: Any = None,
     rtol: ArrayLike = None,
     max_steps: int = 2000,
 ) -> Solution:
     """Minimise `P = ½‖w‖² + C Σ sᵢ loss(mᵢ)`, and prove how near the optimum the plane is.
 
-    Leading axes of `y`, `sample_weight`, `where` and `C` make a batch of problems that share `x`.
-    The plane and the objective are differentiable in `x`, `C` and `sample_weight`.
+    Leading axes of `y`, `sample_weight`, `where`, `C` and `init` make a batch of problems that
+    share `x`. The plane and the objective are differentiable in `x`, `C` and `sample_weight`.
 
     Args:
-        x: `[n, d]` features, scaled or not.
+        x: `[n, d]` features, scaled or not, dense or sparse.
         y: `[*B, n]` labels: bool, {0, 1} or {-1, +1}.
         loss: `hinge`, `squared_hinge`, `smooth_hinge`, `logistic` or `exponential`.
         C: The weight of the loss against the penalty, as in scikit-learn's `SVC`.
         sample_weight: `[*B, n]` weights. A weight of 0 removes the row.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, the plane goes through the origin. `b` is never penalised.
+        init: An earlier result or a plane to start from. A bad one costs only time.
         rtol: `CONVERGED` means `gap ≤ rtol · objective` and `‖w − w*‖ ≤ √rtol · ‖w*‖`. The default
             is 1e-4 in float32 and 1e-8 in float64.
         max_steps: The most steps to take.
@@ -100,16 +103,15 @@ def solve(
     """
     as_loss(loss)
     check_solvable(loss)
-    refuse_large_square(x := with_shape(x))
     x, rows = as_data(x, y, sample_weight, where)
-    C = as_parameter("C", C)
-    batch_shape(rows, C=C)
+    C, init = as_parameter("C", C), as_init(init, x)
+    batch_shape(rows, init and init.w, C)
     limits = as_rtol(rtol, x), as_count("max_steps", max_steps)
     options = Options(loss, bool(fit_intercept))
-    if is_built_in(loss) and is_direct((x, rows, C, limits)):
-        result = run_directly(functools.partial(minimise, options), x, rows, C, *limits)
+    if is_built_in(loss) and is_direct((x, rows, C, limits, init)):
+        result = run_directly(functools.partial(minimise, options), x, rows, C, *limits, init)
     else:
-        result = compiled(options, x, rows, C, *limits)
+        result = compiled(options, x, rows, C, *limits, init)
     report(result, x, rows, "The objective is still within the gap of its optimum.")
     return result
 
@@ -123,17 +125,27 @@ class Options:
     rounded_dual: bool = True
 
 
-def _layout(_: Options, x: Array, rows: Rows, C: Array, *limits: Any) -> Any:
-    batch = leading(rows, scalars=C)
-    return Solution._make([joined(batch)] * 6)._replace(dual=cast(Any, joined(batch, leading(x))))
+def _layout(
+    _: Options, x: Array, rows: Rows, C: Array, rtol: Any, max_steps: Any, init: Any = None
+) -> Any:
+    batch = leading(rows, init and init.w, scalars=C)
+    return Solution._make([joined(batch)] * 6)._replace(
+        dual=cast(Any, joined(batch, () if isinstance(x, Sparse) else leading(x)))
+    )
 
 
 def minimise(
-    options: Options, x: Array, rows: Rows, C: Array, rtol: Array, max_steps: Any
+    options: Options,
+    x: Array,
+    rows: Rows,
+    C: Array,
+    rtol: Array,
+    max_steps: Any,
+    init: Hyperplane | None = None,
 ) -> Solution:
     """Solve checked arrays with the current backend, and leave the status to the caller."""
     loss, fit_intercept = options.loss, options.fit_intercept
-    dtype, shape = float_dtype(x), batch_shape(rows, C=C)
+    dtype, shape = float_dtype(x), batch_shape(rows, init and init.w, C)
     rows = batch_rows(rows, len(shape), dtype)
     C = xp.broadcast_to_rank(C.astype(dtype), len(shape))
     x, finite, used = cleaned(x, rows)
@@ -141,11 +153,14 @@ def minimise(
     status = check(rows, C)
     weight = kept_weights(rows, xp.broadcast_to_rank(finite, len(shape) + 1), dtype)
     C = xp.straight_through(xp.where((C > 0) & xp.isfinite(C), C, 1), C)
-    batch = Batch(rows.signs(dtype), C[..., None] * weight, status)
+    batch = Batch(
+        rows.signs(dtype), C[..., None] * weight, status, batch_plane(init, len(shape), dtype)
+    )
 
     # Rows of weight 0 have a derivative, but must not touch the solver's sums.
-    fixed = x if rows.weight is None or used is None else xp.where(used[:, None], x, 0)
-    data = prepare(xp.stop_gradient(fixed), used, fit_intercept)
+    fixed = x if rows.weight is None or used is None else kept_rows(x, used)
+    matrix_free = loss.smooth and costs.matrix_free_steps(Size.of(x)) > 0
+    data = prepare(xp.stop_gradient(fixed), used, fit_intercept, matrix_free=matrix_free)
     limits = xp.stop_gradient(rtol.astype(dtype)), max_steps.astype(xp.int32)
 
     def run(common: tuple[Data, Array, Array], batch: Batch) -> Outcome:
@@ -153,9 +168,8 @@ def minimise(
         task = Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, options.rounded_dual)
         return minimise_all(task, batch)
 
-    run_all = xp.grouped(
-        run, lambda batch: plan.queue_capacity(Size.of(x), batch.shape), batches=True
-    )
+    size = Size.of(x)
+    run_all = xp.grouped(run, lambda batch: plan.queue_capacity(size, batch.shape), batches=True)
     best, steps, ending, _ = run_all((data, *limits), xp.stop_gradient(batch))
     # α = 0 is feasible too, and proves that P ≥ 0.
     whole = best.objective + best.rounding

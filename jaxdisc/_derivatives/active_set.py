@@ -63,7 +63,9 @@ def _free_r_factor(z: Array, free: Array, origin: Array, first: float) -> Array:
         return jnp.where(kept[:, None], rows, 0)
 
     if size * count >= n:
-        return r_factor(extended(z, free), jnp.ones(n, z.dtype), zero)
+        return r_factor(
+            extended(Design(z, 0 * origin).rows(None), free), jnp.ones(n, z.dtype), zero
+        )
     running = jnp.cumsum(free.reshape(count, -1), axis=1, dtype=jnp.int32)
 
     def add(loop: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -18,22 +18,19 @@ from jax.custom_derivatives import SymbolicZero
 from jaxdisc._derivatives import active_set, polish
 from jaxdisc._derivatives.polish import Reached
 from jaxdisc._linalg.compensated import score_at
-from jaxdisc._linalg.preconditioner import Preconditioner
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
 from jaxdisc._model.curve import Curve
-from jaxdisc._model.problem import Data, Problem
+from jaxdisc._model.problem import Data
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.batching import grouped
-from jaxdisc._runtime.numerics import epsilon, matmul, norm, poison, positive_or_one, weighted_mean
+from jaxdisc._runtime.jax_sparse import products, row_sum
+from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted_mean
+from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._runtime.tangents import straight_through, undefined
 from jaxdisc.losses import Loss
 
-# Conjugate gradients stop once the residual is down to this power of eps, or after so many steps.
-_ACCURACY, _MOST_STEPS = 0.45, 200
-# They have failed if the true residual is then above this power of eps.
-_FAILURE = 0.25
 # In a solve that ended short, a row is free if its freedom is this many times its excess.
 _SHARPNESS = 10
 
@@ -88,7 +85,8 @@ def _attach_jvp(
     dx, dcost = tangents[:2]
     # Reverse mode needs every part of a linear system's right side to come from some tangent.
     dcost = 0 * dx[:, 0] if isinstance(dcost, SymbolicZero) else dcost
-    change = _Change(None if isinstance(dx, SymbolicZero) else dx, dcost)
+    change = _Change(None if isinstance(dx, SymbolicZero | Sparse) else dx, dcost)
+    data = lax.stop_gradient(data).factored(fit_intercept, exact=True)
     task = Task(
         data,
         loss,
@@ -98,7 +96,7 @@ def _attach_jvp(
         jnp.zeros((), x.dtype),
         known.steps,
     )
-    rule = _smooth_rule if loss.smooth else _hinge_rule
+    rule = _smooth_rule if loss.smooth else _envelope_rule if task.by_multipliers else _hinge_rule
     (dw, dc, dalpha, dobjective), unsure = rule(task, known, optimum, x, cost, change)
     # This carries a NaN back to every row, though its cotangent may be 0.
     everything = 0 * jnp.sum(
@@ -133,14 +131,14 @@ class _Rows(NamedTuple):
 
     def times(self, w: Array, c: Array) -> Array:
         c = c if self.task.fit_intercept else 0 * c
-        return self.task.sign * (
-            matmul(self.x, w) + (c - matmul(self.task.data.original.offset, w))
-        )
+        f = products(w, self.x) if isinstance(self.x, Sparse) else matmul(self.x, w)
+        return self.task.sign * (f + (c - matmul(self.task.data.original.offset, w)))
 
     def summed(self, alpha: Array) -> tuple[Array, Array]:
         r = self.task.sign * alpha
         total = jnp.sum(r) if self.task.fit_intercept else 0 * r[0]
-        return matmul(r, self.x) - total * self.task.data.original.offset, total
+        v = row_sum(r, self.x) if isinstance(self.x, Sparse) else matmul(r, self.x)
+        return v - total * self.task.data.original.offset, total
 
     def moved(self, change: _Change, w: Array, alpha: Array) -> tuple[Array, Array]:
         """Return what a change of x alone does to the margins, and to Σαyx."""
@@ -155,9 +153,9 @@ def _through_basis(
     """Solve in the coordinates of z. Outside the span of the rows, the system is the identity."""
     if data.basis is None:
         return solve(g)
-    within = matmul(g, data.basis)
+    within = data.project(g)
     du, *rest = solve(within)
-    return g + matmul(data.basis, du - within), *rest
+    return g + data.lift(du - within), *rest
 
 
 def _smooth_rule(
@@ -193,7 +191,7 @@ def _smooth_rule(
 
     def solve(_: Any, b: tuple[Array, Array]) -> tuple[Array, ...]:
         inner = functools.partial(
-            _conjugate_gradients, problem, inverse, lax.stop_gradient(curvature), b[1]
+            problem.solve_hessian, lax.stop_gradient(curvature), inverse, g0=b[1]
         )
         return _through_basis(task.data, b[0], inner)
 
@@ -210,33 +208,15 @@ def _smooth_rule(
     return (dw, dc, direct - curvature * dmargins, dobjective), unsure
 
 
-def _conjugate_gradients(
-    problem: Problem, inverse: Preconditioner, curvature: Array, g0: Array, g: Array
-) -> tuple[Array, Array]:
-    """Solve with the Hessian of these row weights, or return NaN if that fails.
-
-    The intercept is eliminated first, since its part of a residual could hide all of w's.
-    """
-    centred, level = problem.design, jnp.zeros_like(g0)
-    if problem.fit_intercept:
-        centred, level = (
-            centred.centred(curvature),
-            jnp.where(jnp.sum(curvature) > 0, g0 / jnp.sum(curvature), 0),
-        )
-    mean = centred.offset - problem.design.offset
-    g -= g0 * mean
-
-    def hessian(v: Array) -> Array:
-        u = matmul(inverse.factor, v)
-        r = jnp.where(curvature > 0, curvature * centred.matvec(u), 0)
-        return matmul(u + centred.rmatvec(r), inverse.factor)
-
-    b = matmul(g, inverse.factor)
-    size, eps = norm(b), epsilon(g)
-    b /= positive_or_one(size)
-    v, _ = jax.scipy.sparse.linalg.cg(hessian, b, tol=eps**_ACCURACY, maxiter=_MOST_STEPS)
-    du = matmul(inverse.factor, poison(v * size, ~(norm(hessian(v) - b) <= eps**_FAILURE)))
-    return du, level - matmul(mean, du)
+def _envelope_rule(
+    task: Task, known: Known, optimum: Optimum, x: Array, _: Array, change: _Change
+) -> tuple[tuple[Array, ...], Array]:
+    """Return the objective's tangent alone, for a hinge whose support points are not known."""
+    rows, (w, b) = _Rows(x, task), optimum.plane
+    short = 1 - rows.times(w, b + matmul(task.data.original.offset, w))
+    dloss = jnp.sum(jnp.where(known.sound & (short > 0), change.cost * short, 0))
+    dobjective = dloss - jnp.sum(optimum.alpha * rows.moved(change, w, optimum.alpha)[0])
+    return (0 * dobjective * w, 0 * dobjective, 0 * change.cost, dobjective), jnp.array(True)
 
 
 class _Support(NamedTuple):

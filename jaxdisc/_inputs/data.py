@@ -112,6 +112,14 @@ def batch_rows(rows: Rows, rank: int, dtype: jnp.dtype) -> Rows:
     return jax.tree.map(lambda a: xp.broadcast_to_rank(a, rank + 1), rows)
 
 
+def batch_plane(plane: Hyperplane | None, rank: int, dtype: jnp.dtype) -> Hyperplane | None:
+    """Return planes with `rank` leading axes, and a b for each w."""
+    if plane is None:
+        return None
+    w = xp.broadcast_to_rank(plane.w.astype(dtype), rank + 1)
+    return Hyperplane(w, xp.broadcast_to(plane.b.astype(dtype), w.shape[:-1]))
+
+
 def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array | None]:
     """Return x as floats that no removed row can spoil, its finite rows, and the rows in use."""
     x = as_floats(x)

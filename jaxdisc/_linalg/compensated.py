@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxdisc._linalg import sparse_sums
 from jaxdisc._linalg.design import Design
+from jaxdisc._linalg.double_word import add, exact_sum, on_grid, score_at, split
 from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import dot_rounding, epsilon, matmul, power_of_two, two_sum
+from jaxdisc._runtime.sparse import Sparse
 
 # A run of rows is added up without rounding. A block holds one, up to this many values.
 _WIDEST_RUN = 2**19
@@ -47,41 +50,6 @@ class Sums(NamedTuple):
     total: Array
 
 
-def _split(a: Array, size: Array, parts: int = 3) -> tuple[Array, Array, Array]:
-    """Return a coarse part with 1/`parts` of the digits, the rest, and the grid for this `size`."""
-    bits = (xp.finfo(a.dtype).nmant + 1) // parts - 1
-    grid = power_of_two(size / 2**bits)
-    return *_on_grid(a, grid), grid
-
-
-def _on_grid(a: Array, grid: Array) -> tuple[Array, Array]:
-    """Return the nearest multiples of a power of two, and the rest."""
-    grid = xp.maximum(grid, xp.finfo(a.dtype).tiny)
-    coarse = xp.round(a * (1 / grid)) * grid
-    return coarse, a - coarse
-
-
-def _add(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, Array]:
-    """Add numbers that each have a main part and a small one."""
-    total, lost = two_sum(a[0], b[0])
-    return total, lost + (a[1] + b[1])
-
-
-def exact_sum(terms: Array) -> Array:
-    """Return the sum of a vector, as if it were added in twice the precision."""
-    return xp.add(*xp.compensated_sum(terms, xp.zeros_like(terms)))
-
-
-def score_at(plane: Hyperplane, point: Array) -> Array:
-    """Return `f(point)`, where `b` may cancel nearly all of `w·point`."""
-    # Dekker's product: halves of the digits multiply without rounding.
-    (w, w_rest, _), (x, x_rest, _) = (_split(a, xp.abs(a), parts=2) for a in (plane.w, point))
-    main, small = xp.compensated_sum(
-        *_add(two_sum(w * x, w * x_rest), two_sum(w_rest * x, w_rest * x_rest))
-    )
-    return (main + plane.b) + small
-
-
 def plane_scores(plane: Hyperplane, centre: Array, sums: Sums) -> tuple[Array, Array]:
     """Return `f(xᵢ)` from the sums of `plane.w`, and how far each may be off.
 
@@ -101,6 +69,8 @@ def exact_sums(design: Design, w: Array, r: Array, thorough: Array | bool = True
     Plain float64 sums are far faster, where the backend has them. They serve float32 rows, and may
     serve float64 rows until the sums have to be `thorough`. The errors say which was used.
     """
+    if isinstance(design.z, Sparse):
+        return Sums(*sparse_sums.sums(design, w, r, thorough), exact_sum(r))
     return xp.accurately(_plain_sums, _split_sums, thorough, design, w, r)
 
 
@@ -137,7 +107,7 @@ def _split_sums(design: Design, w: Array, r: Array) -> Sums:
 
         parts, slip, spread, *per_row = xp.vmap(run)(in_runs(x, centre), in_runs(r, zero[0]))
         parts = parts.reshape(-1, len(w))
-        total, small = _add(totals[:2], xp.compensated_sum(parts, xp.zeros_like(parts)))
+        total, small = add(totals[:2], xp.compensated_sum(parts, xp.zeros_like(parts)))
         # The runs round independently, so their errors add in squares.
         slip, spread = totals[2] + xp.sum(slip * slip, axis=0), totals[3] + xp.sum(spread, axis=0)
         return (total, small, slip, spread), [a.ravel()[: len(x)] for a in per_row]
@@ -162,14 +132,14 @@ def _run(w: Array, centre: Array, per_unit: Array, x: Array, r: Array) -> tuple[
     z, lost, r = z * (1 / far)[:, None], lost * (1 / far)[:, None], r * far
     size, finer = xp.abs(z), float(_third(z))
     peak = xp.max(size, axis=0)
-    coarse, fine, grid = _split(z, peak[None])
-    middle, rest = _on_grid(fine, grid / finer)
+    coarse, fine, grid = split(z, peak[None])
+    middle, rest = on_grid(fine, grid / finer)
     rest, grid = rest + lost, grid[0]
 
     # A large C or a thin margin multiplies the errors, so a second level of products is exact too.
     in_steps = xp.where(peak > 0, w * grid, 0)
-    w_coarse, w_rest, w_grid = _split(in_steps, xp.max(xp.abs(in_steps)))
-    w_parts = xp.stack([w_coarse, *_on_grid(w_rest, w_grid / finer)]) / grid[None]
+    w_coarse, w_rest, w_grid = split(in_steps, xp.max(xp.abs(in_steps)))
+    w_parts = xp.stack([w_coarse, *on_grid(w_rest, w_grid / finer)]) / grid[None]
     main, second, small = matmul(w_parts, coarse.T)
     third, smaller = matmul(xp.stack([w_coarse, w_rest]) / grid[None], middle.T)
     main, lost = two_sum(main, second + third)
@@ -182,8 +152,8 @@ def _run(w: Array, centre: Array, per_unit: Array, x: Array, r: Array) -> tuple[
     errors = epsilon(z) * (rounded + xp.abs(scores) / 2)
     errors = errors + dot_rounding(z, len(w)) * xp.abs(small)
 
-    r_coarse, r_rest, r_grid = _split(r, xp.max(xp.abs(r)))
-    r_parts = xp.stack([r_coarse, *_on_grid(r_rest, r_grid / finer)])
+    r_coarse, r_rest, r_grid = split(r, xp.max(xp.abs(r)))
+    r_parts = xp.stack([r_coarse, *on_grid(r_rest, r_grid / finer)])
     others = matmul(xp.stack([r_coarse, r_rest]), middle), matmul(r, rest)[None]
     parts, spread = xp.concatenate([matmul(r_parts, coarse), *others]), matmul(xp.abs(r), size)
     slip = xp.minimum((1 + len(r) ** 0.5 / 2) * xp.sum(xp.abs(r)) * grid / finer, spread)

@@ -1,4 +1,4 @@
-"""Inverse Hessians of `½ penalty ‖u‖² + Σ weightᵢ (zᵢ·u + c)² / 2`, exact or nearly so."""
+"""Inverse Hessians of `½ penalty ‖u‖² + Σ weightᵢ (zᵢ·u + c)² / 2`, exact or rough."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,51 @@ from jax import Array
 
 from jaxdisc._linalg.design import Design
 from jaxdisc._linalg.factor import inverse_root, plus_diagonal
+from jaxdisc._linalg.sampling import Sample
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one
+from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted_mean
+
+# Many directions of wide data have only the penalty's curvature, and dividing by the whole diagonal
+# would scatter those. So its fourth root is left in, up to this factor.
+_MOST_LEFT = 4.0
+# Woodbury's formula cancels, so the diagonal stays above this many eps of the rows' trace.
+_LEAST_DIAGONAL = 64
+
+
+class Root(NamedTuple):
+    """The matrix `factor diag(scale²) factorᵀ`. Problems can share the factor, if it is scaled."""
+
+    factor: Array
+    scale: Array | None = None
+
+    def times(self, g: Array) -> tuple[Array, Array]:
+        """Return the product with g, and the product of that with g."""
+        white = matmul(g, self.factor)
+        weighted = white if self.scale is None else white * xp.square(self.scale)
+        return matmul(self.factor, weighted), matmul(white, weighted)
+
+
+class Diagonal(NamedTuple):
+    """The matrix `diag(entries)`."""
+
+    entries: Array
+
+    def times(self, g: Array) -> tuple[Array, Array]:
+        du = self.entries * g
+        return du, matmul(g, du)
+
+
+class Woodbury(NamedTuple):
+    """The inverse of `(I + rowsᵀ rows) / scale²`, given that of `I + rows rowsᵀ`."""
+
+    scale: Array
+    rows: Array
+    inner: Root
+
+    def times(self, g: Array) -> tuple[Array, Array]:
+        g = self.scale * g
+        left = g - matmul(self.inner.times(matmul(self.rows, g))[0], self.rows)
+        return self.scale * left, matmul(g, left)
 
 
 class Preconditioner(NamedTuple):
@@ -15,22 +58,18 @@ class Preconditioner(NamedTuple):
 
     Attributes:
         mean: The weighted mean of the design's rows, at which the intercept is measured.
-        factor: `factor factorᵀ` is the inverse for u.
+        inverse: The inverse for u.
         intercept_curvature: Σ weightᵢ, or 1 if that is 0.
-        scale: A factor for each column of `factor`, so that problems can share it. Or None.
     """
 
     mean: Array
-    factor: Array
+    inverse: Root | Diagonal | Woodbury
     intercept_curvature: Array
-    scale: Array | None = None
 
     def apply(self, g: Array, g0: Array) -> tuple[Array, Array, Array]:
         """Return H⁻¹(g, g₀) as its parts in u and in c, and its product with (g, g₀)."""
-        white = matmul(g - self.mean * g0, self.factor)
-        weighted = white if self.scale is None else white * xp.square(self.scale)
-        du, level = matmul(self.factor, weighted), g0 / self.intercept_curvature
-        return du, level - matmul(self.mean, du), matmul(white, weighted) + g0 * level
+        (du, square), level = self.inverse.times(g - self.mean * g0), g0 / self.intercept_curvature
+        return du, level - matmul(self.mean, du), square + g0 * level
 
 
 def cholesky(
@@ -45,8 +84,45 @@ def cholesky(
     A problem of a batch that is not `active` may skip the work, and gets anything.
     """
     about = design.centred(weight) if centred else design
-    factor = inverse_root(plus_diagonal(about.gram(weight), penalty), active)
-    return Preconditioner(about.offset - design.offset, factor, positive_or_one(xp.sum(weight)))
+    root = Root(inverse_root(plus_diagonal(about.gram(weight), penalty), active))
+    return Preconditioner(about.offset - design.offset, root, positive_or_one(xp.sum(weight)))
+
+
+def matrix_free(
+    design: Design,
+    weight: Array,
+    penalty: Array | float,
+    centred: bool,
+    sample: Sample | None = None,
+) -> Preconditioner:
+    """Approximate the Hessian by its diagonal, and by a `sample` of the rows."""
+    total = positive_or_one(xp.sum(weight))
+    mean = (design.centred(weight) if centred else design).offset - design.offset
+    squares = design.squares(weight)
+    squares = xp.maximum(squares - total * mean * mean, epsilon(total) ** 0.5 * squares)
+    if sample is None:
+        diagonal = positive_or_one(penalty + squares)
+        left = xp.fmin(xp.sqrt(xp.sqrt(diagonal / penalty)), _MOST_LEFT)
+        return Preconditioner(mean, Diagonal(left / diagonal), total)
+    rows = xp.sqrt(sample.weight)[:, None] * (sample.z - (design.offset + mean)[None])
+    scale = xp.rsqrt(positive_or_one(penalty + squares))
+    half = -(-len(rows) // 2)
+    missed = _missed(rows[:half] * scale[None], sample.chance[:half])
+    scale = xp.rsqrt(positive_or_one(penalty + missed * squares))
+    rows = rows * scale[None]
+    gram = matmul(rows, rows.T)
+    ridge = xp.maximum(_LEAST_DIAGONAL * epsilon(gram) * xp.sum(xp.diagonal(gram)), 1)
+    inner = Root(inverse_root(gram + ridge * xp.eye(len(gram), dtype=gram.dtype)))
+    return Preconditioner(mean, Woodbury(scale * xp.rsqrt(ridge), rows, inner), total)
+
+
+def _missed(rows: Array, chance: Array) -> Array:
+    """Return the curvature of the directions that a sample of this size only begins to see."""
+    # A Cholesky pivot is the part of a row that the rows before it don't span.
+    gram = matmul(rows, rows.T)
+    pivots = xp.diagonal(inverse_root(gram)) ** -2
+    late = (xp.arange(len(rows)) >= len(rows) // 2) & (xp.diagonal(gram) > 0)
+    return xp.maximum(weighted_mean(pivots * (1 - chance), late.astype(rows.dtype)), epsilon(gram))
 
 
 class Eigenbasis(NamedTuple):
@@ -69,12 +145,12 @@ class Eigenbasis(NamedTuple):
         total = positive_or_one(xp.sum(weight))
         mean = (design.centred(weight) if centred else design).offset - design.offset
         diagonal = self.share + total / self.rows * (1 - self.share)
-        return Preconditioner(mean, self.basis, total, xp.rsqrt(diagonal))
+        return Preconditioner(mean, Root(self.basis, xp.rsqrt(diagonal)), total)
 
 
 def eigenbasis(design: Design, kept: Array, centred: bool) -> Eigenbasis:
     """Return the eigenbasis of the kept rows."""
     # Whitening first keeps the small directions of unscaled data, which `eigh` would lose.
-    _, factor, rows, _ = cholesky(design, kept.astype(design.z.dtype), 1, centred)
+    _, (factor, _), rows = cholesky(design, kept.astype(design.z.dtype), 1, centred)
     share, rotation = xp.eigh(matmul(factor.T, factor))
     return Eigenbasis(matmul(factor, rotation), xp.clip(share, epsilon(share), 1), rows)

@@ -1,12 +1,14 @@
 """Pick a few rows without a key, and without gathering the rest from other devices."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import positive_or_one
-from jaxdisc._runtime.shards import shards
+from jaxdisc._runtime.shards import shards, take
 
 # A median of medians of three, three levels deep.
 _MEDIAN_ROWS = 27
@@ -26,31 +28,36 @@ def spread_rows(n: int, kept: Array | None) -> Array | np.ndarray:
     return xp.minimum(xp.sum(xp.vmap(xp.count_up_to)(running, within), axis=0), n - 1)
 
 
-def sample_rows(
-    z: Array, weight: Array, reach: Array, size: int, draw: Array
-) -> tuple[Array, Array]:
-    """Return about `size` rows with new weights, whose weighted sums estimate those of all rows.
+class Sample(NamedTuple):
+    """Some rows, weights with which their sums estimate those of all rows, and their chances."""
+
+    z: Array
+    weight: Array
+    chance: Array
+
+
+def sample_rows(z: Array, weight: Array, reach: Array, size: int, draw: Array) -> Sample:
+    """Return about `size` rows.
 
     A row's chance follows its weight times its `reach`, and the heaviest rows are all taken,
     once. Each `draw` gives other rows.
     """
-    count = shards(len(z))
+    count = shards(len(weight))
     size = -(-size // count)
     places = xp.arange(size, dtype=weight.dtype) + (_GOLDEN * (draw + 1).astype(weight.dtype)) % 1
 
-    def from_shard(z: Array, weight: Array, chance: Array) -> tuple[Array, Array]:
+    def from_shard(weight: Array, chance: Array) -> tuple[Array, Array, Array]:
         chance = _capped(chance, size)
         running = xp.cumsum(chance)
-        rows = xp.minimum(xp.count_up_to(running, places), len(z) - 1)
-        z, weight, chance = (xp.take(a, rows) for a in (z, weight, chance))
-        return z, xp.where((places < running[-1]) & (chance > 0), weight / chance, 0)
+        rows = xp.minimum(xp.count_up_to(running, places), len(weight) - 1)
+        weight, chance = (xp.take(a, rows) for a in (weight, chance))
+        return rows, xp.where((places < running[-1]) & (chance > 0), weight / chance, 0), chance
 
-    rows, weights = xp.vmap(from_shard)(
-        z.reshape(count, -1, z.shape[1]),
+    rows, weights, chances = xp.vmap(from_shard)(
         weight.reshape(count, -1),
         (weight * reach).reshape(count, -1),
     )
-    return rows.reshape(-1, z.shape[1]), weights.ravel()
+    return Sample(take(rows, z), weights.ravel(), chances.ravel())
 
 
 def lots(n: int, draw: Array, dtype: jnp.dtype) -> Array:

@@ -38,11 +38,15 @@ _CROWDED, _EASED = 0.01, 0.1
 
 
 class Schedule(NamedTuple):
-    """Whether this stage is `later` than the first, or the `last`, and the `longest` w so far."""
+    """Whether this stage is `later` than the first, or the `last`, and what came before.
+
+    That is the `longest` w so far, and the last stage's `violation` of the margins.
+    """
 
     later: Array
     last: Array
     longest: Array
+    violation: Array
 
 
 class Stage(NamedTuple):

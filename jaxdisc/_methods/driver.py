@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -11,9 +12,12 @@ from jaxdisc._linalg.preconditioner import eigenbasis
 from jaxdisc._methods import soft_margin
 from jaxdisc._methods.soft_margin import Outcome
 from jaxdisc._methods.task import Task
+from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
+from jaxdisc._runtime.numerics import trailing
+from jaxdisc._status import Status
 
 # From this many problems on, they start with a Hessian in common.
 _SHARING = 8
@@ -22,16 +26,22 @@ _SHARING = 8
 class Batch(NamedTuple):
     """`sign` and `cost` are `[*B, n]` and `status` is `[*B]`, with 1 for an axis that is shared.
 
-    A removed row costs 0, and a status other than 0 is that of bad input.
+    A removed row costs 0, and a status other than 0 is that of bad input. A problem may
+    start from the plane `init`, with some `steps` already taken.
     """
 
     sign: Array
     cost: Array
     status: Array
+    init: Hyperplane | None = None
+    steps: Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return np.broadcast_shapes(self.sign.shape[:-1], self.cost.shape[:-1], self.status.shape)
+        starts = () if self.init is None else self.init.b.shape
+        return np.broadcast_shapes(
+            self.sign.shape[:-1], self.cost.shape[:-1], self.status.shape, starts
+        )
 
 
 def map_problems(
@@ -42,15 +52,52 @@ def map_problems(
 
 
 def minimise_all(task: Task, batch: Batch) -> Outcome:
-    """Solve each problem, with the data and the limits of `task`."""
+    """Solve each problem, with the data and the limits of `task`.
+
+    Matrix-free steps go first where the data is prepared for them. If there is room for a Hessian,
+    they go on for as long as factoring would take, and then that finishes what they left.
+    """
+    size, factored = Size.of(task.data.original.z), task.data.reduced.size.factored
+    if factored or not size.factored:
+        return _minimise_all(task, batch)
+
+    def by_factoring(batch: Batch) -> Outcome:
+        return _minimise_all(task._replace(data=task.data.factored(task.fit_intercept)), batch)
+
+    if _shares(size, batch):
+        return by_factoring(batch)
+    limit = xp.minimum(task.max_steps, costs.matrix_free_steps(size))
+    first = _minimise_all(task._replace(max_steps=limit), batch)
+    short = (first.status == int(Status.STALLED)) | (first.status == int(Status.MAX_STEPS))
+    short = short & (first.steps < task.max_steps)
+
+    def rest() -> Outcome:
+        status = xp.where(short, 0, xp.int32(Status.STALLED))
+        second = by_factoring(
+            batch._replace(status=status, init=first.best.plane, steps=first.steps)
+        )
+        return jax.tree.map(lambda a, b: xp.where(trailing(short, a.ndim), a, b), second, first)
+
+    return xp.when(xp.any(short), rest, first)
+
+
+def _shares(size: Size, batch: Batch) -> bool:
+    """Return whether the problems should start with one Hessian."""
+    dense = size.factored and size.nonzeros is None
+    return dense and math.prod(batch.shape) >= _SHARING and costs.patience(size) > 2
+
+
+def _minimise_all(task: Task, batch: Batch) -> Outcome:
     shape, design = batch.shape, task.data.reduced
-    if math.prod(shape) >= _SHARING and costs.patience(design.size) > 2:
+    if _shares(design.size, batch):
         kept = (batch.cost > 0) & (batch.status == 0)[..., None]
         kept = xp.any(kept, axis=tuple(range(len(shape))))
         task = task._replace(shared=eigenbasis(design, kept, task.fit_intercept))
 
     def one(problem: Batch) -> Outcome:
         own = task._replace(sign=problem.sign, cost=problem.cost)
-        return soft_margin.minimise(own, soft_margin.zero_start(own), problem.status)
+        start = soft_margin.start_at(own, problem.init)
+        start = start if problem.steps is None else start._replace(steps=problem.steps)
+        return soft_margin.minimise(own, start, problem.status)
 
     return map_problems(one, batch, shape, task.data.original.size)

@@ -67,7 +67,11 @@ def prove(
     excess = hinges.excess_of(problem, sums.scores / scale, it.c)
     total = sums.total if task.fit_intercept else it.imbalance
     it = it._replace(
-        alpha=alpha, excess=excess, v=data.project(sums.rows), imbalance=total, drift=0 * total
+        alpha=alpha,
+        excess=excess,
+        v=data.project_near(sums.rows, it.u),
+        imbalance=total,
+        drift=0 * total,
     )
     shift = hinges.midpoint_shift(problem, alpha, excess, 0.0)
     errors = _errors(task, it, shift, sums, working)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.preconditioner import Preconditioner, cholesky
+from jaxdisc._linalg.preconditioner import Preconditioner, cholesky, matrix_free
 from jaxdisc._linalg.sampling import sample_rows
 from jaxdisc._methods.line_search import line_search
 from jaxdisc._model.curve import SLOPE_ROUNDING
@@ -39,7 +39,7 @@ class Iterate(NamedTuple):
         imbalance: Σ αᵢyᵢ, or 0 without an intercept.
         drift: The total change of α since those two sums were last formed anew.
         leverage: How far recent steps moved each row, squared and against the mean. None if the
-            Hessian takes all rows. A sample that missed a rare feature lets its rows move far,
+            Hessian takes no sample. A sample that missed a rare feature lets its rows move far,
             so favouring them mends the next sample.
     """
 
@@ -88,7 +88,7 @@ def iterate_at(
         v=xp.zeros_like(u),
         imbalance=zero,
         drift=zero + xp.inf,
-        leverage=zeros if hessian_rows(problem.design.size) < len(e) else None,
+        leverage=zeros if 0 < hessian_rows(problem.design.size) < len(e) else None,
     )
 
 
@@ -142,13 +142,15 @@ def preconditioner_at(
 ) -> Preconditioner:
     """Return the inverse Hessian at an iterate, from a sample of the rows if there are many."""
     design, weight = problem.design, curvatures(problem, it)
-    total = positive_or_one(xp.sum(weight))
+    terms, sample = (problem.penalty + damping, problem.fit_intercept), None
     if it.leverage is not None:
-        size = hessian_rows(design.size)
-        z, weight = sample_rows(design.z, weight, 1 + it.leverage, size, draw)
-        design = Design(z, design.offset)
-    inverse = cholesky(design, weight, problem.penalty + damping, problem.fit_intercept, active)
-    return inverse._replace(intercept_curvature=total)
+        sample = sample_rows(design.z, weight, 1 + it.leverage, hessian_rows(design.size), draw)
+    if not design.size.factored:
+        return matrix_free(design, weight, *terms, sample)
+    if sample is None:
+        return cholesky(design, weight, *terms, active)
+    inverse = cholesky(Design(sample.z, design.offset), sample.weight, *terms, active)
+    return inverse._replace(intercept_curvature=positive_or_one(xp.sum(weight)))
 
 
 def direction_at(

@@ -57,7 +57,7 @@ def prove(
         e=xp.where(scale > 1, it.e, it.kappa * exact),
         alpha=alpha,
         low=low,
-        v=data.project(refined.rows),
+        v=data.project_near(refined.rows, it.u),
         imbalance=refined.total if task.fit_intercept else it.imbalance,
         drift=xp.zeros_like(it.c),
     )

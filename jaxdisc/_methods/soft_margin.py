@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from jax import Array
 
+from jaxdisc._linalg.double_word import score_at
 from jaxdisc._linalg.preconditioner import Preconditioner
-from jaxdisc._methods import continuation, nonlinear_cg, smooth_proof, working_set
+from jaxdisc._methods import continuation, multipliers, nonlinear_cg, smooth_proof, working_set
 from jaxdisc._methods.continuation import Schedule
 from jaxdisc._methods.nonlinear_cg import Direction, Iterate
 from jaxdisc._methods.stall import Stall
@@ -31,6 +32,8 @@ _AIM, _TIGHTER = 0.85, 0.25
 _NOISE = 1.75
 # A cycle's steps take about as long as its Hessian, but conjugacy fades after this many.
 _LONGEST_CYCLE = 24
+# Matrix-free cycles start with this many steps, and each multiplies the total by this.
+_FIRST_CYCLE, _CYCLE_GROWTH = 4, 3
 # A round has stalled after this many cycles without progress, and a solve after so many rounds.
 _IDLE_CYCLES, _IDLE_ROUNDS = 8, 2
 # A cycle gains if it cuts the objective by this share of the tolerance, or the gap by this share.
@@ -103,6 +106,19 @@ def zero_start(task: Task) -> Start:
     return Start(u, u[0], e, xp.int32(0))
 
 
+def start_at(task: Task, plane: Hyperplane | None) -> Start:
+    """Return the start at any plane, or at the zero plane if that has the lower objective."""
+    zero, problem = zero_start(task), task.problem
+    if plane is None:
+        return zero
+    u, curve = task.data.project(plane.w), task.original.curve
+    c = score_at(plane, task.data.original.offset) if task.fit_intercept else zero.c
+    m = problem.margins(u, c)
+    given = matmul(u, u) / 2 + problem.total(task.cost * curve.value(m - curve.kink))
+    better = given <= xp.sum(task.cost) * curve.value(zero.c - curve.kink)
+    return xp.select(better, Start(u, c, m - problem.curve.kink, zero.steps), zero)
+
+
 def minimise(task: Task, start: Start, status: Array) -> Outcome:
     """Solve the problem, unless `status` is already that of bad input."""
     lanes = plan.lanes(task.data.original.size)
@@ -130,7 +146,10 @@ def begin(task: Task, start: Start) -> Progress:
     if task.loss.smooth:
         it = nonlinear_cg.iterate_at(problem, u, c, e, low=True)
     else:
-        it = nonlinear_cg.iterate_at(problem, u, c - hinges.base_intercept(problem), e - 1, e - 1)
+        kappa = multipliers.first_kappa(problem) if task.by_multipliers else xp.ones_like(c)
+        c, excess = c - hinges.base_intercept(problem), e + (problem.curve.kink - 1)
+        it = nonlinear_cg.iterate_at(problem, u, c, kappa * excess, excess, task.by_multipliers)
+        it = it._replace(kappa=kappa)
     return Progress(
         it=it,
         steps=steps,
@@ -138,7 +157,7 @@ def begin(task: Task, start: Start) -> Progress:
         gap=xp.full_like(c, xp.inf),
         stall=Stall.fresh(xp.zeros(2, u.dtype)),
         over=no,
-        schedule=Schedule(no, no, xp.zeros_like(c)),
+        schedule=Schedule(no, no, xp.zeros_like(c), xp.zeros_like(c)),
         rounds=xp.int32(0),
         sensitivity=Sensitivity.unknown(u),
     )
@@ -195,12 +214,9 @@ def cycle(task: Task, state: Progress) -> Progress:
     if task.loss.smooth:
         weight = nonlinear_cg.curvatures(problem, state.it)
         estimate = functools.partial(Sensitivity.of, problem, inverse, weight)
-        state = state._replace(sensitivity=xp.when(state.rounds > 0, estimate, state.sensitivity))
-    cost = min(costs.hessian_cost(problem.design.size), _LONGEST_CYCLE)
-    period = max(round(cost if task.loss.smooth else cost / 2), 1)
-    # A Hessian that costs less than a step is worth keeping only while the steps gain far more.
-    fast = nonlinear_cg.FAST * min(cost, 1) ** 2
-    state = take_steps(task, state, inverse, period, fast)
+        due = (state.rounds > 0) & (problem.design.size.factored | xp.isinf(state.gap))
+        state = state._replace(sensitivity=xp.when(due, estimate, state.sensitivity))
+    state = take_steps(task, state, inverse, *_cycle_length(task, state.steps))
 
     now = xp.stack([continuation.objective(problem, state.it), state.gap])
     gain = xp.maximum(_OBJECTIVE_GAIN * task.rtol, 4 * epsilon(now))
@@ -208,8 +224,21 @@ def cycle(task: Task, state: Progress) -> Progress:
     return state._replace(stall=state.stall.after(now, improved))
 
 
+def _cycle_length(task: Task, steps: Array) -> tuple[Array | int, float]:
+    """Return the steps to take with one Hessian, and the rate of convergence that adds more."""
+    size = task.data.reduced.size
+    if not size.factored:
+        # A rough Hessian gains little from being fresh, and conjugacy has to do the rest.
+        return xp.maximum((_CYCLE_GROWTH - 1) * steps, _FIRST_CYCLE), nonlinear_cg.FAST
+    cost = min(costs.hessian_cost(size), _LONGEST_CYCLE)
+    # A Hessian that costs less than a step is worth keeping only while the steps gain far more.
+    fast = nonlinear_cg.FAST * min(cost, 1) ** 2
+    return max(round(cost if task.loss.smooth else cost / 2), 1), fast
+
+
 def _next_stage(task: Task, state: Progress) -> Progress:
-    it, schedule = continuation.next_stage(task.problem, state.it, state.schedule)
+    method = multipliers if task.by_multipliers else continuation
+    it, schedule = method.next_stage(task.problem, state.it, state.schedule)
     # A new stage may first make things worse, so its progress is counted from there.
     stall = xp.select(it.kappa != state.it.kappa, Stall.fresh(state.stall.best), state.stall)
     gap, over = xp.full_like(state.gap, xp.inf), xp.array(False)
@@ -217,7 +246,7 @@ def _next_stage(task: Task, state: Progress) -> Progress:
 
 
 def take_steps(
-    task: Task, state: Progress, inverse: Preconditioner, period: int, fast: float = 0.0
+    task: Task, state: Progress, inverse: Preconditioner, period: Array | int, fast: float = 0.0
 ) -> Progress:
     """Step with one Hessian, until the round or the stage is over or the `period` is up.
 
@@ -241,16 +270,19 @@ def _test(task: Task, state: Progress, inverse: Preconditioner, decrement: Array
     # Balancing the classes will move the multipliers, and with them the gradient, along the mean.
     g, dc = it.u - it.v + inverse.mean * it.imbalance, it.imbalance / inverse.intercept_curvature
     penalty = matmul(it.u, it.u) / 2
-    stage = continuation.assess(task.problem, it, penalty, decrement, state.schedule)
+    aim = xp.maximum(_AIM * task.rtol * _TIGHTER ** state.rounds.astype(g.dtype), 4 * eps * eps)
+    if task.by_multipliers:
+        stage = multipliers.assess(task.problem, it, matmul(g, g) / 2, aim * penalty / 2)
+    else:
+        stage = continuation.assess(task.problem, it, penalty, decrement, state.schedule)
     # This bounds ½‖w − w*‖². Its last term is the second-order part of that balancing.
     error = matmul(g, g) / 2 + stage.mismatch + xp.square(4 * dc) * dc * it.imbalance
     gap = error + dc * it.imbalance
-    aim = xp.maximum(_AIM * task.rtol * _TIGHTER ** state.rounds.astype(g.dtype), 4 * eps * eps)
     met = (error <= aim * penalty) & (gap <= aim * (penalty + stage.loss)) & ~xp.isinf(decrement)
     # Until a certificate has made the sums exact, steps this small only follow their rounding.
     met = met | ((state.rounds == 0) & (decrement + stage.mismatch <= eps**_NOISE * penalty))
     return state._replace(
-        done=state.done | (met if task.loss.smooth else stage.final),
+        done=state.done | (met if task.loss.smooth or task.by_multipliers else stage.final),
         # Inf marks stale sums, and an idle step that is always due would never end a cycle.
         gap=xp.fmin(gap, xp.finfo(gap.dtype).max),
         over=stage.over,
@@ -263,10 +295,11 @@ def _is_unproved(task: Task, loop: _Rounds) -> Array:
 
 def _end_round(task: Task, loop: _Rounds) -> _Rounds:
     """Take a certificate, and set up the next round in case it falls short."""
-    state, outcome = loop
+    (state, outcome), steps, solved = loop, loop.state.steps, xp.array(False)
     if task.loss.smooth:
         new, it = smooth_proof.prove(task, state.it, state.sensitivity, state.rounds)
-        steps, solved = state.steps, xp.array(False)
+    elif task.by_multipliers:
+        new, it = multipliers.prove(task, state.it, state.rounds)
     else:
         budget = xp.where(outcome.status == RUNNING, task.max_steps - state.steps, 0)
         new, it, steps, solved = working_set.finish(

@@ -36,7 +36,13 @@ class Task(NamedTuple):
         return Problem(self.data.original, self.sign, self.cost, curve, self.fit_intercept)
 
     @property
+    def by_multipliers(self) -> bool:
+        """Whether this is a hinge with no room for the factors of a working set."""
+        return not (self.loss.smooth or self.data.reduced.size.factored)
+
+    @property
     def problem(self) -> Problem:
-        """The smooth problem that the steps work on. Each stage of the hinge is a logistic one."""
-        curve = curve_of(self.loss if self.loss.smooth else losses.logistic)
+        """The smooth problem that the steps work on: with the hinge, that of a stage."""
+        stage = losses.smooth_hinge if self.by_multipliers else losses.logistic
+        curve = curve_of(self.loss if self.loss.smooth else stage)
         return Problem(self.data.reduced, self.sign, self.cost, curve, self.fit_intercept)

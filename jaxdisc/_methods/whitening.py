@@ -116,6 +116,6 @@ def decorrelate(
     penalty = (
         0.0 if l2 is None else _PENALTY_WEIGHT * l2 * coordinates.stretch * coordinates.stretch
     )
-    mean, root, *_ = cholesky(design, weight, penalty, centred)
+    mean, (root, _), _ = cholesky(design, weight, penalty, centred)
     projector = coordinates.range_projector
     return mean, root if projector is None else matmul(projector, root)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdisc._linalg.compensated import Sums
-from jaxdisc._linalg.preconditioner import Preconditioner
+from jaxdisc._linalg.preconditioner import Preconditioner, Root
 from jaxdisc._linalg.sampling import noise
 from jaxdisc._model.curve import SLOPE_ROUNDING
 from jaxdisc._model.problem import Problem
@@ -52,13 +52,17 @@ class Sensitivity(NamedTuple):
     def of(cls, problem: Problem, inverse: Preconditioner, curvature: Array) -> "Sensitivity":
         """Estimate both from a Hessian near the optimum, the second by Hutchinson's probes."""
 
-        def probe(draw: Array) -> Array:
+        def probe(draw: Array) -> tuple[Array, Array]:
             r = noise(xp.sqrt(curvature), draw)
-            total = xp.sum(r) if problem.fit_intercept else 0 * r[0]
-            return inverse.apply(problem.design.rmatvec(r), total)[0]
+            return problem.design.rmatvec(r), xp.sum(r) if problem.fit_intercept else 0 * r[0]
 
-        response = norm(xp.vmap(probe)(xp.arange(_PROBES)).ravel()) / _PROBES**0.5
-        variance = xp.sum(xp.square(inverse.factor), axis=1)
+        if isinstance(inverse.inverse, Root):
+            moves = xp.vmap(lambda draw: inverse.apply(*probe(draw))[0])(xp.arange(_PROBES))
+            response = norm(moves.ravel()) / _PROBES**0.5
+            variance = xp.sum(xp.square(inverse.inverse.factor), axis=1)
+        else:  # A rough Hessian may miss the weakest directions, so the probe takes a whole solve.
+            response = norm(problem.solve_hessian(curvature, inverse, *probe(xp.int32(0)))[0])
+            variance = xp.ones_like(inverse.mean)
         return cls(xp.fmin(_SAMPLING * variance, 1), xp.fmin(_SAMPLING * response, 1))
 
 

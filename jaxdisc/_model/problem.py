@@ -4,13 +4,22 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.compensated import score_at
-from jaxdisc._linalg.coordinates import metric_coordinates, sample_centre
-from jaxdisc._linalg.design import Design
+from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
+from jaxdisc._linalg.coordinates import sample_centre
+from jaxdisc._linalg.design import Design, MatrixFree
+from jaxdisc._linalg.double_word import score_at
+from jaxdisc._linalg.preconditioner import Preconditioner
+from jaxdisc._linalg.row_space import RowSpace, by_gram, by_householder
+from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._model.curve import Curve
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size, gram_pays
 from jaxdisc._runtime.numerics import kept_sum, matmul
+from jaxdisc._runtime.sparse import Sparse
+
+# The most steps of a linear solve.
+_FACTORED_STEPS, _MATRIX_FREE_STEPS = 200, 2000
 
 
 class Problem(NamedTuple):
@@ -35,28 +44,93 @@ class Problem(NamedTuple):
         """Return the plane whose score at the design's centre is c."""
         return Hyperplane(w, -score_at(Hyperplane(w, -c), self.design.offset))
 
+    def solve_hessian(
+        self, weight: Array, rough: Preconditioner, g: Array, g0: Array
+    ) -> tuple[Array, Array]:
+        """Return H⁻¹(g, g₀) for the Hessian of these row weights, or NaN if that fails.
+
+        The intercept is eliminated first, since its part of a residual could hide all of u's.
+        """
+        about, level = self.design, xp.zeros_like(g0)
+        if self.fit_intercept:
+            about = about.centred(weight)
+            level = xp.where(xp.sum(weight) > 0, g0 / xp.sum(weight), 0)
+        mean = about.offset - self.design.offset
+
+        def hessian(u: Array) -> Array:
+            r = xp.where(weight > 0, weight * about.matvec(u), 0)
+            return self.penalty * u + about.rmatvec(r)
+
+        steps = _FACTORED_STEPS if about.size.factored else _MATRIX_FREE_STEPS
+        du = conjugate_gradients(hessian, rough.inverse.times, g - g0 * mean, steps)
+        return du, level - matmul(mean, du)
+
 
 class Data(NamedTuple):
-    """The caller's rows about a central point, and the solver's: those times a `basis`, if any."""
+    """The caller's rows about a central point, and the solver's: those in a `basis`, if any.
+
+    `kept` flags the rows that any problem uses, or is None for all.
+    """
 
     original: Design
     reduced: Design
-    basis: Array | None
+    basis: RowSpace | None
+    kept: Array | None
 
     def lift(self, u: Array) -> Array:
         """Return a direction of the solver's as one of the caller's."""
-        return u if self.basis is None else matmul(self.basis, u)
+        return u if self.basis is None else self.basis.lift(u)
 
     def project(self, w: Array) -> Array:
         """Return a direction of the caller's as one of the solver's."""
-        return w if self.basis is None else matmul(w, self.basis)
+        return w if self.basis is None else self.basis.project(w)
+
+    def project_near(self, w: Array, u: Array) -> Array:
+        """Return `project(w)`, given a u near it, so that only their difference has an error."""
+        return self.project(w) if self._orthonormal else u + self.project(w - self.lift(u))
+
+    @property
+    def _orthonormal(self) -> bool:
+        return self.basis is None or self.basis.turn is None
+
+    def factored(self, fit_intercept: bool, *, exact: bool = False) -> "Data":
+        """Return the data in the form for factoring, if there is room, and if `exact` by a QR."""
+        x = self.original.z
+        ready = self.original.size.factored and (self._orthonormal or not exact)
+        return (
+            self
+            if ready or not Size.of(x).factored
+            else prepare(x, self.kept, fit_intercept, exact=exact)
+        )
 
 
-def prepare(x: Array, kept: Array | None, fit_intercept: bool) -> Data:
-    """Return the data of all problems that keep only these rows. Tall data is not copied."""
-    if x.shape[1] <= len(x):
-        design = Design(x, sample_centre(x, kept, fit_intercept, x.dtype)[0])
-        return Data(design, design, None)
-    kept = xp.ones(len(x), bool) if kept is None else kept
-    z, centre, unit, basis, *_ = metric_coordinates(x, kept, fit_intercept, x.dtype)
-    return Data(Design(x, centre), Design(z * unit[0], xp.zeros_like(z[0])), basis)
+def prepare(
+    x: Array,
+    kept: Array | None,
+    fit_intercept: bool,
+    *,
+    matrix_free: bool = False,
+    exact: bool = False,
+) -> Data:
+    """Return the data of all problems that keep only these rows. Only wide data is copied."""
+    size, mask = Size.of(x), xp.ones(len(x), bool) if kept is None else kept
+    matrix_free = matrix_free or not size.factored
+    if matrix_free or size.d <= size.n:
+        design = (MatrixFree if matrix_free else Design)(x, central_point(x, kept, fit_intercept))
+        return Data(design, design, None, kept)
+    if gram_pays(size) and not exact:
+        design = Design(x, central_point(x, kept, fit_intercept))
+        centre, z, basis = by_gram(design, mask, fit_intercept)
+    else:
+        centre, z, basis = by_householder(x, mask, fit_intercept)
+    return Data(Design(x, centre), Design(z, xp.zeros_like(z[0])), basis, kept)
+
+
+def central_point(x: Array, kept: Array | None, centred: bool) -> Array:
+    """Return a point near the kept rows. In sparse x only nearly full columns can be far from 0."""
+    if not isinstance(x, Sparse):
+        return sample_centre(x, kept, centred, x.dtype)[0]
+    if not centred:
+        return xp.zeros(x.width, x.dtype)
+    sample = x[xp.asarray(spread_rows(len(x), kept))[1::3]]
+    return xp.where(xp.all((sample != 0) & xp.isfinite(sample), axis=0), rough_median(sample), 0)

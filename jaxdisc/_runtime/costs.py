@@ -20,8 +20,13 @@ _STEP_COST = 18
 _SHORT_SIDE = 200
 # In a batch, the work on each margin takes as long as this many multiplications.
 _ROW_COST = 400
-# A matrix-free preconditioner is built from this many dense rows, or from this part of them.
-_RANK, _RANK_PART = 1024, 4
+# A matrix-free preconditioner is built from this many dense rows, or from this part of the short side.
+_RANK, _RANK_PART = 512, 16
+# A solve builds about this many Hessians, or takes about so many matrix-free steps. A square with
+# a side under the last is quick in any case.
+_HESSIANS, _USUAL_STEPS, _LEAST_SIDE = 3, 120, 512
+# A QR of under this many multiplications takes a few milliseconds.
+_QUICK_QR = 2**24
 
 
 class Size(NamedTuple):
@@ -60,7 +65,7 @@ def hessian_rows(size: Size) -> int:
     """Return how many rows a Hessian is built from: more where they cost little beside a step."""
     n, k = size.n, size.k
     if not size.factored:
-        return 0 if size.nonzeros is not None else max(min(_RANK, k // _RANK_PART), 1)
+        return 0 if size.nonzeros is not None else max(min(_RANK, k // 4), k // _RANK_PART, 1)
     cheap = 2 * _STEP_COST * size.stored // k**2, int(_overhead() / (k * (k + _SHORT_SIDE)))
     rows = max(_ROWS_PER_COLUMN * k, *cheap)
     return n if 2 * rows > n else rows
@@ -85,6 +90,17 @@ def hessian_cost(size: Size) -> float:
     """Return the time of building and inverting a Hessian, in steps."""
     work = (hessian_rows(size) + 2 * size.k) * size.k * (size.k + _SHORT_SIDE)
     return work / (_STEP_COST * size.stored + _overhead())
+
+
+def matrix_free_steps(size: Size) -> int:
+    """Return how many matrix-free steps to try before factoring, which may be none."""
+    steps = _HESSIANS * hessian_cost(size._replace(factored=True))
+    return round(steps) if steps >= _USUAL_STEPS and size.k >= _LEAST_SIDE else 0
+
+
+def gram_pays(size: Size) -> bool:
+    """Return whether the QR of wide rows takes long enough to try their Gram matrix first."""
+    return size.n * size.stored >= _QUICK_QR
 
 
 def patience(size: Size) -> int:
