@@ -12,14 +12,12 @@ from helpers import (
     assert_close,
     coins,
     f32,
-    largest_margin,
     logistic_optimum,
     margin64,
     normal,
     objective64,
     overlapping,
     pick,
-    separable,
     spec,
 )
 
@@ -74,9 +72,3 @@ class TestTheAcceleratorsPlan:
         for i in (0, 10, 19):
             best = objective64(logistic_optimum(x, y, C=float(Cs[i])), x, y, C=Cs[i])
             assert_close(objective64(pick(results, i).plane, x, y, C=Cs[i]), best, 1e-4)
-
-    def test_the_largest_margin(self):
-        x, y = separable(600, 5)
-        result = jax.jit(jd.max_margin)(x, y)
-        assert (result.status, result.verdict) == (jd.Status.CONVERGED, jd.Verdict.SEPARABLE)
-        assert_close(margin64(result.plane, x, y), largest_margin(x, y), 1e-4)

@@ -22,6 +22,7 @@ from jaxdisc._runtime.batching import (  # noqa: F401
     when,
 )
 from jaxdisc._runtime.control_flow import by_platform, fori_loop, scan, varying_alike, while_loop  # noqa: F401
+from jaxdisc._runtime.elementary import divide, exp, floor_to_power_of_two, log, log1p  # noqa: F401
 from jaxdisc._runtime.jax_factor import eigh, inverse_cholesky, principal_axes, qr, qr_r  # noqa: F401
 from jaxdisc._runtime.jax_sparse import dense_rows, segment_sum  # noqa: F401
 from jaxdisc._runtime.numerics import HIGHEST, two_sum
@@ -63,12 +64,6 @@ def barrier(tree: Any) -> Any:
         return ~loop[0], jax.tree.map(lambda a: a * a, loop[1])
 
     return while_loop(lambda loop: loop[0], spoil, (broken, tree))[1]
-
-
-def floor_to_power_of_two(a: Array) -> Array:
-    info = jnp.finfo(a.dtype)
-    bits = lax.bitcast_convert_type(a, jnp.dtype(f"uint{info.bits}"))
-    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, a.dtype)
 
 
 def accurately(plain: Any, compensated: Any, thorough: Any, *arrays: Any) -> Any:

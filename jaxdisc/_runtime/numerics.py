@@ -74,7 +74,7 @@ def same_rank(tree: Any) -> Any:
 
 
 def power_of_two(size: Array) -> Array:
-    """Return a power of two near `size`, or 1 for 0. Dividing by it rounds nothing."""
+    """Return a power of two near `size`, or 1 for 0. `xp.divide` by it rounds nothing."""
     info = xp.finfo(size.dtype)
     size = xp.stop_gradient(size)
     # The cap keeps the reciprocal a normal number, which no backend flushes to zero.
@@ -85,7 +85,7 @@ def power_of_two(size: Array) -> Array:
 def norm(v: Array) -> Array:
     """Return the length of the last axis, without overflow and with gradient 0 at 0."""
     unit = power_of_two(xp.max(xp.abs(v), axis=-1))
-    square = xp.sum(xp.square(v / unit[..., None]), axis=-1)
+    square = xp.sum(xp.square(xp.divide(v, unit[..., None])), axis=-1)
     return xp.where(square == 0, 0, xp.sqrt(xp.where(square == 0, 1, square))) * unit
 
 
