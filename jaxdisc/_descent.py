@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from jaxdisc._linalg.coordinates import Coordinates
 from jaxdisc._methods.stall import Stall
@@ -18,6 +18,7 @@ from jaxdisc._model.scores import scores
 from jaxdisc._objective import LossLike
 from jaxdisc._optimizers import held, initial_state, training_iterate, update
 from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.batching import select, when
 from jaxdisc._runtime.numerics import epsilon, least, norm, poison, positive_or_one
 from jaxdisc._runtime.progress import show_progress
@@ -139,7 +140,7 @@ def descend(
     status = jnp.where(status == 0, RUNNING, status)
     run = Run(point, start, inf, Stall.fresh(jnp.stack([inf] * 3)), zero, zero, status, history)
     next_round = functools.partial(_round, settings, task, space)
-    run = lax.while_loop(lambda run: run.status == RUNNING, next_round, run)
+    run = xp.while_loop(lambda run: run.status == RUNNING, next_round, run)
     if settings.progress:
         show_progress(run.steps, settings.max_steps, last=True)
 
@@ -211,7 +212,7 @@ def _round(settings: Settings, task: Task, space: Coordinates | Plain, run: Run)
 
     run, grad = visit(run, params, fresh=True)
     start = Loop(run, params, initial_state(optimizer, params), grad)
-    return lax.while_loop(going, step, start).run
+    return xp.while_loop(going, step, start).run
 
 
 def _row_scale(

@@ -20,10 +20,10 @@ from jaxdisc._inputs.arguments import (
     as_points,
     as_scalar,
     batch_shape,
-    float_plane,
 )
 from jaxdisc._inputs.data import (
     as_data,
+    batch_plane,
     batch_rows,
     can_factor,
     finite_rows,
@@ -35,25 +35,33 @@ from jaxdisc._inputs.data import (
     with_shape,
 )
 from jaxdisc._linalg.coordinates import (
+    Columns,
     Coordinates,
     affine_coordinates,
     describe_columns,
     metric_coordinates,
     projected,
 )
+from jaxdisc._linalg.design import ROWS_PER_COLUMN
+from jaxdisc._linalg.sparse_coordinates import centred_columns, column_peaks, sparse_coordinates
 from jaxdisc._methods.whitening import Plain
+from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.reductions import least_distance
 from jaxdisc._model.rows import Rows
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._optimizers import as_optimizer, held
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._runtime.batching import map_axes
-from jaxdisc._runtime.convert import is_traced
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.batching import grouped, map_axes
+from jaxdisc._runtime.convert import as_matrix, is_traced
+from jaxdisc._runtime.foreign import on_each_shard
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, matmul, norm, poison, positive_or_one
 from jaxdisc._runtime.plan import group_size, varying_axes
+from jaxdisc._runtime.products import row_sum
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.progress import require_tqdm
+from jaxdisc._runtime.sparse import Sparse, bucketed, is_sparse, kept_rows
 from jaxdisc._runtime.tangents import opaque
 from jaxdisc._status import Status, show_result
 
@@ -88,6 +96,10 @@ class _Operands(NamedTuple):
     C: Any
     init: Any
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return batch_shape(self.rows, None if self.init is None else self.init.w, self.C)
+
 
 def fit(
     x: ArrayLike,
@@ -116,7 +128,7 @@ def fit(
     share `x`.
 
     Args:
-        x: `[n, d]` features, scaled or not.
+        x: `[n, d]` features, scaled or not, dense or sparse.
         y: `[*B, n]` labels: bool, {0, 1} or {-1, +1}.
         loss: A loss of `jaxdisc.losses`, or any elementwise function of the margin.
         optimizer: Any optax optimizer. The default is L-BFGS.
@@ -128,7 +140,8 @@ def fit(
         init: The first plane. The default is 0, or with `geometric` the plane between the
             class means.
         whiten: Let the optimizer move in decorrelated coordinates. Left at None, only the
-            default optimizer does, and only if x is not too large to factor.
+            default optimizer does, and only if x is not too large to factor. Sparse columns are
+            centred and scaled, but not decorrelated.
         target_margin: End `SEPARATED` once the margin exceeds this by more than rounding.
             Left at None, it is 0 without `C`, and there is no target with `C`.
         rtol: End `CONVERGED` once the gradient is under `rtol` times the mean `|φ′|`. With 0,
@@ -149,15 +162,16 @@ def fit(
         )
     if progress:
         require_tqdm()
-    if whiten:
-        refuse_large_square(x := with_shape(x))
+    x = as_matrix(x) if is_sparse(x) else with_shape(x)
+    if whiten and not is_sparse(x):
+        refuse_large_square(x)
     x, rows = as_data(x, y, sample_weight, where)
     settings = Settings(
         as_loss(loss, to_minimise=True),
         None if optimizer is None else as_optimizer(optimizer),
         bool(geometric),
         bool(fit_intercept),
-        optimizer is None and can_factor(x) if whiten is None else bool(whiten),
+        optimizer is None and _can_whiten(x) if whiten is None else bool(whiten),
         as_count("max_steps", max_steps),
         bool(history),
         bool(progress),
@@ -173,15 +187,19 @@ def fit(
     if target_margin is not None:
         target_margin = as_scalar("target_margin", target_margin, "a number", lambda v: v == v)
 
-    result = _fit(settings, x, _Operands(rows, C, init), target_margin, rtol)
+    result = _fit(settings, bucketed(x), _Operands(rows, C, init), target_margin, rtol)
     silent = not is_traced(rtol) and rtol == 0
     report(result, x, rows, None if silent else _advice(settings, x, target_margin is not None))
     return result
 
 
+def _can_whiten(x: Array) -> bool:
+    return is_sparse(x) or can_factor(x)
+
+
 def _advice(settings: Settings, x: Array, has_target: bool) -> str:
     hints = ["fit returned its best plane, which doesn't show that none is better."]
-    if not settings.whiten and can_factor(x):
+    if not settings.whiten and _can_whiten(x):
         hints.append("On unscaled or correlated features, try whiten=True.")
     if not getattr(settings.loss, "smooth", True):
         hints.append("A loss with a kink can stall an optimizer; solve minimises hinge exactly.")
@@ -206,32 +224,53 @@ def _layout(_: Settings, x: Array, operands: _Operands, *limits: Any) -> Any:
 @on_mesh(_layout)
 def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: Array) -> Fit:
     x, (rows, C, init), target, rtol = _opaque((x, operands, target, rtol))
-    dtype, (n, d) = float_dtype(x), x.shape
-    init = None if init is None else jax.tree.map(lambda a: a.astype(dtype), float_plane(init))
-    shape = batch_shape(rows, None if init is None else init.w, C)
-    rank = len(shape)
+    dtype = float_dtype(x)
+    rank = len(_Operands(rows, C, init).shape)
     rows = batch_rows(rows, rank, dtype)
     C = None if C is None else lax.broadcast_to_rank(C.astype(dtype), rank)
-    init = None if init is None else Hyperplane(*map(lax.broadcast_to_rank, init, (rank + 1, rank)))
+    init = batch_plane(init, rank, dtype)
 
-    finite = finite_rows(x)
-    clean = None if settings.whiten else jnp.where(finite[:, None], x.astype(dtype), 0)
+    def lanes(operands: _Operands) -> int:
+        return group_size(math.prod(operands.shape) * sum(_values_held(settings, x)))
+
+    def run(common: tuple[Array, Any, Array], operands: _Operands) -> Fit:
+        return _fit_all(settings, *common, operands)
+
+    # A user's optimizer or loss may close over a mapped value, which `grouped` couldn't see.
+    loss = settings.loss
+    ours = settings.optimizer is None and isinstance(loss, losses.Loss) and is_built_in(loss)
+    run_all = grouped(run, lanes, batches=True) if ours else run
+    return _opaque(on_each_shard(run_all, (x, target, rtol), _Operands(rows, C, init)))
+
+
+def _values_held(settings: Settings, x: Array) -> tuple[int, int]:
+    """Return how many values one set of coordinates holds, and how many each problem does."""
+    n, d = x.shape
+    # L-BFGS remembers twenty vectors, and a loop holds its state twice.
+    own = 24 * n + 64 * d + 4 * settings.max_steps * settings.history
+    if isinstance(x, Sparse):
+        return 6 * x.size + 128 * d, own + x.size
+    if not settings.whiten:
+        return 2 * min(n * d, xp.current_plan().sweep), own
+    k = min(n, d)
+    block = min(n * k, max(xp.current_plan().sweep, ROWS_PER_COLUMN * k * k))
+    return 3 * n * d, own + 12 * k * k + 2 * block
+
+
+def _fit_all(settings: Settings, x: Array, target: Any, rtol: Array, operands: _Operands) -> Fit:
+    """Fit a batch, whose operands all lead with as many axes."""
+    (rows, C, init), shape = operands, operands.shape
+    dtype, finite = float_dtype(x), finite_rows(x)
+    clean = None if settings.whiten else kept_rows(x.astype(dtype), finite)
     metric = settings.geometric or C is not None
     # The penalty must be able to shrink the part of init that no row sees.
-    spans_init = settings.whiten and metric and d > n and init is not None
+    in_row_space = settings.whiten and not is_sparse(x) and x.shape[1] > len(x)
+    spans_init = in_row_space and metric and init is not None
 
     # Problems share coordinates only if they keep the same rows, so no held-out row can leak.
-    outer = varying_axes((rows.weight, rows.where, init if spans_init else None), rank)
+    outer = varying_axes((rows.weight, rows.where, init if spans_init else None), len(shape))
     inner = tuple(size for axis, size in enumerate(shape) if axis not in outer)
-    k = min(n, d) * settings.whiten
-    per_problem = (
-        16 * n
-        + 32 * d
-        + 12 * k * k
-        + 2**17 * settings.whiten
-        + 4 * settings.max_steps * settings.history
-    )
-    per_space = 3 * n * d * settings.whiten + math.prod(inner) * per_problem
+    per_space, per_problem = _values_held(settings, x)
 
     def with_same_rows(operands: _Operands) -> Fit:
         first = jax.tree.map(lambda a: a[(0,) * len(inner)], operands)
@@ -239,19 +278,40 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
         arguments = x, kept, settings.fit_intercept, dtype
         space: Coordinates | Plain
         if clean is not None:
-            space = Plain(clean, describe_columns(*arguments))
+            space = Plain(clean, _columns(*arguments))
         else:
-            extra = first.init.w if spans_init else None
-            coordinates = (
-                metric_coordinates(*arguments, extra) if metric else affine_coordinates(*arguments)
-            )
-            space = projected(coordinates, x, kept)
-        peak = jnp.max(jnp.where(kept[:, None], jnp.abs(x.astype(dtype)), 0), axis=0)
+            space = _coordinates(*arguments, metric, first.init.w if spans_init else None)
+        peak = _peaks(kept_rows(x.astype(dtype), kept))
         one = functools.partial(_fit_one, settings, x, peak, finite, space, target, rtol)
         return map_axes(one, operands, inner, range(len(inner)), group_size(per_problem))
 
-    operands = _Operands(rows, C, init)
-    return _opaque(map_axes(with_same_rows, operands, shape, outer, group_size(per_space)))
+    most = group_size(per_space + math.prod(inner) * per_problem)
+    return map_axes(with_same_rows, operands, shape, outer, most)
+
+
+def _peaks(x: Array | Sparse) -> Array:
+    return column_peaks(x) if isinstance(x, Sparse) else jnp.max(jnp.abs(x), axis=0)
+
+
+def _columns(x: Array | Sparse, kept: Array, centred: bool, dtype: jnp.dtype) -> Columns:
+    if isinstance(x, Sparse):
+        return centred_columns(x, kept, centred, dtype)[1]
+    return describe_columns(x, kept, centred, dtype)
+
+
+def _coordinates(
+    x: Array | Sparse,
+    kept: Array,
+    centred: bool,
+    dtype: jnp.dtype,
+    metric: bool,
+    extra: Array | None,
+) -> Coordinates:
+    if isinstance(x, Sparse):
+        return sparse_coordinates(x, kept, centred, dtype, metric)
+    if metric:
+        return projected(metric_coordinates(x, kept, centred, dtype, extra), x, kept)
+    return projected(affine_coordinates(x, kept, centred, dtype), x, kept)
 
 
 def _fit_one(
@@ -278,7 +338,7 @@ def _fit_one(
     task = Task(x, peak, rows.signs(dtype), share, l2, target, needs_target, rtol.astype(dtype))
     if init is None:
         zero = Hyperplane(jnp.zeros(x.shape[1], dtype), jnp.zeros((), dtype))
-        init = _between_means(task, settings.fit_intercept) if settings.geometric else zero
+        init = _between_means(task, finite, settings.fit_intercept) if settings.geometric else zero
     run = descend(settings, task, space, held(init, settings.fit_intercept), status)
 
     plane = jax.tree.map(lambda a: poison(a, status != 0), run.best)
@@ -292,12 +352,12 @@ def _fit_one(
     return Fit(plane, least_distance(plane, x, weighted), loss, run.steps, status, run.history)
 
 
-def _between_means(task: Task, fit_intercept: bool) -> Hyperplane:
+def _between_means(task: Task, finite: Array, fit_intercept: bool) -> Hyperplane:
     """Return the unit plane midway between the class means, or any such plane if they meet."""
     classes = jnp.where(jnp.stack([task.sign > 0, task.sign < 0]), task.share[None], 0)
     classes = classes / positive_or_one(jnp.sum(classes, axis=1, keepdims=True))
-    x = task.x.astype(classes.dtype)
-    positive, negative = matmul(classes, jnp.where(jnp.isfinite(x), x, 0))
+    x = kept_rows(task.x.astype(classes.dtype), finite)
+    positive, negative = jax.vmap(row_sum, (0, None))(classes, x)
     w = jnp.where(jnp.any(positive != negative), positive - negative, 1)
     w = w / norm(w)
     return held(Hyperplane(w, -matmul(w, positive + negative) / 2), fit_intercept)

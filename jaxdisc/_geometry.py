@@ -16,6 +16,7 @@ from jaxdisc._inputs.arguments import (
     as_points,
     as_scalar,
     float_plane,
+    refuse_sparse,
 )
 from jaxdisc._model.scores import rescaled, scores
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
@@ -29,6 +30,7 @@ from jaxdisc._runtime.numerics import (
     trailing,
 )
 from jaxdisc._runtime.programs import bounded_jit
+from jaxdisc._runtime.sparse import bucketed
 
 
 def _pairwise(function: Function) -> Function:
@@ -44,7 +46,7 @@ def _planewise(function: Function) -> Function:
 
 def _arguments(plane: PlaneLike, x: ArrayLike) -> tuple[Hyperplane, Array]:
     plane = as_plane(plane)
-    return plane, as_points(x, plane)
+    return plane, bucketed(as_points(x, plane))
 
 
 def decision(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
@@ -136,6 +138,7 @@ def project(
     >>> jd.project(([1.0, 0.0], -2.0), [0.0, 7.0])
     Array([2., 7.], dtype=float32)
     """
+    refuse_sparse(x, "project")
     plane, x = _arguments(plane, x)
     offset = as_parameter("offset", offset)
     given, shape = np.shape(offset), plane.w.shape[:-1] + x.shape[:-1]
@@ -161,6 +164,7 @@ def reflect(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHES
     >>> jd.reflect(([1.0, 0.0], -2.0), [0.0, 7.0])
     Array([4., 7.], dtype=float32)
     """
+    refuse_sparse(x, "reflect")
     return _reflect(*_arguments(plane, x), precision)
 
 
@@ -237,6 +241,7 @@ def augment(x: ArrayLike) -> Array:
     >>> jd.augment([3, 4])
     Array([3., 4., 1.], dtype=float32)
     """
+    refuse_sparse(x, "augment")
     return _augment(as_points(x))
 
 

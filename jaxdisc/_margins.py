@@ -36,6 +36,7 @@ from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import HIGHEST, poison
 from jaxdisc._runtime.programs import bounded_jit
 from jaxdisc._runtime.row_blocks import summed
+from jaxdisc._runtime.sparse import bucketed
 
 
 def evaluate(
@@ -140,7 +141,7 @@ def clearance(
     """
     plane = as_plane(plane)
     x = as_points(x, plane)
-    x = as_table(x[None] if x.ndim == 1 else x)
+    x = bucketed(as_table(x[None] if x.ndim == 1 else x))
     rows = Rows(where=as_mask(x, where))
     batch_shape(rows, plane.w)
     return _clearance(plane, x, rows, precision)

@@ -60,6 +60,11 @@ def initial_state(optimizer: optax.GradientTransformation, plane: Hyperplane) ->
     return WithIterate(plane, state) if _find(state, optax.LookaheadState) or _sam(state) else state
 
 
+def has_line_search(state: Any) -> bool:
+    """Return whether the optimizer with this state searches along its steps."""
+    return bool(_find(state, _LINE_SEARCHES))
+
+
 def training_iterate(plane: Hyperplane, state: Any) -> Hyperplane:
     """Return where the optimizer wants its gradient. For most, that is the object `plane`."""
     if isinstance(state, WithIterate):

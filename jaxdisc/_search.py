@@ -22,9 +22,17 @@ from jaxdisc._inputs.arguments import (
 from jaxdisc._model.reductions import least_distance, rows_status
 from jaxdisc._model.rows import Rows
 from jaxdisc._objective import LossLike, mean_loss
-from jaxdisc._optimizers import as_optimizer, held, initial_state, training_iterate, update
+from jaxdisc._optimizers import (
+    as_optimizer,
+    has_line_search,
+    held,
+    initial_state,
+    training_iterate,
+    update,
+)
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.batching import broadcast_map, select
+from jaxdisc._runtime.foreign import on_each_shard
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import poison
 from jaxdisc._runtime.programs import MEDIUM, bounded_jit
@@ -149,7 +157,9 @@ def _step(
     geometric: bool,
     fit_intercept: bool,
 ) -> tuple[SearchState, SearchInfo, Array]:
-    def one(state: SearchState, rows: Rows) -> tuple[SearchState, SearchInfo, Array]:
+    def one(
+        state: SearchState, rows: Rows, x: Array, l2: Array
+    ) -> tuple[SearchState, SearchInfo, Array]:
         status = rows_status(rows)
         bad = (status != 0) | ~(l2 >= 0)
 
@@ -167,5 +177,9 @@ def _step(
         return moved, SearchInfo(value, poison(least_distance(state.plane, x, rows), bad)), status
 
     # Each plane has its own optimizer. One over all would couple them by clipping or line search.
+    def each(state: SearchState, rows: Rows, x: Array, l2: Array) -> Any:
+        return broadcast_map(functools.partial(one, x=x, l2=l2), state.plane.b.shape)(state, rows)
+
     rows = jax.tree.map(lambda a: lax.broadcast_to_rank(a, state.plane.w.ndim), rows)
-    return broadcast_map(one, state.plane.b.shape)(state, rows)
+    arrays = state, rows, x, l2
+    return on_each_shard(each, *arrays) if has_line_search(state) else each(*arrays)

@@ -15,6 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdisc as jd
+from jaxdisc._inputs.arguments import as_labelled, batch_shape, refuse_bad_input, refuse_sparse
+from jaxdisc._inputs.data import input_status
+from jaxdisc._runtime.convert import as_numbers
+from jaxdisc._runtime.direct import on_host
 
 if importlib.util.find_spec("matplotlib") is None:
     raise ImportError("jaxdisc.plot needs matplotlib: install jaxdisc with the extra 'plot'")
@@ -285,21 +289,27 @@ def _scene(plane: Any, x: Any, y: Any, where: Any) -> _Scene:
             f"plane is a {type(plane).__name__}; pass (model.coef_[k], model.intercept_[k]) and "
             "the labels y == model.classes_[k], or for two classes k = 0 and y == model.classes_[1]"
         )
-    with jax.enable_x64(True):  # Data far from the origin keeps its digits.
-        batch = jd.margin(plane, x, y, where=where).shape
-        if math.prod(batch) != 1:
-            raise ValueError(
-                f"a plot shows one plane and one labeling, but plane, y and where make a batch "
-                f"of shape {batch}; pick one, as in (plane.w[k], plane.b[k]) and y[k]"
-            )
-        # `augment` reads every container that jaxdisc accepts.
-        x, y = (np.asarray(jd.augment(a))[..., :-1] for a in (x, y))
-        w_hat = np.asarray(jd.to_augmented(plane), np.float64).ravel()
+    refuse_sparse(x, "a plot")
+    checked, _, rows = as_labelled(plane, x, y, where=where)
+    if math.prod(batch := batch_shape(rows, checked.w)) != 1:
+        raise ValueError(
+            f"a plot shows one plane and one labeling, but plane, y and where make a batch "
+            f"of shape {batch}; pick one, as in (plane.w[k], plane.b[k]) and y[k]"
+        )
+    rows = jax.tree.map(lambda a: np.asarray(a).ravel(), rows)
+    status = on_host(
+        lambda rows, ok: input_status(rows, ok, None, False), rows, np.ones(len(rows.y), bool)
+    )
+    if status == jd.Status.BAD_LABELS:
+        refuse_bad_input(status, rows)
+    # The numbers as given, so that data far from the origin keeps its digits.
+    x, w, b = (np.asarray(as_numbers("x", a), np.float64) for a in (x, *plane))
+    w_hat = np.append(w, b)
     if not np.isfinite(w_hat).all():
         raise ValueError("the plane holds NaN or inf; if it came from a fit, check the status")
     if not w_hat[:-1].any():
         raise ValueError("w is 0, so there is no plane to draw: every point has the same score")
-    kept = np.ones(len(x), bool) if where is None else np.asarray(where).ravel()
+    kept = np.ones(len(x), bool) if where is None else rows.where
     if not kept.any():
         raise ValueError("where masks every row, so there is nothing to draw")
     broken = np.flatnonzero(kept & ~np.isfinite(x).all(axis=1))
@@ -307,8 +317,8 @@ def _scene(plane: Any, x: Any, y: Any, where: Any) -> _Scene:
         raise ValueError(f"row {broken[0]} of x holds NaN or inf; mend it or mask it with where")
     w_hat = w_hat / np.abs(w_hat[:-1]).max()  # The norm can then neither overflow nor vanish.
     w_hat = w_hat / np.linalg.norm(w_hat[:-1])
-    w, b, x = w_hat[:-1], w_hat[-1], x[kept].astype(np.float64, copy=False)
-    return _Scene(w, b, x, y.ravel()[kept] > 0, x @ w + b)
+    w, b, x = w_hat[:-1], w_hat[-1], x[kept]
+    return _Scene(w, b, x, rows.y[kept] > 0, x @ w + b)
 
 
 def _along_plane(scene: _Scene) -> np.ndarray:

@@ -66,9 +66,10 @@ def test_torch_tensors():
 
 
 @pytest.mark.parametrize("sparse", [scipy.sparse.csr_matrix, scipy.sparse.coo_array])
-def test_sparse_input_is_told_to_densify(sparse):
-    with pytest.raises(TypeError, match="x is sparse; densify"):
-        jd.fit(sparse(X), Y)
+def test_only_x_may_be_sparse(sparse):
+    assert_close(jd.decision((W, -1.5), sparse(X)), [-0.5, 0.5, 1.5])
+    with pytest.raises(TypeError, match="w is sparse; densify"):
+        jd.decision((sparse(X), 0.0), X)
 
 
 def test_large_integers_do_not_wrap():

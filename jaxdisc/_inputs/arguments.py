@@ -12,8 +12,9 @@ from jax import Array
 
 from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._runtime.convert import as_array, as_numbers, is_hidden, is_traced
+from jaxdisc._runtime.convert import as_array, as_matrix, as_numbers, is_hidden, is_traced
 from jaxdisc._runtime.numerics import float_dtype
+from jaxdisc._runtime.sparse import Sparse, bucketed, is_sparse
 from jaxdisc._status import ADVICE, Status, first_true, name_problem, on_host
 
 
@@ -60,8 +61,8 @@ def as_count(name: str, value: Any, minimum: int = 0) -> int:
 
 
 def as_points(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
-    """Return `x` as `[*N, d]`, with the `d` of the plane."""
-    x = as_array("x", x)
+    """Return `x` as `[*N, d]` or as `Sparse`, with the `d` of the plane."""
+    x = as_array("x", as_matrix(x))
     if plane is not None and x.shape[-1:] != plane.w.shape[-1:]:
         raise ValueError(
             f"x has shape {x.shape}, but w has shape {plane.w.shape}: "
@@ -72,21 +73,30 @@ def as_points(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
     return x
 
 
+def refuse_sparse(x: ArrayLike, name: str) -> None:
+    """Refuse sparse x of any size, on behalf of a function that needs dense rows."""
+    if is_sparse(x):
+        raise TypeError(
+            f"x is sparse, but {name} works with dense rows; densify the rows that you need, "
+            "with .toarray() or .todense()"
+        )
+
+
 def as_table(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
-    """Return `x` as `[n, d]`, with at least one row and one feature."""
-    x = as_array("x", x)
+    """Return `x` as `[n, d]` or as `Sparse`, with at least one row and one feature."""
+    x = as_array("x", as_matrix(x))
     if x.ndim != 2:
         hint = "for one feature pass x[:, None]" if x.ndim < 2 else "use jax.vmap for many x"
         raise ValueError(f"x must have shape [n, d], but has shape {x.shape}; {hint}")
     if 0 in x.shape:
-        raise ValueError(f"x has no {'features' if len(x) else 'rows'}: its shape is {x.shape}")
+        raise ValueError(f"x has no {'features' if x.shape[0] else 'rows'}: its shape is {x.shape}")
     return as_points(x, plane)
 
 
 def as_rows(x: Array, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike) -> Rows:
     """Return labels, weights and mask, each ending in the `n` of `x`."""
     y = as_array("y", y)
-    if len(x) > 1 and y.shape == (len(x), 1):
+    if x.shape[0] != 1 and y.shape == (x.shape[0], 1):
         y = y.reshape(-1)
     weight = None if sample_weight is None else as_array("sample_weight", sample_weight)
     return Rows(_per_row("y", y, x), _per_row("sample_weight", weight, x), as_mask(x, where))
@@ -137,7 +147,7 @@ def as_labelled(
 ) -> tuple[Hyperplane, Array, Rows]:
     """Return the arguments of a function of a plane and labelled data."""
     plane = as_plane(plane)
-    x = as_table(x, plane)
+    x = bucketed(as_table(x, plane))
     rows = as_rows(x, y, sample_weight, where)
     batch_shape(rows, plane.w)
     return plane, x, rows
@@ -196,8 +206,16 @@ def _evidence(cause: Status, rows: Rows, x: Array | None) -> str:
     if cause == Status.BAD_WEIGHTS:
         (row,) = first_true(kept & ~(np.isfinite(rows.weight) & (rows.weight >= 0)))
         return f"row {row} has weight {rows.weight[row]}; "
-    if cause == Status.NOT_FINITE and x is not None:
-        broken = ~np.isfinite(np.asarray(x)) & kept[:, None]
-        if broken.any():
-            return f"x{list(first_true(broken))} is not finite in {x.dtype}; "
+    if cause == Status.NOT_FINITE and x is not None and (place := _first_not_finite(x, kept)):
+        return f"x{place} is not finite in {x.dtype}; "
     return ""
+
+
+def _first_not_finite(x: Array | Sparse, kept: np.ndarray) -> list[int]:
+    """Return the row and column of the first NaN or inf in a kept row, or nothing."""
+    if isinstance(x, Sparse):
+        rows, columns = np.asarray(x.rows), np.asarray(x.columns)
+        broken = ~np.isfinite(np.asarray(x.values)) & kept[rows]
+        return [int(a[broken.argmax()]) for a in (rows, columns)] if broken.any() else []
+    broken = ~np.isfinite(np.asarray(x)) & kept[:, None]
+    return list(first_true(broken)) if broken.any() else []

@@ -13,7 +13,7 @@ import numpy as np
 from jaxdisc._model.rows import Rows
 from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._runtime.numerics import float_dtype
-from jaxdisc._runtime.sparse import Sparse
+from jaxdisc._runtime.sparse import Sparse, to_scipy
 
 _EPS, _TINY = float(np.finfo(np.float32).eps), float(np.finfo(np.float32).tiny)
 # A column whose range spans fewer steps of a float than this is not resolved by it.
@@ -29,15 +29,18 @@ _SIGNIFICANT = 36
 _HIGHEST_R2 = 0.99
 # The bits of a 64-bit integer that float64 may have no room for.
 _LOW_BITS = 2**11 - 1
+# So many rows of sparse x are searched for a column that they all store.
+_PROBES = 32
 
 
-def narrowed(given: Any, table: Any, rows: Rows) -> np.ndarray | None:
-    """Return x as given if it is wider than the working precision, and can be looked at."""
-    if isinstance(given, Sparse):
-        return None
+def narrowed(given: Any, table: Any, rows: Rows) -> Any:
+    """Return x as given if it is wider than the working precision, and can be looked at.
+
+    It is then a NumPy array, or `Sparse` of them. Otherwise return None.
+    """
     wider = given.dtype.itemsize >= 4 and given.dtype != jnp.float32
     if wider and float_dtype(table) == jnp.float32 and not any(map(is_hidden, (given, *rows))):
-        return np.asarray(given)
+        return jax.tree.map(np.asarray, given)
     return None
 
 
@@ -57,17 +60,19 @@ def rounding_error(x: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def refuse_lost_spread(x: np.ndarray, rows: Rows) -> None:
+def refuse_lost_spread(x: np.ndarray | Sparse, rows: Rows) -> None:
     """Refuse a column that float32 can't resolve, unless what it loses can't matter."""
     for kept, positive in _problems_by_mask(rows):
-        own = x if kept.all() else x[kept]
-        low, high = np.fmin.reduce(own), np.fmax.reduce(own)
+        if isinstance(x, Sparse) and _is_plainly_resolved(x, kept):
+            continue
+        own = _kept(_matrix(x), kept)
+        low, high = _ranges(own)
         spread, size = difference(high, low), _size(low, high)
         noise = _FEWEST_LEVELS * np.finfo(float).eps * size if x.dtype.kind == "f" else 0
         varies = spread > noise
         coarse = varies & (spread < _FEWEST_LEVELS * _EPS * size)
         error = np.zeros_like(spread)
-        error[coarse] = np.ptp(rounding_error(own[:, coarse]), axis=0)
+        error[coarse] = np.ptp(rounding_error(_dense(own[:, coarse])), axis=0)
         coarse &= (error > 0) | (spread < _FEWEST_EXACT_LEVELS * _EPS * size)
 
         resolved = varies & ~coarse & (size >= _TINY)
@@ -76,7 +81,7 @@ def refuse_lost_spread(x: np.ndarray, rows: Rows) -> None:
         # Without a penalty a column's unit means nothing, so a faint one may hold the answer.
         faint = coarse & ~lost & (error > 0)
         if faint.any():
-            lost[faint] = _predicts(difference(own[:, faint], low[faint]), positive)
+            lost[faint] = _predicts(difference(_dense(own[:, faint]), low[faint]), positive)
         if not resolved.any():
             lost = varies
         if lost.any():
@@ -85,26 +90,66 @@ def refuse_lost_spread(x: np.ndarray, rows: Rows) -> None:
 
 
 @np.errstate(all="ignore")
-def refuse_lost_gap(x: np.ndarray, rows: Rows) -> None:
+def refuse_lost_gap(x: np.ndarray | Sparse, rows: Rows) -> None:
     """Refuse a column in which the ranges of the classes part, or meet, within one rounding."""
-    size = _size(np.fmin.reduce(x), np.fmax.reduce(x))
-    columns = np.flatnonzero(_EPS * size > _NEGLIGIBLE)
-    columns = columns[rounding_error(x[:, columns]).any(axis=0)]
+    columns = _large_rounded_columns(x)
     if not len(columns):
         return
+    large = _matrix(x)[:, columns]
     for kept, positive in _problems_by_mask(rows):
-        own = x[np.ix_(kept, columns)]
+        own = _kept(large, kept)
         for labels in positive[positive.any(axis=1) & ~positive.all(axis=1)]:
-            one, other = own[labels], own[~labels]
-            ends = np.array(
-                [np.maximum(one.min(0), other.min(0)), np.minimum(one.max(0), other.max(0))]
-            )
+            lows, highs = zip(_ranges(own[labels]), _ranges(own[~labels]), strict=True)
+            ends = np.array([np.maximum(*lows), np.minimum(*highs)])
             gap = np.abs(difference(*ends))
             lost = (gap > _NEGLIGIBLE) & (gap < _EPS * _size(*ends))
             if (lost := lost & rounding_error(ends).any(axis=0)).any():
                 j = int(np.argmax(lost))
                 low, high = sorted(ends[:, j].tolist())
                 _refuse(f"in column {columns[j]} of x the classes meet from {low} to {high}, a gap")
+
+
+def _is_plainly_resolved(x: Sparse, kept: np.ndarray) -> bool:
+    """Return whether a few rows show that every column holds a 0, and that not all underflow.
+
+    The range of such a column is at least its size.
+    """
+    rows = np.flatnonzero(kept)
+    rows = rows[:: -(-len(rows) // _PROBES)]
+    places = np.concatenate([np.arange(*x.starts[i : i + 2].tolist()) for i in rows])
+    counts = np.unique(x.columns[places], return_counts=True)[1]
+    return counts.max(initial=0) < len(rows) and bool(np.any(np.abs(x.values[places]) >= _TINY))
+
+
+def _large_rounded_columns(x: np.ndarray | Sparse) -> np.ndarray:
+    """Return the columns that float32 rounds, and where one of its steps is not negligible."""
+    if not isinstance(x, Sparse):
+        columns = np.flatnonzero(_EPS * _size(*_ranges(x)) > _NEGLIGIBLE)
+        return columns[rounding_error(x[:, columns]).any(axis=0)]
+    limit = _NEGLIGIBLE / _EPS
+    large = np.flatnonzero((x.values > limit) | (x.values < -limit))
+    return np.unique(x.columns[large[rounding_error(np.asarray(x.values[large])) != 0]])
+
+
+def _matrix(x: np.ndarray | Sparse) -> Any:
+    """Return x as NumPy's or SciPy's, which index alike."""
+    return to_scipy(x) if isinstance(x, Sparse) else x
+
+
+def _kept(x: Any, kept: np.ndarray) -> Any:
+    return x if kept.all() else x[kept]
+
+
+def _dense(x: Any) -> np.ndarray:
+    return x if isinstance(x, np.ndarray) else x.toarray()
+
+
+def _ranges(x: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the least and the greatest number in each column."""
+    if isinstance(x, np.ndarray):
+        return np.fmin.reduce(x), np.fmax.reduce(x)
+    x = x.tocsc()
+    return x.nanmin(axis=0).toarray().ravel(), x.nanmax(axis=0).toarray().ravel()
 
 
 def _problems_by_mask(rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,8 +15,8 @@ from jaxdisc._runtime.numerics import dot_rounding, matmul, positive_or_one, pow
 
 # A row this many times farther out than the median row is an outlier.
 _OUTLIER = 10
-# No entry of z exceeds this, so that squares stay finite.
-_LARGEST = 2.0**40
+#: No entry of z exceeds this, so that squares stay finite.
+LARGEST = 2.0**40
 # Features are often computed, so a direction is real only if its spread exceeds that of this
 # many roundings.
 _ROUNDINGS = 8
@@ -34,7 +34,7 @@ class Coordinates(NamedTuple):
     """Rows `z = ((x − centre) / unit) basis`, which are 0 where removed.
 
     Attributes:
-        z: `[n, k]`, with k = d for tall data and about n for wide data.
+        z: `[n, k]`, with k = d for tall data and about n for wide data. It may be `Sparse`.
         centre: `[d]`, and 0 without an intercept.
         unit: `[d]`.
         basis: `[d, k]`, or None for the identity.
@@ -45,7 +45,7 @@ class Coordinates(NamedTuple):
         rounding: `[k]`: how far apart rounding may leave two rows in each column of z. Or None.
     """
 
-    z: Array
+    z: Any
     centre: Array
     unit: Array
     basis: Array | None
@@ -71,7 +71,7 @@ class Coordinates(NamedTuple):
 
 
 def sample_centre(
-    x: Array, kept: Array | None, centred: bool, dtype: jnp.dtype, rows: Array | None = None
+    x: Any, kept: Array | None, centred: bool, dtype: jnp.dtype, rows: Array | None = None
 ) -> tuple[Array, Array]:
     """Return a central value of each feature, and the few rows that it was taken from.
 
@@ -103,7 +103,7 @@ def describe_columns(
 
     peak = xp.max(xp.sweep_rows(step, xp.zeros_like(centre), x, kept)[0], axis=0)
     usual = rough_median(xp.abs(sample - centre[None]))
-    return Columns(centre, xp.where(usual > 0, xp.maximum(usual, peak / _LARGEST), peak), peak)
+    return Columns(centre, xp.where(usual > 0, xp.maximum(usual, peak / LARGEST), peak), peak)
 
 
 def _centred(x: Array, kept: Array, centre: Array) -> Array:
@@ -115,8 +115,12 @@ def _robust_weights(x: Array, kept: Array, columns: Columns, rows: Array | None)
         distance = xp.abs(_centred(x, kept, columns.centre))
         return None, xp.max(distance * (1 / positive_or_one(columns.usual))[None], axis=1)
 
-    distance = xp.sweep_rows(step, None, x, kept)[1]
-    sample = distance[spread_rows(len(x), kept) if rows is None else rows]
+    return outlier_weights(xp.sweep_rows(step, None, x, kept)[1], kept, rows)
+
+
+def outlier_weights(distance: Array, kept: Array, rows: Array | None = None) -> Array:
+    """Return `Coordinates.robust_weight`, given how far out each row lies."""
+    sample = distance[spread_rows(len(distance), kept) if rows is None else rows]
     limit = _OUTLIER * positive_or_one(rough_median(sample))
     return xp.where(kept, xp.square(limit / xp.maximum(distance, limit)), 0)
 

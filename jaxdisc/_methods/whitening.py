@@ -1,6 +1,6 @@
 """The coordinates that an optimizer moves in, and the size of a gradient there."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +10,9 @@ from jaxdisc._linalg.design import Design
 from jaxdisc._linalg.preconditioner import cholesky
 from jaxdisc._model.scores import scores
 from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.jax_sparse import row_sum
 from jaxdisc._runtime.numerics import epsilon, matmul, norm, positive_or_one
+from jaxdisc._runtime.sparse import Sparse
 
 # Rows with no slope keep this share of the weight. It caps how far a direction is stretched.
 _FLOOR = 1e-4
@@ -28,7 +30,7 @@ _USUAL_RTOL, _MOST_ROUNDING = 1e-4, 1e-2
 class Plain(NamedTuple):
     """The caller's own coordinates: the parameters are the plane."""
 
-    x: Array
+    x: Any
     columns: Columns
 
     def locate(self, params: Hyperplane) -> tuple[Hyperplane, Array]:
@@ -50,7 +52,7 @@ class Whitened(NamedTuple):
     """Parameters that move a plane from `start`, along directions of unit weighted variance.
 
     Scores are those at the start plus a change. Near the optimum the change is small, so the
-    loss stays smooth there even where the terms of `w·x` cancel.
+    loss stays smooth there even where the terms of `w·x` cancel. `root` is a matrix or a diagonal.
     """
 
     coordinates: Coordinates
@@ -63,7 +65,9 @@ class Whitened(NamedTuple):
 
     def locate(self, params: Hyperplane) -> tuple[Hyperplane, Array]:
         """Return the plane and its scores."""
-        u = self.gain * matmul(self.root, params.w)
+        u = self.gain * (
+            self.root * params.w if self.root.ndim == 1 else matmul(self.root, params.w)
+        )
         c = self.gain * params.b - matmul(self.mean, u)
         w, b = self.coordinates.plane(u, c)
         change = scores(Hyperplane(u, c), self.coordinates.z)
@@ -99,7 +103,8 @@ def decorrelate(
 
     Rows count by their slope, so that those which no longer pull on the plane don't shape its
     coordinates. An outlier's weight falls with the square of its slope: its gradient then stays
-    large for as long as it dominates the covariance, and can't pass for convergence.
+    large for as long as it dominates the covariance, and can't pass for convergence. Of sparse
+    rows, only the diagonal of the covariance is taken.
 
     Args:
         coordinates: The rows.
@@ -112,10 +117,23 @@ def decorrelate(
         slope * jnp.clip(slope, coordinates.robust_weight, 1) + _FLOOR * coordinates.robust_weight
     )
     weight = weight / positive_or_one(jnp.sum(weight))
-    design = Design(coordinates.z, jnp.zeros_like(coordinates.z[0]))
     penalty = (
         0.0 if l2 is None else _PENALTY_WEIGHT * l2 * coordinates.stretch * coordinates.stretch
     )
+    if isinstance(coordinates.z, Sparse):
+        return _standardise(coordinates.z, weight, penalty, centred)
+    design = Design(coordinates.z, jnp.zeros_like(coordinates.z[0]))
     mean, (root, _), _ = cholesky(design, weight, penalty, centred)
     projector = coordinates.range_projector
     return mean, root if projector is None else matmul(projector, root)
+
+
+def _standardise(
+    z: Sparse, weight: Array, penalty: Array | float, centred: bool
+) -> tuple[Array, Array]:
+    """Return each column's mean, and the inverse root of its variance plus the penalty, or 0."""
+    mean = row_sum(weight, z) if centred else jnp.zeros(z.width, z.dtype)
+    variance = row_sum(weight, z.with_values(z.values * z.values)) - mean * mean
+    # Where that difference cancels, so does the gradient. The floor keeps its rounding small.
+    diagonal = jnp.maximum(variance, jnp.sqrt(epsilon(mean)) * mean * mean) + penalty
+    return mean, jnp.where(diagonal > 0, 1 / jnp.sqrt(positive_or_one(diagonal)), 0)

@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 
 from jaxdisc._model.rows import Rows, fault_status, row_flags
-from jaxdisc._model.scores import rescaled, score_rounding, scores
+from jaxdisc._model.scores import guarded_scores, rescaled, score_rounding, scores
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.numerics import HIGHEST, least, poison, ranked, same_rank
-from jaxdisc._runtime.products import guarded_products
-from jaxdisc._runtime.row_blocks import Step, fold_rows, summed
+from jaxdisc._runtime.row_blocks import Step, fold_rows, fold_sparse_rows, summed
+from jaxdisc._runtime.sparse import Sparse
 
 _least = functools.partial(jnp.min, axis=0)
 
@@ -34,14 +34,31 @@ def fold_planes(
     x: Array,
     rows: Rows,
     copies: bool = False,
-    **how: Any,
+    numbered: bool = False,
 ) -> Any:
     """Run `fold_rows` with blocks that suit the number of planes and problems."""
     planes = _count((plane.w, rows))
-    copies = copies or x.dtype != plane.w.dtype
-    return fold_rows(
-        step, merge, start, x, rows, operands=plane, planes=planes, copies=copies, **how
-    )
+    if not isinstance(x, Sparse):
+        copies = copies or x.dtype != plane.w.dtype
+        return fold_rows(
+            step,
+            merge,
+            start,
+            x,
+            rows,
+            operands=plane,
+            planes=planes,
+            copies=copies,
+            numbered=numbered,
+        )
+
+    def masked(total: Any, x: Sparse, rows: Rows, index: Array, real: Array | None) -> Any:
+        if real is not None:
+            real = lax.broadcast_to_rank(real, plane.w.ndim)
+            rows = rows._replace(where=real if rows.where is None else rows.where & real)
+        return step(total, x, rows, index) if numbered else step(total, x, rows)
+
+    return fold_sparse_rows(masked, start, x, rows, operands=plane, planes=planes)
 
 
 def _count(tree: Any) -> int:
@@ -151,14 +168,13 @@ def weighted_sum(
 ) -> tuple[Array, Array]:
     """Return `Σ sᵢ term(mᵢ)` and `Σ sᵢ` over the kept rows, for an aligned plane and rows."""
     dtype = plane.w.dtype
-    masked = rows.weight is not None or rows.where is not None
 
     def step(totals: tuple[Array, Array], x: Array, rows: Rows) -> tuple[Array, Array]:
-        if not masked:
+        if rows.kept is None:
             m = _oriented(scores(plane, x, precision), rows)
-            return totals[0] + jnp.sum(_keep_nan(term(m), m), axis=-1), totals[1] + len(x)
-        f = guarded_products(precision, plane.w, x.astype(dtype)) + plane.b[..., None]
-        m = _oriented(f, rows)
+            count = jnp.asarray(x.shape[0]).astype(dtype)
+            return totals[0] + jnp.sum(_keep_nan(term(m), m), axis=-1), totals[1] + count
+        m = _oriented(guarded_scores(plane, x, precision), rows)
         s, counted = jnp.ones((), dtype), rows.kept
         if rows.weight is not None:
             s = rows.weight.astype(dtype)
@@ -172,7 +188,7 @@ def weighted_sum(
         weights = jnp.where(counted, s, 0)
         return totals[0] + jnp.sum(terms, axis=-1), totals[1] + jnp.sum(weights, axis=-1)
 
-    zero = jnp.zeros((), dtype)
+    zero, masked = jnp.zeros((), dtype), rows.kept is not None
     total, weight = fold_planes(step, summed, (zero, zero), plane, x, rows, copies=masked)
     return poison(total, jnp.isnan(total)), weight
 

@@ -1,18 +1,34 @@
 """The scores of planes on rows, and how far rounding can move them."""
 
 from jax import Array
+from jax.export import is_symbolic_dim
 from jax.lax import PrecisionLike
 
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import HIGHEST, dot_rounding, poison, power_of_two, trailing
-from jaxdisc._runtime.products import products
+from jaxdisc._runtime.products import guarded_products, products
+from jaxdisc._runtime.sparse import Sparse
 
 
 def scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
     """Return f(x) for a plane of floats."""
-    f = products(plane.w, x, precision)
+    if is_symbolic_dim(x.size):  # `products` picks a kernel by size.
+        f = xp.tensordot(plane.w, x.astype(plane.w.dtype), (-1, -1), precision=precision)
+    else:
+        f = products(plane.w, x, precision)
+    if isinstance(x, Sparse):  # The zeros that it leaves out would pass on a NaN, in both modes.
+        f = f + xp.sum(0 * plane.w, axis=-1, keepdims=True)
     return f + trailing(plane.b, f.ndim)
+
+
+def guarded_scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
+    """Return `scores`, where a NaN in `[n, d]` x spoils its own row but no derivative in `w`."""
+    x = x.astype(plane.w.dtype)
+    if not isinstance(x, Sparse):
+        return guarded_products(precision, plane.w, x) + plane.b[..., None]
+    finite = x.with_values(xp.where(xp.isfinite(x.values), x.values, 0))
+    return xp.straight_through(scores(xp.stop_gradient(plane), x), scores(plane, finite))
 
 
 def rescaled(plane: Hyperplane) -> tuple[Hyperplane, Array]:
@@ -28,5 +44,5 @@ def rescaled(plane: Hyperplane) -> tuple[Hyperplane, Array]:
 
 def score_rounding(plane: Hyperplane, x: Array) -> Array:
     """Return the rounding error of `scores`."""
-    sizes = xp.products(xp.abs(plane.w), xp.abs(x)) + xp.abs(plane.b)[..., None]
+    sizes = xp.products(xp.abs(plane.w), abs(x)) + xp.abs(plane.b)[..., None]
     return dot_rounding(plane.w, x.shape[1]) * sizes

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxdisc._plane import ArrayLike
-from jaxdisc._runtime import sparse
+from jaxdisc._runtime import jax_formats, sparse
 from jaxdisc._runtime.sparse import Sparse
 
 #: Sparse x is made dense if that takes no more values than this, or than its own arrays hold.
@@ -33,11 +33,17 @@ def as_matrix(x: ArrayLike) -> Any:
         return x
     if not sparse.is_sparse(x):
         return as_numbers("x", x)
+    if x.ndim > 2:
+        raise ValueError(
+            f"sparse x must have shape [n, d], but has shape {x.shape}; reshape it, or use jax.vmap"
+        )
+    if not scipy.sparse.issparse(x):
+        x = jax_formats.as_coordinates(x)
     is_scipy = scipy.sparse.issparse(x)
     stored = x.nnz if is_scipy else x.data.size
-    if x.ndim != 2 or math.prod(x.shape) <= max(SMALL_MATRIX, 3 * stored):
+    if x.ndim < 2 or math.prod(x.shape) <= max(SMALL_MATRIX, 3 * stored):
         return as_numbers("x", x.toarray() if is_scipy else x.todense())
-    x = sparse.from_scipy(x) if is_scipy else sparse.from_jax(x)
+    x = sparse.from_scipy(x) if is_scipy else jax_formats.from_bcoo(x)
     return x.with_values(as_numbers("x", x.values))
 
 

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.batching import if_mapped
+from jaxdisc._runtime.batching import if_mapped, when
+from jaxdisc._runtime.jax_sparse import row_range
 from jaxdisc._runtime.shards import shards
+from jaxdisc._runtime.sparse import Sparse
 
 # The size of an outer `vmap` is unknown while tracing, so blocks leave room for this many planes.
 _MAPPED_PLANES = 4096
@@ -52,15 +54,22 @@ def fold_rows(
         numbered: Whether `step` takes the rows' indices as a last argument.
     """
     n, d = x.shape
+    indexed = step if numbered else lambda total, x, per_row, _: step(total, x, per_row)
+    if jax.export.is_symbolic_dim(n):  # No size of block is known to fit.
+        return indexed(start, x, per_row, jnp.arange(n, dtype=jnp.uint32))
     values = xp.current_plan().block
     fewest = min(_FEWEST_ROWS, max(values // (d + 1), 1))
     alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
     mapped = min(alone, max(values // (planes * _MAPPED_PLANES), fewest))
-    indexed = step if numbered else lambda total, x, per_row, _: step(total, x, per_row)
     fold = functools.partial(_fold, indexed, merge, start, x, per_row)
+    return _by_size(fold, (operands, x, per_row), mapped, alone)
+
+
+def _by_size(fold: Callable[[int], Any], arrays: Any, mapped: int, alone: int) -> Any:
+    """Fold in blocks of the size that suits a `vmap` over any of the arrays, or none."""
     if mapped == alone:
         return fold(alone)
-    return if_mapped((operands, x, per_row), lambda: fold(mapped), lambda: fold(alone))
+    return if_mapped(arrays, lambda: fold(mapped), lambda: fold(alone))
 
 
 def _fold(step: Step, merge: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
@@ -106,7 +115,7 @@ def _fold_shard(
     if not blocks:
         return total
     firsts = head + size * jnp.arange(blocks)
-    return lax.scan(body, total, (firsts, [stacked(*a) for a in arrays]))[0]
+    return xp.scan(body, total, (firsts, [stacked(*a) for a in arrays]))[0]
 
 
 @jax.custom_jvp
@@ -123,6 +132,57 @@ def _read(cut: Array, source: Array) -> Array:
 @_read.defjvp
 def _read_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     return _read(*primals), tangents[1]
+
+
+def fold_sparse_rows(
+    step: Step, start: Any, x: Sparse, per_row: Any, *, operands: Any = (), planes: int = 1
+) -> Any:
+    """Do as `fold_rows` does, with `total = step(total, x[block], per_row[..., block], i, real)`.
+
+    The rows `i` of a block are padded to one length. `real` marks the others, or is None for all.
+    """
+    n, values = len(x), xp.current_plan().block
+
+    # A gradient in the planes is added up once a block, so a block has as many entries as a plane.
+    def depth(values: int) -> int:
+        return min(max(values, x.width, _FEWEST_ROWS), n)
+
+    def fold(size: int) -> Any:
+        if size == n:
+            return step(start, x, per_row, jnp.arange(n, dtype=jnp.uint32), None)
+        return _fold_sparse(step, start, x, per_row, size)
+
+    alone = n if planes == 1 else depth(values // planes)
+    return _by_size(fold, (operands, x, per_row), depth(values // (planes * _MAPPED_PLANES)), alone)
+
+
+def _fold_sparse(step: Step, start: Any, x: Sparse, per_row: Any, size: int) -> Any:
+    """Fold blocks of as many whole rows as fit in `size` entries, which must be at least d."""
+    n = len(x)
+    # Twice the usual number of rows, so that the entries seldom go spare.
+    depth = min(-(-2 * size * n // max(x.size, 1)), size)
+
+    def end_of(first: Array) -> Array:
+        limit = x.starts[first] + jnp.minimum(size, x.size - x.starts[first])
+        fitting = jnp.searchsorted(x.starts, limit, side="right").astype(first.dtype) - 1
+        return jnp.minimum(fitting, first + depth)
+
+    def apply(total: Any, first: Array, end: Array) -> Any:
+        index = first + jnp.arange(depth, dtype=first.dtype)
+        real, index = index < end, jnp.minimum(index, n - 1)
+        own = jax.tree.map(lambda a: a[..., index], per_row)
+        return step(
+            total, row_range(x, first, end, depth, size), own, index.astype(jnp.uint32), real
+        )
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def body(total: Any, edges: tuple[Array, Array]) -> tuple[Any, None]:
+        return when(edges[0] < n, lambda: apply(total, *edges), total), None
+
+    # A block is full of rows, or holds over `size` entries with the next one. The last are empty.
+    blocks = n // depth + 2 * -(-x.size // size) + 1
+    ends = xp.scan(lambda first, _: (end_of(first),) * 2, jnp.int32(0), length=blocks)[1]
+    return xp.scan(body, apply(start, jnp.int32(0), ends[0]), (ends[:-1], ends[1:]))[0]
 
 
 def sweep_rows(
@@ -156,7 +216,7 @@ def sweep_rows(
         def joined(out: Array) -> Array:
             return jnp.concatenate([out[:-1].ravel(), out[-1, blocks * depth - length :]])
 
-        total, out = lax.scan(body, start, jnp.arange(blocks))
+        total, out = xp.scan(body, start, jnp.arange(blocks))
         return total, jax.tree.map(joined, out)
 
     if count == 1:

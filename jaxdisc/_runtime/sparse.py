@@ -4,13 +4,14 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jax import Array, lax
+from jax import Array
 
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.tangents import opaque
+
+# Padding reaches a power of two up to this size, and a multiple of an eighth of one beyond it.
+_FINER_BUCKETS = 2**17
 
 
 @jax.tree_util.register_dataclass
@@ -52,6 +53,9 @@ class Sparse:
     def astype(self, dtype: Any) -> "Sparse":
         return self if self.dtype == dtype else self.with_values(self.values.astype(dtype))
 
+    def __abs__(self) -> "Sparse":
+        return self.with_values(abs(self.values))
+
     def __getitem__(self, rows: Array) -> Array:
         """Return the rows at a vector of indices, as a dense array."""
         return xp.dense_rows(self, rows)
@@ -83,30 +87,25 @@ def from_scipy(matrix: Any) -> Sparse:
         csr = csr.copy()
         csr.sum_duplicates()
     columns, starts = (a.astype(np.int32, copy=False) for a in (csr.indices, csr.indptr))
-    rows = np.repeat(np.arange(csr.shape[0], dtype=np.int32), np.diff(starts))
+    rows: Any = np.repeat(np.arange(csr.shape[0], dtype=np.int32), np.diff(starts))
     return Sparse(csr.data[: len(rows)], rows, columns[: len(rows)], starts, csr.shape[1])
+
+
+def bucketed(x: Any) -> Any:
+    """Pad sparse x from the host to a round size, so that one program serves similar matrices."""
+    if not isinstance(x, Sparse) or not isinstance(x.values, np.ndarray):
+        return x
+    power = 1 << max(x.size - 1, 0).bit_length()
+    step = max(min(power, _FINER_BUCKETS), power // 8)
+    spare = -x.size % step if x.size else 1
+
+    def padded(a: Array, filler: int = 0) -> Any:
+        return np.pad(a, (0, spare), constant_values=filler)
+
+    rows = padded(x.rows, len(x) - 1)
+    return Sparse(padded(x.values), rows, padded(x.columns), x.starts, x.width)
 
 
 def to_scipy(x: Sparse) -> Any:
     """Return a concrete matrix as SciPy's, without copying it."""
     return scipy.sparse.csr_array((x.values, x.columns, x.starts), x.shape)
-
-
-def from_jax(matrix: Any) -> Sparse:
-    """Return a `BCOO` or `BCSR`, which may be traced."""
-    from jax.experimental.sparse import BCSR
-
-    coo = matrix.to_bcoo() if isinstance(matrix, BCSR) else matrix
-    coo = coo.update_layout(n_batch=0, n_dense=0)
-    values = opaque("there is no derivative in sparse x; pass x.todense()", coo.data)
-    (n, d), (rows, columns) = coo.shape, coo.indices.astype(jnp.int32).T
-    rows = jnp.where((rows < n) & (columns < d), rows, n)
-    rows, columns, values = lax.sort((rows, columns, values), num_keys=2)
-    # Copies of an entry are now neighbours, and share a place. Unused places keep row n.
-    new = (rows != jnp.roll(rows, 1)) | (columns != jnp.roll(columns, 1))
-    place = jnp.where(rows < n, jnp.cumsum(new.at[:1].set(True), dtype=jnp.int32) - 1, len(rows))
-    values = jnp.zeros_like(values).at[place].add(values, mode="drop")
-    columns = jnp.zeros_like(columns).at[place].set(columns, mode="drop")
-    rows = jnp.full_like(rows, n).at[place].set(rows, mode="drop")
-    starts = jnp.searchsorted(rows, jnp.arange(n + 1, dtype=jnp.int32)).astype(jnp.int32)
-    return Sparse(values, jnp.minimum(rows, n - 1), columns, starts, d)
