@@ -44,6 +44,10 @@ class Design(NamedTuple):
             places = xp.arange(len(self.z), dtype=xp.int32)[None]
         return take(places, self.z) - self.offset[None]
 
+    def columns(self, index: Array) -> "Design":
+        """Return a copy of some columns. Only NumPy can take those of sparse rows."""
+        return Design(xp.take_columns(self.z, index), xp.take(self.offset, index))
+
     def centred(self, weight: Array) -> "Design":
         """Return the rows measured from their weighted mean, if they have any weight."""
         total = xp.sum(weight)

@@ -111,6 +111,15 @@ def put(a: Array, index: Array, new: Array, *, in_place: bool = False) -> Array:
     return jnp.asarray(a).at[index].set(new, mode="drop", wrap_negative_indices=False)
 
 
+def take_columns(x: Array, index: Array) -> Array:
+    return jnp.take(x, index, axis=1, mode="clip")
+
+
+def room_for(count: Array, most: int) -> int:
+    """Return `most`, since a shape can't depend on a value."""
+    return most
+
+
 def top_k(a: Array, size: int) -> Array:
     return lax.top_k(a, size)[1]
 

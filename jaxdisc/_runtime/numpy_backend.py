@@ -23,7 +23,7 @@ from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     while_loop,
 )
 from jaxdisc._runtime.numpy_sparse import dense_rows, segment_sum  # noqa: F401
-from jaxdisc._runtime.sparse import Sparse
+from jaxdisc._runtime.sparse import Sparse, from_scipy, to_scipy
 
 # From this size on, it pays to see whether a condition is the same everywhere.
 _LONG = 2048
@@ -159,6 +159,18 @@ def put(a: Any, index: Any, new: Any, *, in_place: bool = False) -> Any:
     a, inside = a if in_place else a.copy(), index < len(a)
     a[index[inside]] = new[inside]
     return a
+
+
+def take_columns(x: Any, index: np.ndarray) -> Any:
+    """Return some columns of dense or sparse x, in the same form."""
+    if type(x) is Sparse:
+        return from_scipy(to_scipy(x)[:, index])
+    return x.take(index, axis=1, mode="clip")
+
+
+def room_for(count: Any, most: int) -> int:
+    """Return a length that holds `count` entries, or at least one, but is no more than `most`."""
+    return int(clip(batch_max(count), 1, most))
 
 
 @in_turn
