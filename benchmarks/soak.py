@@ -77,8 +77,10 @@ PROGRAMS = [
     Program("max_margin", 30, 8, 3, fit_intercept=False),
     Program("max_margin", 24, 60, 4),
     Program("max_margin", 1200, 12, 1),
+    Program("max_margin", 6000, 10, 0.5),
     Program("separability", 90, 9, 5),
     Program("separability", 20, 36, 3),
+    Program("separability", 5000, 16, 0.5, fit_intercept=False),
 ]
 
 

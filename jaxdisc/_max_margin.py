@@ -12,6 +12,7 @@ from jaxdisc._derivatives.implicit import Known, Optimum, attach
 from jaxdisc._inputs.arguments import as_count, batch_shape
 from jaxdisc._inputs.data import (
     as_given_data,
+    as_init,
     as_rtol,
     batch_rows,
     cleaned,
@@ -22,9 +23,8 @@ from jaxdisc._inputs.data import (
 )
 from jaxdisc._inputs.recheck import CAUSE, recheck
 from jaxdisc._methods.driver import Batch
-from jaxdisc._methods.feasibility import Finding
 from jaxdisc._methods.hard_margin import decide_all, maximise_all
-from jaxdisc._model.duality_gap import Certificate
+from jaxdisc._model.margin_bounds import Finding, Support
 from jaxdisc._model.problem import Data, prepare
 from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
@@ -83,19 +83,22 @@ def max_margin(
     *,
     where: ArrayLike = None,
     fit_intercept: bool = True,
+    init: Any = None,
     rtol: ArrayLike = None,
     max_steps: int = 2000,
 ) -> MarginBounds:
     """Find the plane of largest margin, with bounds that prove it, or prove that none separates.
 
-    Leading axes of `y` and `where` make a batch of problems that share `x`. If the verdict is
-    `SEPARABLE`, the plane and `lower` are differentiable in `x`. Otherwise gradients are NaN.
+    Leading axes of `y`, `where` and `init` make a batch of problems that share `x`. If the verdict
+    is `SEPARABLE`, the plane and `lower` are differentiable in `x`. Otherwise gradients are NaN.
 
     Args:
         x: `[n, d]` features.
         y: `[*B, n]` labels: bool, {0, 1} or {-1, +1}.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, only planes through the origin count.
+        init: An earlier result or a plane to start from. It changes the steps taken, and the
+            answer only within its tolerance.
         rtol: `CONVERGED` means `upper − lower ≤ rtol · upper`, or `NOT_SEPARABLE`. The default
             is 1e-4 in float32 and 1e-8 in float64.
         max_steps: The most steps to take.
@@ -104,8 +107,9 @@ def max_margin(
     >>> round(float(result.lower), 3), round(float(result.upper), 3)
     (0.5, 0.5)
     """
-    x, rows, given = _arguments(x, y, where)
-    result = _run(bool(fit_intercept), x, rows, as_rtol(rtol, x), as_count("max_steps", max_steps))
+    x, rows, given, start = _arguments(x, y, where, init)
+    limits = as_rtol(rtol, x), as_count("max_steps", max_steps)
+    result = _run(bool(fit_intercept), x, rows, *limits, start)
     result, spoiled = recheck(result, given, rows, bool(fit_intercept), maximised=True)
     report(result, x, rows, f"{CAUSE} {_ADVICE}" if spoiled else _ADVICE)
     return result
@@ -117,6 +121,7 @@ def separability(
     *,
     where: ArrayLike = None,
     fit_intercept: bool = True,
+    init: Any = None,
     max_steps: int = 2000,
 ) -> MarginBounds:
     """Prove that a plane separates the classes, or that none does.
@@ -128,18 +133,21 @@ def separability(
     >>> jd.Verdict(result.verdict).name, result.witness.round(3)
     ('NOT_SEPARABLE', Array([0.5, 1. , 0.5], dtype=float32))
     """
-    x, rows, given = _arguments(x, y, where)
-    result = _run(bool(fit_intercept), x, rows, None, as_count("max_steps", max_steps))
+    x, rows, given, start = _arguments(x, y, where, init)
+    result = _run(bool(fit_intercept), x, rows, None, as_count("max_steps", max_steps), start)
     result, spoiled = recheck(result, given, rows, bool(fit_intercept), maximised=False)
     report(result, x, rows, f"{CAUSE} {_ADVICE}" if spoiled else _ADVICE)
     return result
 
 
 def _arguments(
-    x: ArrayLike, y: ArrayLike, where: ArrayLike
-) -> tuple[Array, Rows, np.ndarray | None]:
+    x: ArrayLike, y: ArrayLike, where: ArrayLike, init: Any
+) -> tuple[Array, Rows, np.ndarray | None, Hyperplane | None]:
     refuse_large_square(x := with_shape(x))
-    return as_given_data(x, y, None, where)
+    x, rows, given = as_given_data(x, y, None, where)
+    start = as_init(init, x)
+    batch_shape(rows, start and start.w)
+    return x, rows, given, start
 
 
 def _run(fit_intercept: bool, *arrays: Any) -> MarginBounds:
@@ -148,20 +156,20 @@ def _run(fit_intercept: bool, *arrays: Any) -> MarginBounds:
     return compiled(fit_intercept, *arrays)
 
 
-def _layout(_: bool, x: Array, rows: Rows, *limits: Any) -> Any:
-    batch = leading(rows)
+def _layout(_: bool, x: Array, rows: Rows, rtol: Any, max_steps: Any, init: Any = None) -> Any:
+    batch = leading(rows, init and init.w)
     return MarginBounds._make([joined(batch)] * 7)._replace(
         witness=cast(Any, joined(batch, leading(x)))
     )
 
 
 def bracket(
-    fit_intercept: bool, x: Array, rows: Rows, rtol: Array | None, max_steps: Array
+    fit_intercept: bool, x: Array, rows: Rows, rtol: Array | None, max_steps: Array, init: Hyperplane | None = None
 ) -> MarginBounds:
     """Settle the verdict with the current backend, and with an `rtol` maximise the margin."""
     if rtol is None and xp.has_derivatives:
         x = opaque("separability has no derivative, since any plane will do; use max_margin", x)
-    shape = batch_shape(rows)
+    shape = batch_shape(rows, init and init.w)
     rows = batch_rows(rows, len(shape), float_dtype(x))
     x, finite, used = cleaned(x, rows)
     rtol = None if rtol is None else rtol.astype(x.dtype)
@@ -175,42 +183,47 @@ def bracket(
 
     fixed, max_steps = xp.stop_gradient(x), max_steps.astype(xp.int32)
 
-    def lanes(labels: Batch) -> int:
-        return min(plan.queue_capacity(Size.of(x), labels.shape), plan.group_size(3 * x.size))
+    def lanes(problems: tuple[Batch, Any]) -> int:
+        return min(plan.queue_capacity(Size.of(x), problems[0].shape), plan.group_size(3 * x.size))
 
     decide = xp.grouped(functools.partial(decide_all, fit_intercept), lanes, batches=True)
-    found, hinge, data = decide((fixed, max_steps), labels), None, None
+    start = init and _batch_plane(xp.stop_gradient(init), len(shape), x.dtype)
+    found, data = decide((fixed, max_steps), (labels, start)), None
     if rtol is not None:
         if x.shape[1] > len(x):
             # Waiting for the verdicts keeps two bases of wide data from being held at once.
             used = (finite if used is None else used) & (xp.batch_max(xp.max(found.steps)) >= 0)
         data = prepare(fixed, used, fit_intercept)
-        maximise = xp.grouped(
-            functools.partial(maximise_all, fit_intercept),
-            lambda pair: lanes(pair[0]),
-            batches=True,
-        )
-        found, hinge = maximise((data, xp.stop_gradient(rtol), max_steps), (labels, found))
+        maximise = xp.grouped(functools.partial(maximise_all, fit_intercept), lanes, batches=True)
+        found = maximise((data, xp.stop_gradient(rtol), max_steps), (labels, found))
 
-    def conclude(found: Finding, hinge: Certificate, labels: Batch, status: Array) -> MarginBounds:
-        primal, dual, _ = found
+    def conclude(found: Finding, labels: Batch, status: Array) -> MarginBounds:
+        primal, dual, _, support = found
         closed = primal.separates & (
             True if rtol is None else primal.lower >= (1 - rtol) * dual.upper
         )
         result = _result(found, closed, status, max_steps)
-        if data is None or not xp.has_derivatives:
+        if data is None or support is None or not xp.has_derivatives:
             return result
-        return _differentiable(result, hinge, x, data, labels, fit_intercept)
+        return _differentiable(result, support, x, data, labels, fit_intercept)
 
-    return xp.broadcast_map(conclude, shape)(found, hinge, labels, status)
+    return xp.broadcast_map(conclude, shape)(found, labels, status)
 
 
 compiled = bounded_jit("fit_intercept", maps=HEAVY)(on_mesh(_layout)(bracket))
 
 
+def _batch_plane(plane: Hyperplane, rank: int, dtype: Any) -> Hyperplane:
+    """Return the plane in this dtype, with one b for each w and with `rank` leading axes."""
+    b = xp.broadcast_to(plane.b.astype(dtype), plane.w.shape[:-1])
+    return Hyperplane(
+        xp.broadcast_to_rank(plane.w.astype(dtype), rank + 1), xp.broadcast_to_rank(b, rank)
+    )
+
+
 def _differentiable(
     result: MarginBounds,
-    hinge: Certificate,
+    support: Support,
     x: Array,
     data: Data,
     labels: Batch,
@@ -218,11 +231,11 @@ def _differentiable(
 ) -> MarginBounds:
     """Give the result the derivatives of a hinge whose C no multiplier reaches."""
     bad = result.verdict != int(Verdict.SEPARABLE)
-    converged, exact = result.status == int(Status.CONVERGED), hinge.violations == 0
+    converged, exact = result.status == int(Status.CONVERGED), support.exact
     plane, lower = jax.tree.map(lambda a: xp.where(bad, 0, a), (result.plane, result.lower))
     square = positive_or_one(xp.sum(plane.w**2))
     mass = square / (2 if fit_intercept else 1)
-    alpha = xp.where(bad, 0, xp.where(exact & converged, hinge.alpha, result.witness * mass))
+    alpha = xp.where(bad, 0, xp.where(exact & converged, support.alpha, result.witness * mass))
     known = Known(
         Optimum(plane, alpha, square / 2),
         labels.sign,
@@ -248,7 +261,7 @@ def _differentiable(
 
 
 def _result(found: Finding, closed: Array, status: Array, max_steps: Array) -> MarginBounds:
-    primal, dual, steps = found
+    primal, dual, steps, _ = found
     overlaps = dual.overlaps & ~primal.separates
     verdict = xp.where(overlaps, int(Verdict.NOT_SEPARABLE), xp.int32(Verdict.UNDECIDED))
     verdict = xp.where(primal.separates, int(Verdict.SEPARABLE), verdict)

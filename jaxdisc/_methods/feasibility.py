@@ -20,13 +20,13 @@ from jaxdisc._methods import nonlinear_cg
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.stall import Stall
 from jaxdisc._model.curve import curve_of
-from jaxdisc._model.margin_bounds import Classes, Dual, Primal, examine, tightest, with_unit_margin
+from jaxdisc._model.margin_bounds import Classes, Dual, Finding, examine, tightest, with_unit_margin
 from jaxdisc._model.problem import Problem
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
-from jaxdisc._runtime.numerics import epsilon, least, positive_or_one
+from jaxdisc._runtime.numerics import epsilon, least, positive_or_one, weighted_mean
 
 # Each round asks for this margin, and for a decrement of this many eps of the loss. The first asks
 # for little, since that nearly always decides.
@@ -50,18 +50,6 @@ class Progress(NamedTuple):
     steps: Array
     done: Array
     stall: Stall
-
-
-class Finding(NamedTuple):
-    """The best plane and witness so far, and the steps taken."""
-
-    primal: Primal
-    dual: Dual
-    steps: Array
-
-    @property
-    def decided(self) -> Array:
-        return self.primal.separates | self.dual.overlaps
 
 
 class Goal(NamedTuple):
@@ -98,43 +86,76 @@ def prepare(x: Array, kept: Array, fit_intercept: bool) -> Coordinates:
     return coordinates(x, kept, fit_intercept, x.dtype)
 
 
-def decide(classes: Classes, coordinates: Coordinates, max_steps: Array, valid: Array) -> Finding:
-    """Run until a plane or a witness decides, or neither can be found."""
+def decide(
+    classes: Classes,
+    coordinates: Coordinates,
+    start: Hyperplane | None,
+    steps: Array,
+    max_steps: Array,
+    valid: Array,
+) -> Finding:
+    """Run until a plane or a witness decides, or neither can be found.
+
+    A `start` gets a round of its own. If that decides nothing, the usual ones begin at zero.
+    """
     dtype, zeros = coordinates.z.dtype, xp.zeros_like(coordinates.z[0])
     cost = xp.where(
         classes.kept, xp.maximum(coordinates.robust_weight, xp.finfo(dtype).tiny ** 0.75), 0
     )
     design, curve = Design(coordinates.z, zeros), curve_of(losses.squared_hinge)
     problem = Problem(design, classes.sign, cost, curve, classes.fit_intercept, penalty=0.0)
-    lanes = plan.lanes(Size.of(classes.x))
+    lanes, origin = plan.lanes(Size.of(classes.x)), (zeros, zeros[0])
+    if start is None:
+        first = _Rounds(Finding.blank(classes, steps), *origin, xp.int32(0))
+    else:
+        point, separates, helps = _warm_start(classes, coordinates, problem, start)
+        point = xp.select(helps, point, origin)
+        first = _Rounds(Finding.blank(classes, steps), *point, -(helps | separates).astype(xp.int32))
 
     def going(loop: _Rounds) -> Array:
         found, _, _, round_ = loop
-        more = (round_ < len(_MARGINS)) & ((round_ == 0) | (found.steps < max_steps))
+        more = (round_ < len(_MARGINS)) & ((round_ == first.number) | (found.steps < max_steps))
         return valid & ~found.decided & more
 
     def next_round(loop: _Rounds) -> _Rounds:
         found, u, c, round_ = loop
+        given = xp.array(False) if start is None else separates & (round_ < 0)
         it = nonlinear_cg.iterate_at(problem, u, c, problem.margins(u, c) - _aims(problem))
         it = nonlinear_cg.refreshed(problem, it, zeros[0], zeros[0])
-        state = Progress(it, found.steps, ~going(loop), Stall.fresh(zeros[0]))
-        goal = Goal(
-            problem,
-            max_steps,
-            *xp.take(xp.array([_MARGINS, _DECREMENTS], dtype).T, round_[None])[0],
-        )
+        state = Progress(it, found.steps, given | ~going(loop), Stall.fresh(zeros[0]))
+        aims = xp.take(xp.array([_MARGINS, _DECREMENTS], dtype).T, xp.maximum(round_, 0)[None])
+        goal = Goal(problem, max_steps, *aims[0])
         it, steps = xp.queued(_is_going, _cycle, goal, state, lanes)[:2]
 
+        plane = _plane_of(classes, coordinates, it, it.e + _aims(problem))
+        plane = plane if start is None else xp.select(given, start, plane)
+        # The carried margins may have drifted from those of the plane.
+        case = classes, coordinates, with_unit_margin(classes, plane, epsilon(u) ** 0.5)
         tries = xp.where(going(loop), _CORRECTIONS + 1, xp.int32(0))
         trial = Trial(found._replace(steps=steps), found.dual._replace(witness=it.alpha), tries)
-        case = classes, coordinates, _plane_of(classes, coordinates, it, it.e + _aims(problem))
         found = xp.queued(_tries_left, _weigh, case, trial, lanes).found
-        return _Rounds(found, it.u, it.c, round_ + 1)
+        return _Rounds(found, *xp.select(round_ < 0, origin, (it.u, it.c)), round_ + 1)
 
-    inf, no, w = zeros[0] + xp.inf, xp.array(False), xp.zeros_like(coordinates.centre)
-    blank = Finding(Primal(Hyperplane(w, zeros[0]), -inf, no), Dual(cost, inf, no, w), xp.int32(0))
-    start = _Rounds(blank, zeros, zeros[0], xp.int32(0))
-    return xp.while_loop(lambda loop: xp.batch_max(going(loop)), next_round, start).found
+    return xp.while_loop(lambda loop: xp.batch_max(going(loop)), next_round, first).found
+
+
+def _warm_start(
+    classes: Classes, coordinates: Coordinates, problem: Problem, plane: Hyperplane
+) -> tuple[tuple[Array, Array], Array, Array]:
+    """Return a plane's `(u, c)`, whether it separates, and whether it has less loss than zero.
+
+    Its scale means nothing, so it gets the one at which its errors have margins of about −1.
+    """
+    m = classes.margins(plane)
+    lowest, errors = xp.min(m), xp.maximum(-m, 0)
+    if coordinates.basis is not None:  # Wide data is decided in a step or two from anywhere.
+        zeros = xp.zeros_like(problem.design.offset)
+        return (zeros, zeros[0]), lowest > 0, xp.array(False)
+    scale = xp.where(lowest > 0, lowest, weighted_mean(errors, problem.cost * xp.sign(errors)))
+    loss = problem.total(problem.cost * problem.curve.value(m / scale - _aims(problem)))
+    helps = loss < problem.total(xp.ones_like(m))
+    point = plane.w * coordinates.unit / scale, score_at(plane, coordinates.centre) / scale
+    return point, lowest > 0, helps & xp.isfinite(xp.sum(point[0]) + point[1])
 
 
 def _aims(problem: Problem) -> Array:
@@ -186,9 +207,7 @@ def _plane_of(classes: Classes, coordinates: Coordinates, it: Iterate, m: Array)
     tilt = epsilon(w) / positive_or_one(xp.max(xp.where(classes.kept, xp.abs(classes.x[:, 0]), 0)))
     tilted = (xp.arange(len(w)) == 0) & ~xp.any(w != 0)
     w = xp.where(tilted, xp.maximum(tilt, xp.finfo(w.dtype).tiny), w)
-    plane = Hyperplane(w, -score_at(Hyperplane(w, -c), coordinates.centre))
-    # The carried margins may have drifted from those of the plane.
-    return with_unit_margin(classes, plane, epsilon(w) ** 0.5)
+    return Hyperplane(w, -score_at(Hyperplane(w, -c), coordinates.centre))
 
 
 def _corrected(classes: Classes, coordinates: Coordinates, dual: Dual, active: Array) -> Array:

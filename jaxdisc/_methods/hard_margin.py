@@ -1,72 +1,132 @@
 """Bracket the largest margin of labelings that share x: first the verdict, then the maximum."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from jax import Array
 
 from jaxdisc import losses
-from jaxdisc._methods import feasibility, soft_margin
+from jaxdisc._methods import feasibility, generation, soft_margin
 from jaxdisc._methods.driver import Batch, map_problems
-from jaxdisc._methods.feasibility import Finding
 from jaxdisc._methods.task import Task
 from jaxdisc._model.duality_gap import Certificate
-from jaxdisc._model.margin_bounds import Classes, examine, tightest, with_unit_margin
-from jaxdisc._model.problem import Data
+from jaxdisc._model.margin_bounds import (
+    Classes,
+    Finding,
+    Support,
+    examine,
+    tightest,
+    with_unit_margin,
+)
+from jaxdisc._model.problem import Data, prepare
+from jaxdisc._model.scores import rescaled
+from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._status import Status
 
+#: Labelings, and the planes to start from if there are any.
+Problems = tuple[Batch, Hyperplane | None]
 
-def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Batch) -> Finding:
+
+def decide_all(fit_intercept: bool, common: tuple[Array, Array], problems: Problems) -> Finding:
     """Settle each verdict. `common` holds x and the most steps to take."""
-    (x, max_steps), shape = common, labels.shape
+    (x, max_steps), (labels, start), size = common, problems, Size.of(common[0])
+    shape = xp.broadcast_shapes(labels.shape, () if start is None else start.b.shape)
+
+    def posed(problem: Problems) -> tuple[Classes, Hyperplane | None, Array]:
+        (sign, cost, status), start = problem
+        return Classes(x, sign, cost > 0, fit_intercept), start and _usable(start, fit_intercept), status == 0
+
+    if generation.working_rows(size):
+        return _map_apart(lambda one: _decide_on_few(*posed(one), max_steps), problems, shape, size)
+
     # Which separating plane is found depends on the coordinates, so folds don't share them.
     outer = plan.varying_axes(labels.cost, len(shape))
-    inner = tuple(size for axis, size in enumerate(shape) if axis not in outer)
+    inner = tuple(length for axis, length in enumerate(shape) if axis not in outer)
 
-    def with_same_rows(labels: Batch) -> Finding:
-        coordinates = feasibility.prepare(x, (labels.cost > 0)[(0,) * len(inner)], fit_intercept)
+    def with_same_rows(problems: Problems) -> Finding:
+        kept = (problems[0].cost > 0)[(0,) * len(inner)]
+        coordinates = feasibility.prepare(x, kept, fit_intercept)
 
-        def one(labels: Batch) -> Finding:
-            classes = Classes(x, labels.sign, labels.cost > 0, fit_intercept)
-            return feasibility.decide(classes, coordinates, max_steps, labels.status == 0)
+        def one(problem: Problems) -> Finding:
+            classes, start, valid = posed(problem)
+            return feasibility.decide(classes, coordinates, start, xp.int32(0), max_steps, valid)
 
-        return map_problems(one, labels, inner, Size.of(x))
+        return map_problems(one, problems, inner, size)
 
     together = min(
-        plan.lanes(Size.of(x)) // math.prod(inner),
+        plan.lanes(size) // math.prod(inner),
         plan.group_size(3 * x.size),
         xp.current_plan().coordinates,
     )
-    return xp.map_axes(with_same_rows, labels, shape, outer, max(together, 1))
+    return xp.map_axes(with_same_rows, problems, shape, outer, max(together, 1))
+
+
+def _usable(plane: Hyperplane, fit_intercept: bool) -> Hyperplane:
+    """Return a user's plane with w of moderate size, or zeros if it is no plane."""
+    (w, b), length = rescaled(plane)
+    b = b if fit_intercept else xp.zeros_like(b)
+    return xp.select(xp.isfinite(length + b), Hyperplane(w, b), Hyperplane(xp.zeros_like(w), xp.zeros_like(b)))
+
+
+def _map_apart(run: Callable[[Any], Finding], problems: Any, shape: Any, size: Size) -> Finding:
+    """Return `run` of each problem, which takes rows and coordinates of its own."""
+    together = min(plan.lanes(size), xp.current_plan().coordinates)
+    return xp.map_axes(run, problems, shape, range(len(shape)), together)
+
+
+def _decide_on_few(
+    classes: Classes, start: Hyperplane | None, valid: Array, max_steps: Array
+) -> Finding:
+    def solve(few: Classes, plane: Hyperplane, steps: Array, active: Array) -> Finding:
+        coordinates = feasibility.prepare(few.x, few.kept, few.fit_intercept)
+        return feasibility.decide(few, coordinates, plane, steps, max_steps, active)
+
+    blank = Finding.blank(classes, xp.int32(0))
+    start = start or blank.primal.plane
+    return generation.generate(classes, solve, blank, start, None, max_steps, valid)
 
 
 def maximise_all(
     fit_intercept: bool, common: tuple[Data, Array, Array], problems: tuple[Batch, Finding]
-) -> tuple[Finding, Certificate]:
-    """Tighten each problem's bounds. `common` holds the data, `rtol` and the most steps to take.
-
-    The certificate is that of a hinge with the same optimum, and marks the support points.
-    """
+) -> Finding:
+    """Tighten each problem's bounds. `common` holds the data, `rtol` and the most steps to take."""
     data, rtol, max_steps = common
-    shape = xp.broadcast_shapes(problems[0].shape, problems[1].steps.shape)
+    shape, size = xp.broadcast_shapes(problems[0].shape, problems[1].steps.shape), data.original.size
+    on_few = generation.working_rows(size)
 
-    def one(problem: tuple[Batch, Finding]) -> tuple[Finding, Certificate]:
+    def one(problem: tuple[Batch, Finding]) -> Finding:
         labels, found = problem
         classes = Classes(data.original.z, labels.sign, labels.cost > 0, fit_intercept)
-        return _maximise(classes, data, found, rtol, max_steps)
+        active = (found.primal.lower > 0) & ~found.dual.overlaps
+        if on_few:
+            return _maximise_on_few(classes, found, rtol, max_steps, active)
+        return _maximise(classes, data, found, rtol, max_steps, active)
 
-    return map_problems(one, problems, shape, data.original.size)
+    return (_map_apart if on_few else map_problems)(one, problems, shape, size)
+
+
+def _maximise_on_few(
+    classes: Classes, found: Finding, rtol: Array, max_steps: Array, active: Array
+) -> Finding:
+    def solve(few: Classes, _: Hyperplane, steps: Array, active: Array) -> Finding:
+        known = Finding.blank(few, steps)._replace(primal=found.primal)
+        data = prepare(few.x, few.kept, few.fit_intercept)
+        return _maximise(few, data, known, rtol, max_steps, active)
+
+    first = found._replace(support=Support(xp.zeros_like(classes.sign), xp.array(False)))
+    return generation.generate(classes, solve, first, found.primal.plane, rtol, max_steps, active)
 
 
 def _maximise(
-    classes: Classes, data: Data, found: Finding, rtol: Array, max_steps: Array
-) -> tuple[Finding, Certificate]:
+    classes: Classes, data: Data, found: Finding, rtol: Array, max_steps: Array, active: Array
+) -> Finding:
     """Tighten the bounds of a problem whose plane separates."""
     # The hard margin's multipliers sum to ‖w*‖² ≤ 1 / lower², so the hinge with twice that C has
     # the same optimum. A relative gap in P = ‖w‖² / 2 is twice the gap in the margin.
-    active = (found.primal.lower > 0) & ~found.dual.overlaps
     cost = xp.where(classes.kept & active, 2 * found.primal.lower**-2, 0)
     task = Task(data, losses.hinge, classes.sign, cost, classes.fit_intercept, rtol, max_steps)
     start = soft_margin.zero_start(task)._replace(steps=found.steps)
@@ -75,7 +135,7 @@ def _maximise(
     lanes = plan.lanes(data.original.size)
     state = found._replace(steps=steps), active
     found, _ = xp.queued(lambda _, state: state[1], _tighten, (classes, best, rtol), state, lanes)
-    return found, best
+    return found._replace(support=Support(best.alpha, best.violations == 0))
 
 
 def _tighten(

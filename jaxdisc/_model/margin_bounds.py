@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.compensated import exact_sums, plane_scores
+from jaxdisc._linalg.compensated import Sums, exact_sums, plane_scores
 from jaxdisc._linalg.design import Design
 from jaxdisc._model.pursuit import pursue
 from jaxdisc._model.scores import rescaled, score_rounding
@@ -18,7 +18,9 @@ from jaxdisc._runtime.numerics import (
     matmul,
     norm,
     positive_or_one,
+    ranked,
 )
+from jaxdisc._runtime.shards import greatest, put, take
 
 # Class means agree to rounding if they differ by this many eps of the weighted rows' spread.
 _AGREEMENT = 16
@@ -33,6 +35,14 @@ class Classes(NamedTuple):
     sign: Array
     kept: Array
     fit_intercept: bool
+
+    def at(self, places: Array) -> "Classes":
+        """Return the problem of some rows, which are dense."""
+        return Classes(*(take(places, a) for a in self[:3]), self.fit_intercept)
+
+    def margins(self, plane: Hyperplane) -> Array:
+        """Return the functional margins in plain arithmetic: inf if removed, and -inf for NaN."""
+        return ranked(self.sign * (xp.products(plane.w, self.x) + plane.b), self.kept)
 
 
 class Primal(NamedTuple):
@@ -53,6 +63,33 @@ class Dual(NamedTuple):
     upper: Array
     overlaps: Array
     excess: Array
+
+
+class Support(NamedTuple):
+    """The optimum's multipliers, and whether they mark its support points to rounding."""
+
+    alpha: Array
+    exact: Array
+
+
+class Finding(NamedTuple):
+    """The best plane and witness so far, the steps taken, and the support once that is sought."""
+
+    primal: Primal
+    dual: Dual
+    steps: Array
+    support: Support | None = None
+
+    @classmethod
+    def blank(cls, classes: Classes, steps: Array) -> "Finding":
+        """Return a finding that any other beats."""
+        w, no = xp.zeros(classes.x.shape[1], classes.x.dtype), xp.array(False)
+        primal = Primal(Hyperplane(w, w[0]), w[0] - xp.inf, no)
+        return cls(primal, Dual(xp.zeros_like(classes.sign), w[0] + xp.inf, no, w), steps)
+
+    @property
+    def decided(self) -> Array:
+        return self.primal.separates | self.dual.overlaps
 
 
 def as_witness(classes: Classes, alpha: Array) -> Array:
@@ -84,13 +121,10 @@ def examine(
     if fit_intercept:
         centre = _centre(x, witness)
     sums = exact_sums(design := Design(x, centre), plane.w, sign * witness)
-    scores, errors = plane_scores(plane, centre, sums)
-
-    lower = least(sign * scores - errors, kept) / norm(plane.w)
-    lower = xp.where(xp.isnan(lower), -xp.inf, lower * (1 - _ROUNDING * eps * xp.sign(lower)))
+    lower = _exact_margin(classes, plane, centre, sums)
     # A witness that weights an outlier has its centre far from the other rows.
-    plain = _plain_margin(classes, plane)
-    lower, separates = xp.fmax(lower, plain - _ROUNDING * eps * xp.abs(plain)), plain > 0
+    plain = _least_of(_sure_margins(classes, plane), plane)
+    lower, separates = xp.fmax(lower, plain), plain > 0
     if rtol is not None:
         # At the optimum the class means differ along w alone.
         target = plane.w / norm(plane.w) * lower * (1 + int(fit_intercept))
@@ -112,6 +146,28 @@ def examine(
     return Primal(plane, lower, separates), dual
 
 
+def examine_nearest(classes: Classes, plane: Hyperplane, size: int) -> tuple[Primal, Array]:
+    """Return the bound that a plane gives, and the least that each functional margin can be.
+
+    Only the `size` nearest rows of each shard get exact sums, unless rounding leaves more in doubt.
+    """
+    plane = xp.barrier(plane)
+    sure = _sure_margins(classes, plane)
+    places = greatest(-sure, size)
+    near, nearest = classes.at(places), at_greatest(-take(places, sure))
+    centre = xp.row_sum(nearest.astype(sure.dtype) * int(classes.fit_intercept), near.x)
+
+    def exact(classes: Classes) -> Array:
+        sums = exact_sums(Design(classes.x, centre), plane.w, xp.zeros_like(classes.sign))
+        return _exact_margin(classes, plane, centre, sums)
+
+    lower = exact(near)
+    others = _least_of(put(places, sure, xp.full(places.size, xp.inf, sure.dtype)), plane)
+    lower = xp.when(~(others >= lower), lambda: exact(classes), lower)
+    lower = xp.fmax(lower, _least_of(sure, plane))
+    return Primal(plane, lower, xp.min(sure) > 0), sure * (norm(plane.w) / rescaled(plane)[1])
+
+
 def _centre(x: Array, witness: Array) -> Array:
     """Return the witness's mean. In a feature where its rows all but agree, return their value.
 
@@ -126,23 +182,44 @@ def _centre(x: Array, witness: Array) -> Array:
 
 def with_unit_margin(classes: Classes, plane: Hyperplane, rtol: Array | float) -> Hyperplane:
     """Return the plane with a least functional margin of 1 on x, if it separates."""
-    m = classes.sign * (xp.products(plane.w, classes.x) + plane.b)
-    lowest, rounding = positive_or_one(least(m, classes.kept)), 2 * epsilon(m) * xp.abs(plane.b)
+    return divided(plane, positive_or_one(xp.min(classes.margins(plane))), rtol)
+
+
+def divided(plane: Hyperplane, lowest: Array, rtol: Array | float) -> Hyperplane:
+    """Return the plane divided by its least functional margin, unless that is as good as 1."""
+    rounding = 2 * epsilon(lowest) * xp.abs(plane.b)
     # Scaling rounds the plane anew, which far from the origin costs more than it mends.
     lowest = xp.where((rounding > rtol / 8) & (xp.abs(lowest - 1) < rounding + rtol / 2), 1, lowest)
     return Hyperplane(plane.w / lowest, plane.b / lowest)
 
 
-def _plain_margin(classes: Classes, plane: Hyperplane) -> Array:
-    """Return the margin less what rounding x, or a user's own product, could take from it."""
-    plane, length = rescaled(plane)
+def _exact_margin(classes: Classes, plane: Hyperplane, centre: Array, sums: Sums) -> Array:
+    """Return a plane's margin, rounded down, from its exact sums about a centre."""
+    scores, errors = plane_scores(plane, centre, sums)
+    lower = least(classes.sign * scores - errors, classes.kept) / norm(plane.w)
+    return xp.where(xp.isnan(lower), -xp.inf, _rounded_down(lower))
 
-    def step(lowest: Array, x: Array, sign: Array) -> tuple[Array, None]:
-        m = sign * (matmul(x, plane.w) + plane.b)
-        return xp.minimum(lowest, least(m - score_rounding(plane, x), sign != 0)), None
 
-    sign = xp.where(classes.kept, classes.sign, 0)
-    return xp.min(xp.sweep_rows(step, xp.full_like(length, xp.inf), classes.x, sign)[0]) / length
+def _rounded_down(a: Array) -> Array:
+    return a * (1 - _ROUNDING * epsilon(a) * xp.sign(a))
+
+
+def _sure_margins(classes: Classes, plane: Hyperplane) -> Array:
+    """Return the margins less what rounding x, or a user's own product, could take from them.
+
+    They are those of the `rescaled` plane, which keeps them in range.
+    """
+    plane = rescaled(plane)[0]
+
+    def step(_: None, x: Array, sign: Array) -> tuple[None, Array]:
+        return None, sign * (matmul(x, plane.w) + plane.b) - score_rounding(plane, x)
+
+    return ranked(xp.sweep_rows(step, None, classes.x, classes.sign)[1], classes.kept)
+
+
+def _least_of(sure: Array, plane: Hyperplane) -> Array:
+    """Return the least of a plane's `_sure_margins` as a distance, rounded down."""
+    return _rounded_down(xp.min(sure) / rescaled(plane)[1])
 
 
 def tightest(first: tuple[Primal, Dual], second: tuple[Primal, Dual]) -> tuple[Primal, Dual]:
