@@ -7,18 +7,11 @@ from typing import Any
 from jax import Array
 
 from jaxdisc import losses
-from jaxdisc._methods import feasibility, generation, soft_margin
+from jaxdisc._methods import feasibility, generation, soft_margin, support
 from jaxdisc._methods.driver import Batch, map_problems
 from jaxdisc._methods.task import Task
 from jaxdisc._model.duality_gap import Certificate
-from jaxdisc._model.margin_bounds import (
-    Classes,
-    Finding,
-    Support,
-    examine,
-    tightest,
-    with_unit_margin,
-)
+from jaxdisc._model.margin_bounds import Classes, Finding
 from jaxdisc._model.problem import Data, prepare
 from jaxdisc._model.scores import rescaled
 from jaxdisc._plane import Hyperplane
@@ -109,40 +102,44 @@ def maximise_all(
     return (_map_apart if on_few else map_problems)(one, problems, shape, size)
 
 
+def _hinge(
+    classes: Classes, data: Data, found: Finding, rtol: Array, max_steps: Array, active: Array
+) -> Task:
+    """Return a hinge with the optimum of the hard margin, given a plane that separates."""
+    # The hard margin's multipliers sum to ‖w*‖² ≤ 1 / lower², so twice that C will do. A relative
+    # gap in P = ‖w‖² / 2 is twice the gap in the margin.
+    cost = xp.where(classes.kept & active, 2 * found.primal.lower**-2, 0)
+    return Task(data, losses.hinge, classes.sign, cost, classes.fit_intercept, rtol, max_steps)
+
+
 def _maximise_on_few(
     classes: Classes, found: Finding, rtol: Array, max_steps: Array, active: Array
 ) -> Finding:
-    def solve(few: Classes, _: Hyperplane, steps: Array, active: Array) -> Finding:
-        known = Finding.blank(few, steps)._replace(primal=found.primal)
+    def solve(few: Classes, plane: Hyperplane, steps: Array, active: Array) -> Finding:
         data = prepare(few.x, few.kept, few.fit_intercept)
-        return _maximise(few, data, known, rtol, max_steps, active)
+        known = Finding.blank(few, steps)._replace(primal=found.primal)
+        task = _hinge(few, data, found, rtol, max_steps, active)
+        return support.search(task, few, known, plane, active)
 
-    first = found._replace(support=Support(xp.zeros_like(classes.sign), xp.array(False)))
-    return generation.generate(classes, solve, first, found.primal.plane, rtol, max_steps, active)
+    first, plane = found.unsupported(), found.primal.plane
+    return generation.generate(classes, solve, first, plane, rtol, max_steps, active)
 
 
 def _maximise(
     classes: Classes, data: Data, found: Finding, rtol: Array, max_steps: Array, active: Array
 ) -> Finding:
-    """Tighten the bounds of a problem whose plane separates."""
-    # The hard margin's multipliers sum to ‖w*‖² ≤ 1 / lower², so the hinge with twice that C has
-    # the same optimum. A relative gap in P = ‖w‖² / 2 is twice the gap in the margin.
-    cost = xp.where(classes.kept & active, 2 * found.primal.lower**-2, 0)
-    task = Task(data, losses.hinge, classes.sign, cost, classes.fit_intercept, rtol, max_steps)
+    task = _hinge(classes, data, found, rtol, max_steps, active)
     start = soft_margin.zero_start(task)._replace(steps=found.steps)
     status = xp.where(active, 0, xp.int32(Status.STALLED))
     best, steps, _, _ = soft_margin.minimise(task, start, status)
     lanes = plan.lanes(data.original.size)
-    state = found._replace(steps=steps), active
-    found, _ = xp.queued(lambda _, state: state[1], _tighten, (classes, best, rtol), state, lanes)
-    return found._replace(support=Support(best.alpha, best.violations == 0))
+    state = found.unsupported()._replace(steps=steps), active
+    return xp.queued(lambda _, state: state[1], _tighten, (classes, best, rtol), state, lanes)[0]
 
 
 def _tighten(
     case: tuple[Classes, Certificate, Array], state: tuple[Finding, Array]
 ) -> tuple[Finding, Array]:
     """Take in the bounds that the hinge's solution gives. This is one turn of a queue."""
-    (classes, best, rtol), found = case, state[0]
-    plane = with_unit_margin(classes, best.plane, rtol)
-    bounds = tightest(found[:2], examine(classes, plane, best.alpha, rtol))
-    return Finding(*bounds, found.steps), xp.array(False)
+    classes, best, rtol = case
+    return support.tightened(classes, state[0], best, rtol), xp.array(False)

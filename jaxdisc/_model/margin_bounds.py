@@ -87,6 +87,10 @@ class Finding(NamedTuple):
         primal = Primal(Hyperplane(w, w[0]), w[0] - xp.inf, no)
         return cls(primal, Dual(xp.zeros_like(classes.sign), w[0] + xp.inf, no, w), steps)
 
+    def unsupported(self) -> "Finding":
+        """Return the finding with a support that marks no row."""
+        return self._replace(support=Support(xp.zeros_like(self.dual.witness), xp.array(False)))
+
     @property
     def decided(self) -> Array:
         return self.primal.separates | self.dual.overlaps
