@@ -14,6 +14,7 @@ from jaxdisc._inputs.data import (
     as_given_data,
     as_init,
     as_rtol,
+    batch_plane,
     batch_rows,
     cleaned,
     input_status,
@@ -164,7 +165,12 @@ def _layout(_: bool, x: Array, rows: Rows, rtol: Any, max_steps: Any, init: Any 
 
 
 def bracket(
-    fit_intercept: bool, x: Array, rows: Rows, rtol: Array | None, max_steps: Array, init: Hyperplane | None = None
+    fit_intercept: bool,
+    x: Array,
+    rows: Rows,
+    rtol: Array | None,
+    max_steps: Array,
+    init: Hyperplane | None = None,
 ) -> MarginBounds:
     """Settle the verdict with the current backend, and with an `rtol` maximise the margin."""
     if rtol is None and xp.has_derivatives:
@@ -183,18 +189,22 @@ def bracket(
 
     fixed, max_steps = xp.stop_gradient(x), max_steps.astype(xp.int32)
 
-    def lanes(problems: tuple[Batch, Any]) -> int:
-        return min(plan.queue_capacity(Size.of(x), problems[0].shape), plan.group_size(3 * x.size))
+    def lanes(labels: Batch) -> int:
+        return min(plan.queue_capacity(Size.of(x), labels.shape), plan.group_size(3 * x.size))
 
     decide = xp.grouped(functools.partial(decide_all, fit_intercept), lanes, batches=True)
-    start = init and _batch_plane(xp.stop_gradient(init), len(shape), x.dtype)
-    found, data = decide((fixed, max_steps), (labels, start)), None
+    start = batch_plane(xp.stop_gradient(init), len(shape), x.dtype)
+    found, data = decide((fixed, max_steps), labels._replace(init=start)), None
     if rtol is not None:
         if x.shape[1] > len(x):
             # Waiting for the verdicts keeps two bases of wide data from being held at once.
             used = (finite if used is None else used) & (xp.batch_max(xp.max(found.steps)) >= 0)
         data = prepare(fixed, used, fit_intercept)
-        maximise = xp.grouped(functools.partial(maximise_all, fit_intercept), lanes, batches=True)
+        maximise = xp.grouped(
+            functools.partial(maximise_all, fit_intercept),
+            lambda pair: lanes(pair[0]),
+            batches=True,
+        )
         found = maximise((data, xp.stop_gradient(rtol), max_steps), (labels, found))
 
     def conclude(found: Finding, labels: Batch, status: Array) -> MarginBounds:
@@ -211,14 +221,6 @@ def bracket(
 
 
 compiled = bounded_jit("fit_intercept", maps=HEAVY)(on_mesh(_layout)(bracket))
-
-
-def _batch_plane(plane: Hyperplane, rank: int, dtype: Any) -> Hyperplane:
-    """Return the plane in this dtype, with one b for each w and with `rank` leading axes."""
-    b = xp.broadcast_to(plane.b.astype(dtype), plane.w.shape[:-1])
-    return Hyperplane(
-        xp.broadcast_to_rank(plane.w.astype(dtype), rank + 1), xp.broadcast_to_rank(b, rank)
-    )
 
 
 def _differentiable(

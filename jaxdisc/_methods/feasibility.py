@@ -110,7 +110,9 @@ def decide(
     else:
         point, separates, helps = _warm_start(classes, coordinates, problem, start)
         point = xp.select(helps, point, origin)
-        first = _Rounds(Finding.blank(classes, steps), *point, -(helps | separates).astype(xp.int32))
+        first = _Rounds(
+            Finding.blank(classes, steps), *point, -(helps | separates).astype(xp.int32)
+        )
 
     def going(loop: _Rounds) -> Array:
         found, _, _, round_ = loop

@@ -96,7 +96,9 @@ def generate(
         inside = take(places, margins)
         level, lowest = least(inside, few.kept), xp.min(margins)
         rounding = weighted_mean(score_rounding(plane, few.x), witness)
-        violators = xp.sum((margins < level - (0 if rtol is None else rounding)).astype(level.dtype))
+        violators = xp.sum(
+            (margins < level - (0 if rtol is None else rounding)).astype(level.dtype)
+        )
         now = xp.stack([violators, inner.dual.upper])
         improved = stall.improves(now, xp.array([_COUNT_GAIN, _UPPER_GAIN * eps], now.dtype))
 

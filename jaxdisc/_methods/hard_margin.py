@@ -20,49 +20,46 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._status import Status
 
-#: Labelings, and the planes to start from if there are any.
-Problems = tuple[Batch, Hyperplane | None]
 
-
-def decide_all(fit_intercept: bool, common: tuple[Array, Array], problems: Problems) -> Finding:
+def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Batch) -> Finding:
     """Settle each verdict. `common` holds x and the most steps to take."""
-    (x, max_steps), (labels, start), size = common, problems, Size.of(common[0])
-    shape = xp.broadcast_shapes(labels.shape, () if start is None else start.b.shape)
+    (x, max_steps), shape, size = common, labels.shape, Size.of(common[0])
 
-    def posed(problem: Problems) -> tuple[Classes, Hyperplane | None, Array]:
-        (sign, cost, status), start = problem
-        return Classes(x, sign, cost > 0, fit_intercept), start and _usable(start, fit_intercept), status == 0
+    def posed(labels: Batch) -> tuple[Classes, Hyperplane | None, Array]:
+        start = None if labels.init is None else _usable(labels.init, fit_intercept)
+        return Classes(x, labels.sign, labels.cost > 0, fit_intercept), start, labels.status == 0
 
     if generation.working_rows(size):
-        return _map_apart(lambda one: _decide_on_few(*posed(one), max_steps), problems, shape, size)
+        return _map_apart(lambda one: _decide_on_few(*posed(one), max_steps), labels, shape, size)
 
     # Which separating plane is found depends on the coordinates, so folds don't share them.
     outer = plan.varying_axes(labels.cost, len(shape))
     inner = tuple(length for axis, length in enumerate(shape) if axis not in outer)
 
-    def with_same_rows(problems: Problems) -> Finding:
-        kept = (problems[0].cost > 0)[(0,) * len(inner)]
-        coordinates = feasibility.prepare(x, kept, fit_intercept)
+    def with_same_rows(labels: Batch) -> Finding:
+        coordinates = feasibility.prepare(x, (labels.cost > 0)[(0,) * len(inner)], fit_intercept)
 
-        def one(problem: Problems) -> Finding:
-            classes, start, valid = posed(problem)
+        def one(labels: Batch) -> Finding:
+            classes, start, valid = posed(labels)
             return feasibility.decide(classes, coordinates, start, xp.int32(0), max_steps, valid)
 
-        return map_problems(one, problems, inner, size)
+        return map_problems(one, labels, inner, size)
 
     together = min(
         plan.lanes(size) // math.prod(inner),
         plan.group_size(3 * x.size),
         xp.current_plan().coordinates,
     )
-    return xp.map_axes(with_same_rows, problems, shape, outer, max(together, 1))
+    return xp.map_axes(with_same_rows, labels, shape, outer, max(together, 1))
 
 
 def _usable(plane: Hyperplane, fit_intercept: bool) -> Hyperplane:
     """Return a user's plane with w of moderate size, or zeros if it is no plane."""
     (w, b), length = rescaled(plane)
     b = b if fit_intercept else xp.zeros_like(b)
-    return xp.select(xp.isfinite(length + b), Hyperplane(w, b), Hyperplane(xp.zeros_like(w), xp.zeros_like(b)))
+    return xp.select(
+        xp.isfinite(length + b), Hyperplane(w, b), Hyperplane(xp.zeros_like(w), xp.zeros_like(b))
+    )
 
 
 def _map_apart(run: Callable[[Any], Finding], problems: Any, shape: Any, size: Size) -> Finding:
@@ -88,7 +85,10 @@ def maximise_all(
 ) -> Finding:
     """Tighten each problem's bounds. `common` holds the data, `rtol` and the most steps to take."""
     data, rtol, max_steps = common
-    shape, size = xp.broadcast_shapes(problems[0].shape, problems[1].steps.shape), data.original.size
+    shape, size = (
+        xp.broadcast_shapes(problems[0].shape, problems[1].steps.shape),
+        data.original.size,
+    )
     on_few = generation.working_rows(size)
 
     def one(problem: tuple[Batch, Finding]) -> Finding:
@@ -129,7 +129,7 @@ def _maximise(
     classes: Classes, data: Data, found: Finding, rtol: Array, max_steps: Array, active: Array
 ) -> Finding:
     task = _hinge(classes, data, found, rtol, max_steps, active)
-    start = soft_margin.zero_start(task)._replace(steps=found.steps)
+    start = soft_margin.start_at(task, found.primal.plane)._replace(steps=found.steps)
     status = xp.where(active, 0, xp.int32(Status.STALLED))
     best, steps, _, _ = soft_margin.minimise(task, start, status)
     lanes = plan.lanes(data.original.size)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.compensated import score_at
+from jaxdisc._linalg.double_word import score_at
 from jaxdisc._methods import nonlinear_cg, working_set
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.stall import Stall
@@ -42,7 +42,9 @@ class _Round(NamedTuple):
     going: Array
 
 
-def search(task: Task, classes: Classes, found: Finding, start: Hyperplane, active: Array) -> Finding:
+def search(
+    task: Task, classes: Classes, found: Finding, start: Hyperplane, active: Array
+) -> Finding:
     """Tighten a finding by solving `task`, a hinge whose C no multiplier reaches."""
 
     def next_round(loop: _Round) -> _Round:
@@ -58,7 +60,9 @@ def search(task: Task, classes: Classes, found: Finding, start: Hyperplane, acti
         return _Round(found, it, stall, number + 1, going & more & ~solved)
 
     stall = Stall.fresh(xp.zeros(2, start.w.dtype))
-    first = _Round(found.unsupported(), _iterate_at(task, classes, start), stall, xp.int32(0), active)
+    first = _Round(
+        found.unsupported(), _iterate_at(task, classes, start), stall, xp.int32(0), active
+    )
     return xp.while_loop(lambda loop: loop.going, next_round, first).found
 
 
@@ -75,7 +79,9 @@ def _iterate_at(task: Task, classes: Classes, plane: Hyperplane) -> Iterate:
     c = score_at(plane, task.data.original.offset) - hinges.base_intercept(problem)
     excess = hinges.excess_of(problem, problem.design.matvec(u), c)
     nearest = greatest(xp.where(classes.kept, -excess, -xp.inf), 2 * len(u))
-    witness = as_witness(classes, put(nearest, xp.zeros_like(excess), xp.ones(nearest.size, u.dtype)))
+    witness = as_witness(
+        classes, put(nearest, xp.zeros_like(excess), xp.ones(nearest.size, u.dtype))
+    )
     alpha = witness * (matmul(u, u) / xp.sum(witness))
     r = classes.sign * alpha
     return nonlinear_cg.iterate_at(problem, u, c, excess, excess)._replace(
