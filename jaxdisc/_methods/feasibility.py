@@ -71,8 +71,7 @@ class Trial(NamedTuple):
 
 class _Rounds(NamedTuple):
     found: Finding
-    u: Array
-    c: Array
+    point: tuple[Array, Array]
     number: Array
 
 
@@ -106,21 +105,19 @@ def decide(
     problem = Problem(design, classes.sign, cost, curve, classes.fit_intercept, penalty=0.0)
     lanes, origin = plan.lanes(Size.of(classes.x)), (zeros, zeros[0])
     if start is None:
-        first = _Rounds(Finding.blank(classes, steps), *origin, xp.int32(0))
+        first = _Rounds(Finding.blank(classes, steps), origin, xp.int32(0))
     else:
         point, separates, helps = _warm_start(classes, coordinates, problem, start)
         point = xp.select(helps, point, origin)
-        first = _Rounds(
-            Finding.blank(classes, steps), *point, -(helps | separates).astype(xp.int32)
-        )
+        first = _Rounds(Finding.blank(classes, steps), point, -(helps | separates).astype(xp.int32))
 
     def going(loop: _Rounds) -> Array:
-        found, _, _, round_ = loop
+        found, _, round_ = loop
         more = (round_ < len(_MARGINS)) & ((round_ == first.number) | (found.steps < max_steps))
         return valid & ~found.decided & more
 
     def next_round(loop: _Rounds) -> _Rounds:
-        found, u, c, round_ = loop
+        found, (u, c), round_ = loop
         given = xp.array(False) if start is None else separates & (round_ < 0)
         it = nonlinear_cg.iterate_at(problem, u, c, problem.margins(u, c) - _aims(problem))
         it = nonlinear_cg.refreshed(problem, it, zeros[0], zeros[0])
@@ -136,7 +133,7 @@ def decide(
         tries = xp.where(going(loop), _CORRECTIONS + 1, xp.int32(0))
         trial = Trial(found._replace(steps=steps), found.dual._replace(witness=it.alpha), tries)
         found = xp.queued(_tries_left, _weigh, case, trial, lanes).found
-        return _Rounds(found, *xp.select(round_ < 0, origin, (it.u, it.c)), round_ + 1)
+        return _Rounds(found, xp.select(round_ < 0, origin, (it.u, it.c)), round_ + 1)
 
     return xp.while_loop(lambda loop: xp.batch_max(going(loop)), next_round, first).found
 

@@ -4,9 +4,8 @@ About d + 1 rows fix the plane of largest margin, and d + 2 prove an overlap. A 
 is one for all, so only the plane has to meet the others, in one product with x a round.
 """
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -58,11 +57,9 @@ def working_rows(size: Size) -> int | None:
 
     One shard may hold all the rows that matter, so each gives a whole set.
     """
-    rows = max(_ROWS_PER_COLUMN * size.d, _FEWEST)
-    # The set must split into the same shards as x.
-    while math.gcd(rows, xp.device_count()) > 1:
-        rows += 1
-    total = rows * shards(size.n)
+    count = shards(size.n)
+    rows = count * -(-max(_ROWS_PER_COLUMN * size.d, _FEWEST) // count)
+    total = count * rows
     pays = size.n >= _FEWEST_SETS * total and _HESSIAN_PART * size.stored >= rows * size.d**2
     return rows if pays and size.factored else None
 
@@ -89,7 +86,7 @@ def generate(
         found, plane, priority, stall, going = loop
         places = greatest(priority, size)
         few = _without_copies(classes.at(places), len(places))
-        inner = solve(few, plane, found.steps, going)
+        inner = _dealt(solve, 1 if rtol is None else len(places), few, plane, found.steps, going)
         plane, witness = inner.primal.plane, inner.dual.witness
 
         margins = classes.margins(plane)
@@ -125,7 +122,8 @@ def generate(
         found = Finding(*tightest(found[:2], (primal, dual)), inner.steps, support)
 
         # Half of the rows stay: those of the witness, and then the nearest.
-        staying = greatest(xp.where(few.kept, witness - inside, -xp.inf), size // 2)
+        order = xp.where(few.kept, inside - witness, xp.inf).reshape(places.shape)
+        staying = xp.argsort(order, axis=1)[:, : size // 2]
         stays = few.kept & put(staying, xp.zeros_like(few.kept), xp.ones(staying.size, bool))
         priority = xp.maximum((level - margins) * luck, level - margins)
         priority = put(places, priority, xp.where(stays, xp.inf, take(places, priority)))
@@ -146,6 +144,19 @@ def _first_priority(classes: Classes, plane: Hyperplane, luck: Array) -> Array:
     priority = xp.when(xp.any(plane.w != 0), lambda: -classes.margins(plane), drawn)
     first = [at_greatest(xp.where(member, priority, -xp.inf)) for member in members]
     return xp.where(classes.kept, xp.where(first[0] | first[1], xp.inf, priority), -xp.inf)
+
+
+def _dealt(solve: Solver, count: int, few: Classes, *state: Any) -> Finding:
+    """Solve with the rows dealt out among the shards, on each of which the hinge draws equally."""
+
+    def dealt(a: Array) -> Array:  # Dealing twice restores the order.
+        return xp.swapaxes(a.reshape(count, -1, count, *a.shape[1:]), 0, 2).reshape(a.shape)
+
+    x, sign, kept = (dealt(a) for a in few[:3])
+    found = solve(Classes(x, sign, kept, few.fit_intercept), *state)
+    support = found.support and found.support._replace(alpha=dealt(found.support.alpha))
+    dual = found.dual._replace(witness=dealt(found.dual.witness))
+    return found._replace(dual=dual, support=support)
 
 
 def _without_copies(classes: Classes, count: int) -> Classes:

@@ -20,6 +20,9 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._status import Status
 
+# The hinge's first stage is logistic, and with so large a C its least margin is about this.
+_FIRST_MARGIN = 4
+
 
 def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Batch) -> Finding:
     """Settle each verdict. `common` holds x and the most steps to take."""
@@ -129,7 +132,8 @@ def _maximise(
     classes: Classes, data: Data, found: Finding, rtol: Array, max_steps: Array, active: Array
 ) -> Finding:
     task = _hinge(classes, data, found, rtol, max_steps, active)
-    start = soft_margin.start_at(task, found.primal.plane)._replace(steps=found.steps)
+    (w, b), scale = found.primal.plane, 1 if task.by_multipliers else _FIRST_MARGIN
+    start = soft_margin.start_at(task, Hyperplane(scale * w, scale * b))._replace(steps=found.steps)
     status = xp.where(active, 0, xp.int32(Status.STALLED))
     best, steps, _, _ = soft_margin.minimise(task, start, status)
     lanes = plan.lanes(data.original.size)

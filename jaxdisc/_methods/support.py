@@ -27,11 +27,11 @@ from jaxdisc._model.margin_bounds import (
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul
-from jaxdisc._runtime.shards import greatest, put
+from jaxdisc._runtime.shards import greatest, put, shards
 
-# The search has stalled after this many rounds that cut neither the distance between the bounds
-# nor the number of violated conditions by this share.
-_IDLE_ROUNDS, _GAIN = 2, 0.4
+# A round gains if it cuts the distance between the bounds, the number of violated conditions or
+# `upper` by these shares. The search has stalled after so many rounds that don't.
+_GAINS, _IDLE_ROUNDS = (0.4, 0.4, 1e-4), 2
 
 
 class _Round(NamedTuple):
@@ -53,13 +53,13 @@ def search(
         hinge, it, steps, _ = working_set.finish(task, it, number, stall.idle > 0, budget)
         found = tightened(classes, found._replace(steps=found.steps + steps), hinge, task.rtol)
         lower, upper = found.primal.lower, found.dual.upper
-        now = xp.stack([upper / lower - 1, hinge.violations.astype(lower.dtype)])
-        stall = stall.after(now, stall.improves(now, _GAIN))
+        now = xp.stack([upper / lower - 1, hinge.violations.astype(lower.dtype), upper])
+        stall = stall.after(now, stall.improves(now, xp.array(_GAINS, now.dtype)))
         solved = (lower >= (1 - task.rtol) * upper) & (hinge.violations == 0)
         more = (stall.idle < _IDLE_ROUNDS) & (found.steps < task.max_steps)
         return _Round(found, it, stall, number + 1, going & more & ~solved)
 
-    stall = Stall.fresh(xp.zeros(2, start.w.dtype))
+    stall = Stall.fresh(xp.zeros(len(_GAINS), start.w.dtype))
     first = _Round(
         found.unsupported(), _iterate_at(task, classes, start), stall, xp.int32(0), active
     )
@@ -78,7 +78,9 @@ def _iterate_at(task: Task, classes: Classes, plane: Hyperplane) -> Iterate:
     problem, u = task.problem, task.data.project(plane.w)
     c = score_at(plane, task.data.original.offset) - hinges.base_intercept(problem)
     excess = hinges.excess_of(problem, problem.design.matvec(u), c)
-    nearest = greatest(xp.where(classes.kept, -excess, -xp.inf), 2 * len(u))
+    nearest = greatest(
+        xp.where(classes.kept, -excess, -xp.inf), -(-2 * len(u) // shards(len(excess)))
+    )
     witness = as_witness(
         classes, put(nearest, xp.zeros_like(excess), xp.ones(nearest.size, u.dtype))
     )

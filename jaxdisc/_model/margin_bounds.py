@@ -38,7 +38,8 @@ class Classes(NamedTuple):
 
     def at(self, places: Array) -> "Classes":
         """Return the problem of some rows, which are dense."""
-        return Classes(*(take(places, a) for a in self[:3]), self.fit_intercept)
+        x, sign, kept = (take(places, a) for a in self[:3])
+        return Classes(x, sign, kept, self.fit_intercept)
 
     def margins(self, plane: Hyperplane) -> Array:
         """Return the functional margins in plain arithmetic: inf if removed, and -inf for NaN."""
