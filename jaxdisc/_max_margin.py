@@ -199,7 +199,7 @@ def bracket(
         if x.shape[1] > len(x):
             # Waiting for the verdicts keeps two bases of wide data from being held at once.
             used = (finite if used is None else used) & (xp.batch_max(xp.max(found.steps)) >= 0)
-        data = prepare(fixed, used, fit_intercept)
+        data = prepare(fixed, used, fit_intercept, exact=True)
         maximise = xp.grouped(
             functools.partial(maximise_all, fit_intercept),
             lambda pair: lanes(pair[0]),
