@@ -38,6 +38,7 @@ OUTPUT = {
     "few_shot": r"before 0\.[78]\d+\n.*after 0\.9[3-9]",
     "tune_c": r"(?s)loss 0\.44.*step 60: C 0\.3[89]\d, held-out loss 0\.12\d, slope .0\.000",
     "many_hosts": r"holds 8192 of 8192 rows\nCONVERGED.*\naccuracy 0\.8[6-9]",
+    "text": r"(?s)CONVERGED.*held-out accuracy 0\.[89].*asyncio: .*coroutine.*-> email",
     "streaming": r"margin 0\.[34]\d+ over 100000 rows",
 }
 

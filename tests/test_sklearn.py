@@ -584,7 +584,7 @@ def test_torch_tensors(model):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"X": sparse.csr_array(X)}, TypeError, "Sparse.*toarray"),
+        ({"X": sparse.csr_array(X * np.inf)}, ValueError, "X contains infinity"),
         ({"y": np.full(120, "a")}, ValueError, "only one class, 'a'"),
         ({"sample_weight": Y}, ValueError, "only one class among the rows of nonzero weight, 1"),
         ({"sample_weight": 0}, ValueError, "weight is zero"),
@@ -610,6 +610,7 @@ def test_bad_data(model, change, error, message):
         (MarginClassifier(C=np.inf), "use MaxMarginClassifier"),
         (MarginClassifier(C=1e308), "beyond the range of float64"),
         (MarginClassifier(fit_intercept="no"), "fit_intercept must be True or False"),
+        (MarginClassifier(warm_start=1), "warm_start must be True or False"),
         (MarginClassifier(class_weight="even"), "class_weight must be None, 'balanced' or a dict"),
         (MarginClassifier(class_weight={"1": 2}), r"class_weight names \['1'\]"),
         (MarginClassifier(class_weight={1: -2}), "class_weight must be finite and not negative"),

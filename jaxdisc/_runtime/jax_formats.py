@@ -19,22 +19,30 @@ def as_coordinates(matrix: Any) -> Any:
 
     Its values may be traced, but have no derivative.
     """
-    from jax.experimental.sparse import BCOO, BCSR
+    from jax.experimental.sparse import BCOO
 
-    plain = matrix.ndim == 2 and not matrix.n_batch and not matrix.n_dense
-    if plain and all(map(_on_one_cpu, jax.tree.leaves(matrix))):
-        return _on_host(matrix)
-    coo = matrix.to_bcoo() if isinstance(matrix, BCSR) else matrix
-    coo = coo.update_layout(n_batch=0, n_dense=0)
+    if matrix.ndim == 2 and all(map(_on_one_cpu, jax.tree.leaves(matrix))):
+        return as_scipy(matrix)
+    coo = _plain_bcoo(matrix)
     values = opaque("there is no derivative in sparse x; pass x.todense()", coo.data)
     return BCOO((values, coo.indices), shape=coo.shape)
 
 
+def _plain_bcoo(matrix: Any) -> Any:
+    coo = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
+    return coo.update_layout(n_batch=0, n_dense=0)
+
+
 def _on_one_cpu(a: Any) -> bool:
+    if not isinstance(a, jax.Array):
+        return True
     return not isinstance(a, jax.core.Tracer) and [d.platform for d in a.devices()] == ["cpu"]
 
 
-def _on_host(matrix: Any) -> Any:
+def as_scipy(matrix: Any) -> Any:
+    """Return a concrete `[n, d]` `BCOO` or `BCSR` on the host."""
+    if matrix.n_batch or matrix.n_dense:
+        matrix = _plain_bcoo(matrix)
     values, index = np.asarray(matrix.data), np.asarray(matrix.indices)
     if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4:
         values = values.astype(np.float32)  # SciPy has no narrower float.

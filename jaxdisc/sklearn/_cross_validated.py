@@ -1,4 +1,4 @@
-"""`MarginClassifierCV`: every C, fold and class in one batch."""
+"""`MarginClassifierCV`: every C, fold and class, in as few batches as pays."""
 
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
 from jaxdisc.sklearn._parameters import as_Cs, as_flag, as_loss, as_options
 from jaxdisc.sklearn._scoring import Metadata, as_scorer, of_rows, routed, with_classes
 from jaxdisc.sklearn._soft_margin import MarginClassifier
-from jaxdisc.sklearn._solvers import Planes, solve
+from jaxdisc.sklearn._solvers import Planes, solve, solve_path
 
 # The intercept of a class that a fold lacks tends to −∞, but scorers refuse infinite scores.
 _NEVER = -1e30
@@ -94,7 +94,7 @@ class MarginClassifierCV(LossClassifier):
         to_split, to_score = routed(self, "fit", sample_weight=weight, groups=groups, **params)
         folds = as_folds(self.cv, sample, **to_split)
 
-        paths = solve(sample, np.stack([fold.weight for fold in folds]), Cs, loss, options)
+        paths = solve_path(sample, np.stack([fold.weight for fold in folds]), Cs, loss, options)
         paths = _with_constants(paths, sample, folds)
         scores = self._scores(scorer, paths, Cs, sample, folds, to_score)
 
@@ -102,7 +102,9 @@ class MarginClassifierCV(LossClassifier):
         if refit:
             best = merit.mean(axis=0).argmax()
             whole = sample.with_class_weight(sample.weight)[None]
-            final = solve(sample, whole, Cs[[best]], loss, options).pick(0, 0)
+            mean = _averaged(paths.pick(best))
+            start = (mean.w, mean.b) if loss.smooth else None  # It saves the hinge no steps.
+            final = solve(sample, whole, Cs[[best]], loss, options, start).pick(0, 0)
         else:
             best = merit.argmax(axis=1)
             final = _averaged(paths.pick(best, scored))

@@ -5,17 +5,19 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.sparse
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, validate_data
 
-from jaxdisc._inputs.data import refuse_large_square
+from jaxdisc._runtime.jax_formats import as_scipy
+from jaxdisc._runtime.sparse import is_sparse
 
 
 class Sample(NamedTuple):
     """Checked training data.
 
     Attributes:
-        x: `[n, d]` finite numbers, in the caller's dtype.
+        x: `[n, d]` finite numbers, in the caller's dtype, as an array or SciPy's CSR.
         y: `[n]` labels, as given.
         classes: The sorted labels that have any weight.
         members: `[classes, n]`: which rows each class has.
@@ -24,7 +26,7 @@ class Sample(NamedTuple):
         device: The accelerator that X lay on, or None.
     """
 
-    x: np.ndarray
+    x: Any
     y: np.ndarray
     classes: np.ndarray
     members: np.ndarray
@@ -48,11 +50,10 @@ class Sample(NamedTuple):
 
 def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: Any) -> Sample:
     """Return checked training data, and record its features on the estimator."""
-    refuse_large_square(X, "reduce one, or use jaxdisc.fit")
-    x, y = validate_data(estimator, readable("X", X), readable("y", y))
+    x, y = validate_data(estimator, readable("X", X), readable("y", y), accept_sparse="csr")
     check_classification_targets(y)
     classes, codes = np.unique(y, return_inverse=True)
-    weight, factors = _as_weights(sample_weight, len(x)), _as_factors(class_weight, classes)
+    weight, factors = _as_weights(sample_weight, len(y)), _as_factors(class_weight, classes)
     if factors is not None:
         weight = np.where(factors[codes] > 0, weight, 0)
     (kept,) = np.nonzero(np.bincount(codes, weight))
@@ -65,14 +66,17 @@ def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: 
             "a classifier needs at least two"
         )
     members = codes == kept[:, None]
-    devices = X.devices() if isinstance(X, jax.Array) else ()
+    stored = getattr(X, "data", None) if is_sparse(X) else X
+    devices = stored.devices() if isinstance(stored, jax.Array) else ()
     device = next((device for device in devices if device.platform != "cpu"), None)
     factors = None if factors is None else factors[kept]
     return Sample(x, y, classes[kept], members, weight, factors, device)
 
 
 def readable(name: str, value: Any) -> Any:
-    """Return a tensor or bfloat16 data as a NumPy array, and anything else as it is."""
+    """Return a tensor or bfloat16 data as NumPy's, JAX's sparse data as SciPy's, or else `value`."""
+    if is_sparse(value) and not scipy.sparse.issparse(value):
+        return as_scipy(value) if value.ndim == 2 else np.asarray(value.todense())
     if not hasattr(type(value), "detach"):
         narrow = getattr(getattr(value, "dtype", None), "name", None) == "bfloat16"
         return np.asarray(value).astype(np.float32) if narrow else value

@@ -50,7 +50,7 @@ class MaxMarginClassifier(LinearClassifier):
         self.max_iter = max_iter
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit dense `[n, d]` features to `[n]` labels.
+        """Fit `[n, d]` features to `[n]` labels.
 
         A weight of 0 removes its row. Other weights change nothing, as repeating a row would not.
         """

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import gen_batches
+from sklearn.utils import Tags, gen_batches
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -25,12 +25,16 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     coef_: np.ndarray
     intercept_: np.ndarray
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
     def decision_function(self, X: Any) -> np.ndarray:
         """Return `w·x + b`: `[n]` for two classes, positive for the second, else `[n, classes]`."""
         check_is_fitted(self, "coef_")
-        x = validate_data(self, readable("X", X), reset=False)
-        blocks = gen_batches(len(x), max(_BLOCK // x.shape[1], 1))
-        scores = np.concatenate([x[rows] @ self.coef_.T for rows in blocks]) + self.intercept_
+        x = validate_data(self, readable("X", X), reset=False, accept_sparse=["csr", "csc", "coo"])
+        scores = _products(x, self.coef_) + self.intercept_
         return scores[:, 0] if len(self.coef_) == 1 else scores
 
     def predict(self, X: Any) -> np.ndarray:
@@ -41,6 +45,13 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the weighted accuracy."""
         return super().score(X, readable("y", y), readable("sample_weight", sample_weight))
+
+
+def _products(x: Any, w: np.ndarray) -> np.ndarray:
+    if not isinstance(x, np.ndarray):
+        return x @ w.T
+    blocks = gen_batches(len(x), max(_BLOCK // x.shape[1], 1))
+    return np.concatenate([x[rows] @ w.T for rows in blocks])
 
 
 def _is_logistic(estimator: Any) -> bool:

@@ -5,10 +5,10 @@ from typing import Any, Self
 import numpy as np
 
 from jaxdisc.losses import Loss
-from jaxdisc.sklearn._data import as_sample
+from jaxdisc.sklearn._data import Sample, as_sample
 from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
-from jaxdisc.sklearn._parameters import as_C, as_loss, as_options
-from jaxdisc.sklearn._solvers import solve
+from jaxdisc.sklearn._parameters import as_C, as_flag, as_loss, as_options
+from jaxdisc.sklearn._solvers import Start, solve
 
 
 class MarginClassifier(LossClassifier):
@@ -28,6 +28,8 @@ class MarginClassifier(LossClassifier):
             share √tol of its length. The default is 1e-8, or 1e-4 where large float32 data is
             solved in float32.
         max_iter: The most steps to take for each plane.
+        warm_start: If true, start from the last fit's planes, where the classes and the number of
+            features are the same. That changes the steps taken, and the answer only within `tol`.
 
     Attributes:
         classes_: The sorted labels, less any whose rows all have weight 0.
@@ -46,6 +48,9 @@ class MarginClassifier(LossClassifier):
     (array([[0.675]]), array(['yes'], dtype='<U3'))
     """
 
+    # Pickles from before this parameter lack it.
+    warm_start = False
+
     def __init__(
         self,
         loss: str | Loss = "logistic",
@@ -55,6 +60,7 @@ class MarginClassifier(LossClassifier):
         tol: float | None = None,
         *,
         max_iter: int = 2000,
+        warm_start: bool = False,
     ) -> None:
         self.loss = loss
         self.C = C
@@ -62,16 +68,27 @@ class MarginClassifier(LossClassifier):
         self.class_weight = class_weight
         self.tol = tol
         self.max_iter = max_iter
+        self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit dense `[n, d]` features to `[n]` labels. A weight of 0 removes its row."""
+        """Fit `[n, d]` features to `[n]` labels. A weight of 0 removes its row."""
         loss, C, options = as_loss(self.loss), as_C(self.C), as_options(self)
+        warm = as_flag("warm_start", self.warm_start)
         sample = as_sample(self, X, y, sample_weight, self.class_weight)
         weights = sample.with_class_weight(sample.weight)[None]
-        planes = solve(sample, weights, np.array([C]), loss, options).pick(0, 0)
+        init = self._last_planes(sample) if warm else None
+        planes = solve(sample, weights, np.array([C]), loss, options, init).pick(0, 0)
         self.classes_, self.coef_, self.intercept_ = sample.classes, planes.w, planes.b
         self.objective_, self.gap_ = planes.objective, planes.gap
         self._set_support(loss, planes.support)
         self.n_iter_ = int(planes.steps.max())
         warn_if_short(self, planes.status, planes.gap / planes.objective)
         return self
+
+    def _last_planes(self, sample: Sample) -> Start | None:
+        """Return the planes of the last fit, if they suit the sample."""
+        shape = len(sample.positive), sample.x.shape[1]
+        if not hasattr(self, "coef_") or np.shape(self.coef_) != shape:
+            return None
+        same = self.classes_.tolist() == sample.classes.tolist()
+        return (self.coef_, self.intercept_) if same else None
