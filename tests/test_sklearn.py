@@ -99,6 +99,9 @@ OVERLAPPING_CHECKS = {
     "check_dict_unchanged",
     "check_dont_overwrite_parameters",
     "check_dtype_object",
+    "check_estimator_sparse_array",
+    "check_estimator_sparse_matrix",
+    "check_estimator_sparse_tag",
     "check_estimators_dtypes",
     "check_estimators_nan_inf",
     "check_f_contiguous_array_estimator",
@@ -584,7 +587,7 @@ def test_torch_tensors(model):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"X": sparse.csr_array(X * np.inf)}, ValueError, "X contains infinity"),
+        ({"X": sparse.csr_array(X * np.nan)}, ValueError, "X contains NaN"),
         ({"y": np.full(120, "a")}, ValueError, "only one class, 'a'"),
         ({"sample_weight": Y}, ValueError, "only one class among the rows of nonzero weight, 1"),
         ({"sample_weight": 0}, ValueError, "weight is zero"),
