@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxdisc as jd
-from jaxdisc._runtime import plan, target
+from jaxdisc._runtime import costs, plan, target
 from jaxdisc._runtime.backend import xp
 
 from helpers import (
@@ -72,3 +72,13 @@ class TestTheAcceleratorsPlan:
         for i in (0, 10, 19):
             best = objective64(logistic_optimum(x, y, C=float(Cs[i])), x, y, C=Cs[i])
             assert_close(objective64(pick(results, i).plane, x, y, C=Cs[i]), best, 1e-4)
+
+    @pytest.mark.parametrize("nonzeros", [None, 10**7])
+    def test_a_group_and_its_queue_each_fit_in_half_of_the_budget(self, nonzeros):
+        size = costs.Size(100_000, 300, nonzeros, True)
+        own = costs.hessian_values(size) + (nonzeros or 0)
+        assert 1 < plan.lanes(size) <= plan.BUDGET / 2 / (4 * own)
+        assert plan.lanes(size) <= plan.queue_capacity(size) <= plan.BUDGET / 2 / (4 * 14 * size.n)
+
+    def test_thousands_of_small_problems_step_together(self):
+        assert plan.shared_lanes(costs.Size(4096, 196, None, True)) >= 4096

@@ -20,11 +20,13 @@ def varying_alike(tree: Any, *others: Any) -> Any:
 
 
 def while_loop(going: Callable[[Any], Array], step: Callable[[Any], Any], state: Any) -> Any:
-    if not _in_shard_map():
-        return lax.while_loop(going, step, state)
-    going, step = jax.jit(going), jax.jit(step)
-    state = _settled(state, lambda state: (going(state), step(state)))
-    return lax.while_loop(going, lambda state: varying_alike(step(state), state), state)
+    """Loop, under the name of `step` in profiles and in the compiled program."""
+    with jax.named_scope(getattr(step, "__qualname__", "loop").replace(".<locals>", "")):
+        if not _in_shard_map():
+            return lax.while_loop(going, step, state)
+        going, step = jax.jit(going), jax.jit(step)
+        state = _settled(state, lambda state: (going(state), step(state)))
+        return lax.while_loop(going, lambda state: varying_alike(step(state), state), state)
 
 
 def scan(

@@ -44,7 +44,9 @@ def __getattr__(name: str) -> Any:
 
 
 def current_plan() -> plan.Plan:
-    return target.current().plan
+    """Return the target's plan. With x64, half as many values fit in its memory."""
+    chosen = target.current().plan
+    return chosen._replace(memory=chosen.memory * 4 // jnp.result_type(float).itemsize)
 
 
 def device_count() -> int:

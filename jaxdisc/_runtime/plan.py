@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.costs import Size, hessian_values
+from jaxdisc._runtime.costs import Size, hessian_values, working_rows
 
 
 class Plan(NamedTuple):
     """The sizes that suit one way of running.
 
     Attributes:
-        memory: How many values the state of a group of problems may hold.
+        memory: How many values a group of problems may hold as it runs. The problems that wait in
+            its queue may hold as many again.
         block: The values in a block of rows that planes are evaluated on.
         sweep: The same for a solver, which holds several such arrays for each problem.
         lanes: The problems in a group that have their own Hessians.
@@ -23,6 +24,7 @@ class Plan(NamedTuple):
         coordinates: How many problems may each hold x in coordinates of their own.
         overhead: The time that a step takes however small z is, in multiplications.
         trials: How many step lengths a line search tries at once, or 0 to try them in turn.
+        per_nonzero: The values that a problem's products hold for each nonzero of sparse x.
     """
 
     memory: int
@@ -35,14 +37,40 @@ class Plan(NamedTuple):
     coordinates: int
     overhead: float
     trials: int
+    per_nonzero: int
 
 
 _ANY = 2**31
-# A CPU wants its arrays to stay in cache. An accelerator wants few, large kernels.
-CPU = Plan(2**26, 2**21, 2**16, 16, 2**18, 64, 256, _ANY, 2e5, 0)
-ACCELERATOR = Plan(2**29, 2**25, 2**25, _ANY, 0, _ANY, 256, _ANY, 2e5, 8)
+#: The bytes that a program may reserve on an accelerator, besides a few copies of its arguments.
+BUDGET = 2 * 2**30
+_VALUES = BUDGET // 4
+# A CPU wants its arrays to stay in cache.
+CPU = Plan(
+    memory=2**26,
+    block=2**21,
+    sweep=2**16,
+    lanes=16,
+    cache=2**18,
+    shared_lanes=64,
+    queue=256,
+    coordinates=_ANY,
+    overhead=2e5,
+    trials=0,
+    per_nonzero=2,
+)
+# An accelerator wants few, large kernels, so only the budget limits them.
+ACCELERATOR = CPU._replace(
+    memory=_VALUES // 2,
+    block=_VALUES // 16,
+    sweep=_VALUES // 128,
+    lanes=_ANY,
+    cache=0,
+    shared_lanes=_ANY,
+    trials=8,
+    per_nonzero=1,
+)
 NUMPY = CPU._replace(
-    sweep=2**17, cache=2**20, shared_lanes=64, queue=1, coordinates=1, overhead=1e7
+    sweep=2**17, cache=2**20, shared_lanes=64, queue=1, coordinates=1, overhead=1e7, per_nonzero=0
 )
 
 
@@ -53,7 +81,7 @@ def group_size(values: int) -> int:
 
 def lanes(size: Size) -> int:
     """Return the size of a group of problems that have their own Hessians."""
-    plan, fitting = xp.current_plan(), group_size(_state(size) + hessian_values(size))
+    plan, fitting = xp.current_plan(), group_size(_state(size) + _workspace(size))
     return min(fitting, max(plan.lanes, plan.cache // (size.n * size.k)))
 
 
@@ -78,4 +106,12 @@ def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:
 
 def _state(size: Size) -> int:
     """Return how many values a problem holds without its Hessian."""
-    return 16 * size.n + 8 * size.d
+    return 14 * size.n + 16 * size.d + xp.current_plan().per_nonzero * (size.nonzeros or 0)
+
+
+def _workspace(size: Size) -> int:
+    """Return the most that a problem holds for a Hessian, for a working set or for a proof."""
+    working = 4 * size.k * (working_rows(size) + 2 * size.k) if size.factored else 0
+    # A proof may measure a block of rows from the problem's own centre, in float64.
+    proof = 2 * min(size.stored, max(xp.current_plan().sweep, 4 * size.d))
+    return max(hessian_values(size), working, proof if size.nonzeros is None else 0)
