@@ -34,6 +34,7 @@ from jaxdisc._objective import margin_loss, objective
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.target import plan_for
 from jaxdisc._search import Search, SearchInfo, SearchState, search
+from jaxdisc._softmax import solve_softmax
 from jaxdisc._solve import Solution, solve
 from jaxdisc._status import ConvergenceWarning, Status, Verdict, raise_for_status
 
@@ -79,5 +80,6 @@ __all__ = [
     "signed_distance",
     "smooth_margin",
     "solve",
+    "solve_softmax",
     "to_augmented",
 ]

@@ -21,6 +21,7 @@ class Status(enum.IntEnum):
     NO_ROWS = 7
     BAD_C = 8
     ONE_CLASS = 9
+    UNBOUNDED = 10
 
 
 class Verdict(enum.IntEnum):
@@ -49,12 +50,23 @@ ADVICE = {
     Status.NOT_FINITE: "x or init holds NaN or inf; mend the rows or mask them with where=",
     Status.BAD_WEIGHTS: "sample_weight must be finite and not negative",
     Status.NO_ROWS: "every row is masked or has weight 0, so there are no rows to fit",
-    Status.BAD_C: "C must be positive and finite; for a hard margin (C=inf) use max_margin",
+    Status.BAD_C: (
+        "C must be positive, and finite unless it is a constant given to solve or solve_softmax"
+    ),
+    Status.UNBOUNDED: (
+        "some direction raises a margin and lowers none, so with no penalty there is no optimum; "
+        "pass a finite C, or use max_margin"
+    ),
     Status.ONE_CLASS: (
         "y holds only one class among the kept rows, so the intercept has no best value; "
         "add the other class or pass fit_intercept=False"
     ),
 }
+
+
+def is_bad_input(status: Any) -> Any:
+    """Return which statuses are those of bad input."""
+    return (status >= int(Status.BAD_LABELS)) & (status <= int(Status.ONE_CLASS))
 
 
 def on_host(status: Any) -> np.ndarray:

@@ -27,6 +27,7 @@ __all__ = [
     "savage",
     "sigmoid",
     "smooth_hinge",
+    "squared",
     "squared_hinge",
     "zero_one",
 ]
@@ -160,6 +161,15 @@ exponential = Loss(
     convex=True,
     smooth=True,
     conjugate=lambda u: u - _u_log_u(u),
+    dual_limit=jnp.inf,
+)
+#: (1 − m)², for the ridge classifier. It rises past m = 1, where its multipliers are negative.
+squared = Loss(
+    "squared",
+    lambda m: jnp.square(1 - m),
+    convex=True,
+    smooth=True,
+    conjugate=lambda u: u - u * u / 4,
     dual_limit=jnp.inf,
 )
 #: max(0, −m), with slope −1 at 0, so that a search can leave the zero plane.

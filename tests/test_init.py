@@ -28,7 +28,7 @@ def test_a_near_start_halves_the_steps(loss, form):
     }[form]()
     x = scipy.sparse.csr_array(x) if form == "sparse" else x
     cold = solve(x, y, loss, C=10)
-    assert solve(x, y, loss, C=10.1, init=cold).steps <= int(cold.steps) / 2
+    assert solve(x, y, loss, C=10.1, init=cold).steps <= int(cold.steps) // 2
 
 
 STARTS = {

@@ -18,7 +18,8 @@ LAYERS = [
     "_methods",
     "_derivatives",
     "_inputs",
-    "_geometry _margins _objective _optimizers _search _descent _fit _solve _max_margin _export",
+    "_geometry _margins _objective _optimizers _search _descent _fit _solve _max_margin _export"
+    " _penalised _unpenalised _softmax",
     "__init__",
     "plot sklearn",
 ]

@@ -103,7 +103,7 @@ def _attach_jvp(
         dcost if change.x is None else dcost + matmul(dx, 0 * data.original.offset)
     )
     dw, dc, dalpha = (undefined(a + everything, known.bad | unsure) for a in (dw, dc, dalpha))
-    dplane = Hyperplane(dw, dc - matmul(data.original.offset, dw))
+    dplane = Hyperplane(dw, task.problem.centred(dc - matmul(dw, data.original.offset)))
     return optimum, Optimum(dplane, dalpha, undefined(dobjective + everything, known.bad))
 
 
@@ -115,9 +115,7 @@ def _in_groups(run: Callable[[Task, Any], Any], task: Task, operand: Any) -> Any
         limits = jnp.zeros_like(cost[0]), jnp.int32(0)
         return run(Task(data, task.loss, sign, cost, task.fit_intercept, *limits), operand)
 
-    return grouped(rebuilt, plan.lanes(task.data.original.size))(
-        task.data, (task.sign, task.cost, operand)
-    )
+    return grouped(rebuilt, plan.lanes(task.size))(task.data, (task.sign, task.cost, operand))
 
 
 class _Rows(NamedTuple):
@@ -131,20 +129,26 @@ class _Rows(NamedTuple):
 
     def times(self, w: Array, c: Array) -> Array:
         c = c if self.task.fit_intercept else 0 * c
-        f = products(w, self.x) if isinstance(self.x, Sparse) else matmul(self.x, w)
-        return self.task.sign * (f + (c - matmul(self.task.data.original.offset, w)))
+        f = products(w, self.x) if isinstance(self.x, Sparse) else matmul(w, self.x.T)
+        return self.task.problem.signed(f + (c - self.at_centre(w))[..., None])
 
     def summed(self, alpha: Array) -> tuple[Array, Array]:
-        r = self.task.sign * alpha
-        total = jnp.sum(r) if self.task.fit_intercept else 0 * r[0]
-        v = row_sum(r, self.x) if isinstance(self.x, Sparse) else matmul(r, self.x)
-        return v - total * self.task.data.original.offset, total
+        def one(r: Array) -> tuple[Array, Array]:
+            total = jnp.sum(r) if self.task.fit_intercept else 0 * r[0]
+            v = row_sum(r, self.x) if isinstance(self.x, Sparse) else matmul(r, self.x)
+            return v - total * self.task.data.original.offset, total
+
+        return (one if alpha.ndim == 1 else jax.vmap(one))(self.task.problem.signed(alpha))
+
+    def at_centre(self, w: Array) -> Array:
+        return matmul(w, self.task.data.original.offset)
 
     def moved(self, change: _Change, w: Array, alpha: Array) -> tuple[Array, Array]:
         """Return what a change of x alone does to the margins, and to Σαyx."""
         if change.x is None:
-            return 0 * change.cost, jnp.zeros_like(w)
-        return self.task.sign * matmul(change.x, w), matmul(self.task.sign * alpha, change.x)
+            return jnp.broadcast_to(0 * change.cost, alpha.shape), jnp.zeros_like(w)
+        signed = self.task.problem.signed
+        return signed(matmul(w, change.x.T)), matmul(signed(alpha), change.x)
 
 
 def _through_basis(
@@ -164,48 +168,55 @@ def _smooth_rule(
     """Return the tangents of w, c, α and the objective, and whether the first three are unsure."""
     reached = Reached(known.optimum.plane, known.optimum.alpha, known.steps, known.converged)
     it, inverse, unsure = _in_groups(polish.smooth_optimum, task, reached)
-    rows, problem, curve, sound = _Rows(x, task), task.problem, task.problem.curve, known.sound
-    # Higher derivatives go through the slope, which autodiff keeps finite far into the tails.
-    curve = curve if task.loss.softness is not None else Curve(task.loss)
+    rows, problem = _Rows(x, task), task.problem
+    if task.size.classes == 1 and not problem.kink:
+        # Higher derivatives go through the slope, which autodiff keeps finite far into the tails.
+        problem = problem._replace(curve=Curve(task.loss))
     w = straight_through(task.data.lift(it.u), optimum.plane.w)
-    m = rows.times(
-        w, straight_through(it.c, optimum.plane.b + matmul(task.data.original.offset, w))
-    )
-    e = jnp.where(task.cost > 0, it.e, lax.stop_gradient(m) - curve.kink)
-    sound = sound & jnp.isfinite(e) & jnp.isfinite(curve.value(e))
-    e = straight_through(jnp.where(sound, e, 0), jnp.where(sound, m, 0))
-    dcost = jnp.where(sound, change.cost, 0)
+    m = rows.times(w, straight_through(it.c, optimum.plane.b + rows.at_centre(w)))
 
-    # Support points that crowd a kink make the system too stiff to solve. Past a point more
-    # stiffness changes the answer by less than rounding would, so it is capped there.
-    slack = jnp.sum(task.cost * curve.value(it.e)) / positive_or_one(jnp.sum(it.u * it.u) / 2)
-    ease = jnp.where(slack > 0, jnp.minimum(slack / epsilon(x) ** 0.5, 1), 1)
-    alpha, curvature = cost * curve.slope(e), ease * cost * curve.curvature(e)
+    def on(flags: Array, a: Array, otherwise: Array | int = 0) -> Array:
+        return jnp.where(lax.broadcast_to_rank(flags, a.ndim), a, otherwise)
+
+    e = on(task.cost > 0, it.e, lax.stop_gradient(m) - problem.kink)
+    finite = jnp.all(jnp.isfinite(e).reshape(-1, len(cost)), axis=0)
+    sound = known.sound & finite & jnp.isfinite(problem.losses(e))
+    e = straight_through(on(sound, e), on(sound, m))
+    dcost, ease = on(sound, change.cost), jnp.ones_like(it.kappa)
+    if problem.is_rounded_hinge:
+        # Support points that crowd a kink make the system too stiff to solve. Past a point more
+        # stiffness changes the answer by less than rounding would, so it is capped there.
+        slack = problem.loss(it.e) / positive_or_one(jnp.sum(it.u * it.u) / 2)
+        ease = jnp.where(slack > 0, jnp.minimum(slack / epsilon(x) ** 0.5, 1), 1)
+    alpha = problem._replace(cost=cost).multipliers(e)
+    tangent = problem._replace(cost=ease * cost).tangent(e)
     dm, dv = rows.moved(change, w, alpha)
-    direct = jnp.where(task.cost > 0, ease, 1) * dcost * curve.slope(e) - curvature * dm
+    direct = problem._replace(cost=jnp.where(task.cost > 0, ease, 1) * dcost).multipliers(e)
+    direct -= tangent(dm)
     g, g0 = rows.summed(direct)
 
     def hessian(theta: tuple[Array, Array]) -> tuple[Array, Array]:
-        v, total = rows.summed(curvature * jnp.where(sound, rows.times(*theta), 0))
+        v, total = rows.summed(tangent(on(sound, rows.times(*theta))))
         return theta[0] + v, total if task.fit_intercept else theta[1]
 
     def solve(_: Any, b: tuple[Array, Array]) -> tuple[Array, ...]:
-        inner = functools.partial(
-            problem.solve_hessian, lax.stop_gradient(curvature), inverse, g0=b[1]
-        )
+        eased = task.problem._replace(cost=ease * task.cost)
+        inner = functools.partial(eased.solve_hessian, it.e, inverse, g0=b[1])
         return _through_basis(task.data, b[0], inner)
 
     dw, dc = lax.custom_linear_solve(hessian, (g + dv, g0), solve, symmetric=True)
-    dmargins = jnp.where(sound, rows.times(dw, dc), 0)
+    dmargins = on(sound, rows.times(dw, dc))
     if task.loss.softness is not None and task.loss.dual_limit < jnp.inf:
         # With no row on the rounded part, b keeps to the middle between two others.
         bound = it.alpha > task.cost / 2
         ends = hinges.interval_ends(
             problem, bound, jnp.where(bound, it.e + task.loss.softness, it.e)
         )
-        dc -= jnp.sum(jnp.where(jnp.any(curvature > 0), 0, ends) * task.sign * (dmargins + dm))
-    dobjective = jnp.sum(dcost * curve.value(e)) - jnp.sum(alpha * dm)
-    return (dw, dc, direct - curvature * dmargins, dobjective), unsure
+        dc -= jnp.sum(
+            jnp.where(jnp.any(problem.curvature(it.e) > 0), 0, ends) * task.sign * (dmargins + dm)
+        )
+    dobjective = jnp.sum(dcost * on(sound, problem.losses(e))) - jnp.sum(alpha * dm)
+    return (dw, dc, direct - tangent(dmargins), dobjective), unsure
 
 
 def _envelope_rule(

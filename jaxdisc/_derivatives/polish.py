@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._linalg.compensated import score_at
 from jaxdisc._linalg.preconditioner import Preconditioner
 from jaxdisc._methods import nonlinear_cg, soft_margin
 from jaxdisc._methods.continuation import objective
@@ -34,11 +33,12 @@ class Reached(NamedTuple):
 
 def smooth_optimum(task: Task, reached: Reached) -> tuple[Iterate, Preconditioner, Array]:
     """Return the optimum, an inverse Hessian from near it, and whether polishing failed."""
-    u, c = task.data.project(reached.plane.w), score_at(reached.plane, task.data.original.offset)
+    w, c = task.original.locate(reached.plane)
+    u = task.data.project(w)
     budget = jnp.where(reached.converged, reached.steps + _SPARE_STEPS, 0)
-    task = task._replace(rtol=jnp.full_like(c, epsilon(c) ** _TOLERANCE), max_steps=budget)
+    task = task._replace(rtol=jnp.full((), epsilon(c) ** _TOLERANCE, c.dtype), max_steps=budget)
     problem, softness = task.problem, task.loss.softness
-    e = problem.margins(u, c) - problem.curve.kink
+    e = problem.margins(u, c) - problem.kink
     if softness is not None:
         # Near the kink the multipliers hold digits that the margins have lost.
         share = reached.alpha / positive_or_one(task.cost)

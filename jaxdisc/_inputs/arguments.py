@@ -15,7 +15,7 @@ from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.convert import as_array, as_matrix, as_numbers, is_hidden, is_traced
 from jaxdisc._runtime.numerics import float_dtype
 from jaxdisc._runtime.sparse import Sparse, bucketed, is_sparse
-from jaxdisc._status import ADVICE, Status, first_true, name_problem, on_host
+from jaxdisc._status import ADVICE, Status, first_true, is_bad_input, name_problem, on_host
 
 
 def as_plane(plane: PlaneLike, name: str = "plane") -> Hyperplane:
@@ -182,7 +182,7 @@ def refuse_bad_input(status: Array, rows: Rows, x: Array | None = None) -> None:
     if is_traced(status):
         return
     codes = on_host(status)
-    bad = codes >= Status.BAD_LABELS
+    bad = is_bad_input(codes)
     if not bad.any():
         return
     index = first_true(bad)

@@ -35,8 +35,8 @@ def check_solvable(loss: Any) -> None:
     if not isinstance(loss, Loss) or loss.conjugate is None:
         raise ValueError(
             f"solve can't prove an optimum for loss={loss!r}; pass hinge, squared_hinge, "
-            "smooth_hinge, logistic or exponential from jd.losses, or a convex Loss that declares "
-            "its conjugate, or use fit"
+            "smooth_hinge, logistic, exponential or squared from jd.losses, or a convex Loss that "
+            "declares its conjugate, or use fit"
         )
     if not is_built_in(loss) and (fault := _fault(loss, jnp.result_type(float))):
         raise ValueError(f"solve can't prove an optimum for Loss({loss.name!r}): {fault}")

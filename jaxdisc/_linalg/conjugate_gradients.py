@@ -27,8 +27,9 @@ def conjugate_gradients(
     precondition: Callable[[Array], tuple[Array, Array]],
     g: Array,
     most_steps: int,
+    checked: bool = True,
 ) -> Array:
-    """Return the u with `times(u) = g`, or NaN if the steps don't find it.
+    """Return the u with `times(u) = g`, or if it is `checked`, NaN where the steps don't find it.
 
     `precondition(r)` returns M⁻¹r and rᵀM⁻¹r, in which norm the residual is measured.
     """
@@ -48,6 +49,8 @@ def conjugate_gradients(
 
     first = _State(xp.zeros_like(g), g, *precondition(g), xp.int32(0))
     u = xp.while_loop(going, step, first).u
+    if not checked:
+        return u * size
     return poison(
         u * size, ~(precondition(times(u) - g)[1] <= eps ** (2 * _FAILURE) * first.square)
     )

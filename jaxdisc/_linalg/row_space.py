@@ -23,7 +23,7 @@ class RowSpace(NamedTuple):
 
     def lift(self, u: Array) -> Array:
         """Return the direction with these coordinates."""
-        return matmul(u if self.turn is None else matmul(self.turn, u), self.rows)
+        return matmul(u if self.turn is None else matmul(u, self.turn.T), self.rows)
 
     def project(self, w: Array) -> Array:
         """Return the coordinates of a direction."""

@@ -14,10 +14,10 @@ from jax import Array
 
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._model import hinges
-from jaxdisc._model.problem import Problem
+from jaxdisc._model.problem import Problem, inner
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import working_rows
-from jaxdisc._runtime.numerics import epsilon, least, matmul, norm, positive_or_one, weighted_mean
+from jaxdisc._runtime.numerics import epsilon, least, norm, positive_or_one, weighted_mean
 
 # κ grows by these factors, once the decrement is this share of what the smoothing costs.
 _HINGE_GROWTH, _ROUNDED_GROWTH, _SOLVED = 3.0, 10.0, 0.1
@@ -67,7 +67,7 @@ class Stage(NamedTuple):
 
 def clearing_scale(problem: Problem, it: Iterate, clearance: Array) -> Array:
     """Return a factor that moves support points off a rounded kink that they all but touch."""
-    if problem.curve.loss.softness is None:
+    if not problem.is_rounded_hinge:
         return xp.ones_like(clearance)
     loss = problem.total(problem.cost * problem.curve.value(it.e / it.kappa))
     return xp.where(loss < clearance * xp.sum(it.u * it.u) / 2, 1 + clearance, 1)
@@ -75,8 +75,8 @@ def clearing_scale(problem: Problem, it: Iterate, clearance: Array) -> Array:
 
 def objective(problem: Problem, it: Iterate) -> Array:
     """Return the true objective, whatever the stage."""
-    loss = problem.curve.value(it.e / it.kappa) if it.excess is None else xp.maximum(-it.excess, 0)
-    return matmul(it.u, it.u) / 2 + problem.total(problem.cost * loss)
+    loss = problem.losses(it.e / it.kappa) if it.excess is None else xp.maximum(-it.excess, 0)
+    return inner(it.u, it.u) / 2 + problem.total(problem.cost * loss)
 
 
 def assess(
@@ -86,8 +86,9 @@ def assess(
     no = xp.array(False)
     if it.excess is not None:
         return _assess_hinge(problem, it, it.excess, penalty, decrement, schedule.last)
-    if problem.curve.loss.softness is None:
-        loss = problem.total(it.alpha)
+    if not problem.is_rounded_hinge:
+        # The multipliers of a softmax count each row twice.
+        loss = problem.loss(it.e) if problem.kink else problem.total(xp.abs(it.alpha)) / it.e.ndim
         return Stage(loss, xp.zeros_like(loss), no, no)
     loss = problem.total(problem.cost * problem.curve.value(it.e / it.kappa))
     # This is the loss as the stage sees it. The two differ by no less than the mismatch.

@@ -1,5 +1,6 @@
 """Soft-margin problems that share x: what they can share besides, and in what groups they run."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxdisc._linalg.preconditioner import eigenbasis
+from jaxdisc import losses
+from jaxdisc._linalg.preconditioner import cholesky, eigenbasis
 from jaxdisc._methods import soft_margin
 from jaxdisc._methods.soft_margin import Outcome
 from jaxdisc._methods.task import Task
@@ -38,7 +40,7 @@ class Batch(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        starts = () if self.init is None else self.init.b.shape
+        starts = () if self.init is None else self.init.b.shape[: self.status.ndim]
         return np.broadcast_shapes(
             self.sign.shape[:-1], self.cost.shape[:-1], self.status.shape, starts
         )
@@ -57,7 +59,8 @@ def minimise_all(task: Task, batch: Batch) -> Outcome:
     Matrix-free steps go first where the data is prepared for them. If there is room for a Hessian,
     they go on for as long as factoring would take, and then that finishes what they left.
     """
-    size, factored = Size.of(task.data.original.z), task.data.reduced.size.factored
+    size = Size.of(task.data.original.z)._replace(classes=task.size.classes)
+    factored = task.size.factored
     if factored or not size.factored:
         return _minimise_all(task, batch)
 
@@ -83,21 +86,42 @@ def minimise_all(task: Task, batch: Batch) -> Outcome:
 
 def _shares(size: Size, batch: Batch) -> bool:
     """Return whether the problems should start with one Hessian."""
-    dense = size.factored and size.nonzeros is None
+    dense = size.factored and size.nonzeros is None and size.classes == 1
     return dense and math.prod(batch.shape) >= _SHARING and costs.patience(size) > 2
 
 
 def _minimise_all(task: Task, batch: Batch) -> Outcome:
     shape, design = batch.shape, task.data.reduced
-    if _shares(design.size, batch):
+    if task.loss is losses.squared and design.size.factored:
+        return _by_cost(task, batch)
+    if _shares(design.size._replace(classes=task.size.classes), batch):
         kept = (batch.cost > 0) & (batch.status == 0)[..., None]
         kept = xp.any(kept, axis=tuple(range(len(shape))))
-        task = task._replace(shared=eigenbasis(design, kept, task.fit_intercept))
+        task = task._replace(
+            shared=eigenbasis(
+                cholesky(design, kept.astype(batch.cost.dtype), 1, task.fit_intercept)
+            )
+        )
+    return map_problems(functools.partial(_minimise_one, task), batch, shape, task.size)
 
-    def one(problem: Batch) -> Outcome:
-        own = task._replace(sign=problem.sign, cost=problem.cost)
-        start = soft_margin.start_at(own, problem.init)
-        start = start if problem.steps is None else start._replace(steps=problem.steps)
-        return soft_margin.minimise(own, start, problem.status)
 
-    return map_problems(one, batch, shape, task.data.original.size)
+def _by_cost(task: Task, batch: Batch) -> Outcome:
+    """Solve with the squared loss, whose Hessian is the same for all problems with equal costs."""
+    outer = plan.varying_axes(batch.cost, len(batch.shape))
+    inner = tuple(size for axis, size in enumerate(batch.shape) if axis not in outer)
+
+    def with_same_cost(batch: Batch) -> Outcome:
+        weight = 2 * batch.cost[(0,) * len(inner)]
+        own = task._replace(fixed=cholesky(task.data.reduced, weight, 1, task.fit_intercept))
+        return map_problems(functools.partial(_minimise_one, own), batch, inner, task.size)
+
+    together = max(plan.lanes(task.size) // math.prod(inner), 1)
+    together = min(together, xp.current_plan().coordinates) if inner else together
+    return xp.map_axes(with_same_cost, batch, batch.shape, outer, together)
+
+
+def _minimise_one(task: Task, problem: Batch) -> Outcome:
+    task = task._replace(sign=problem.sign, cost=problem.cost)
+    start = soft_margin.start_at(task, problem.init)
+    start = start if problem.steps is None else start._replace(steps=problem.steps)
+    return soft_margin.minimise(task, start, problem.status)

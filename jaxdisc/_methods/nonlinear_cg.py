@@ -5,7 +5,7 @@
 With a fresh and exact Hessian a step is Newton's. Each step reads z twice, and its line search not
 at all. e is carried along and never recomputed, and the multipliers α = −cost·φ′(e) are carried in
 twice the precision. So they can meet the optimality conditions far more closely than those of the
-rounded plane would.
+rounded plane would. The problem may be a `Problem` or a `Softmax`.
 """
 
 from collections.abc import Callable
@@ -13,20 +13,21 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.preconditioner import Preconditioner, cholesky, matrix_free
-from jaxdisc._linalg.sampling import sample_rows
-from jaxdisc._methods.line_search import line_search
+from jaxdisc._linalg.preconditioner import Preconditioner
+from jaxdisc._methods.hessians import preconditioner
+from jaxdisc._methods.line_search import Bracket, grid_search, line_search
 from jaxdisc._model.curve import SLOPE_ROUNDING
-from jaxdisc._model.problem import Problem
+from jaxdisc._model.problem import inner
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import hessian_rows
-from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, two_sum
+from jaxdisc._runtime.numerics import epsilon, positive_or_one, two_sum
 
 # No row is favoured by more than this, so that a sample still has room for the others.
 _MOST_LEVERAGE = 100.0
 #: A Hessian is kept for as long as each step cuts the decrement to this share.
 FAST = 0.2
+# A step is fine if it changes the multipliers by under this many eps.
+_FINE = 1000
 
 
 class Iterate(NamedTuple):
@@ -70,99 +71,97 @@ class _Loop(NamedTuple):
     state: Any
     direction: Direction
     active: Array
+    bracket: Bracket | None
 
 
 def iterate_at(
-    problem: Problem, u: Array, c: Array, e: Array, excess: Array | None = None, low: bool = False
+    problem: Any, u: Array, c: Array, e: Array, excess: Array | None = None, low: bool = False
 ) -> Iterate:
     """Return the iterate with these values and κ = 1. Its sums are unset until `refreshed`."""
-    zero, zeros = xp.zeros_like(c), xp.zeros_like(e)
+    zero, samples = xp.zeros_like(problem.cost[0]), 0 < hessian_rows(problem.size) < problem.size.n
     return Iterate(
         u=u,
         c=c,
         e=e,
         kappa=zero + 1,
         excess=excess,
-        alpha=problem.cost * problem.curve.slope(e),
-        low=zeros if low else None,
+        alpha=problem.multipliers(e),
+        low=xp.zeros_like(e) if low else None,
         v=xp.zeros_like(u),
-        imbalance=zero,
+        imbalance=xp.zeros_like(c),
         drift=zero + xp.inf,
-        leverage=zeros if 0 < hessian_rows(problem.design.size) < len(e) else None,
+        leverage=xp.zeros_like(problem.cost) if samples else None,
     )
 
 
-def curvatures(problem: Problem, it: Iterate) -> Array:
+def curvatures(problem: Any, it: Iterate) -> Array:
     """Return each row's weight in the Hessian."""
-    return problem.cost * problem.curve.curvature(it.e) * it.kappa
+    return problem.curvature(it.e) * it.kappa
 
 
-def _multipliers(
-    problem: Problem, it: Iterate, de: Array, tangent: Array
-) -> tuple[Array, Array | None, Array]:
-    """Return α after e has moved by `de`, its low part, and its change.
+def _followed(
+    problem: Any, it: Iterate, slope: Array, e: Array, change: Array
+) -> tuple[Array, ...]:
+    """Return α at e, its low part, and its change, given the `change` along its tangent.
 
-    A new slope has new rounding errors, which would drown a small step. So α follows its `tangent`,
-    the rate −dα/de, for as long as that stays within rounding of the slope.
+    A new slope has new rounding errors, which would drown a small step. So α follows its tangent
+    for as long as that stays within rounding of the slope.
     """
-    e = it.e + de
-    slope = problem.cost * problem.curve.slope(e)
-    if it.low is None:
-        return slope, None, slope - it.alpha
-    alpha, low = two_sum(it.alpha, it.low - tangent * de)
-    near = xp.abs(alpha - slope) < SLOPE_ROUNDING * epsilon(e) * (slope + tangent * xp.abs(e))
-    near = near & (alpha <= problem.cost * problem.curve.loss.dual_limit)
+    alpha, low = two_sum(it.alpha, it.low + change)
+    near = xp.abs(alpha - slope) < SLOPE_ROUNDING * epsilon(e) * problem.sensitivity(e, slope)
+    near = near & problem.is_feasible(alpha)
     alpha, low = xp.where(near, alpha, slope), xp.where(near, low, 0)
     return alpha, low, (alpha - it.alpha) + (low - it.low)
 
 
-def refreshed(problem: Problem, it: Iterate, de: Array, tangent: Array) -> Iterate:
-    """Move e by `de`, and bring α and its sums up to date with it.
+def refreshed(
+    problem: Any, it: Iterate, de: Array, tangent: Any = None, fine: Array | bool = False
+) -> Iterate:
+    """Move e by `de`, and bring α and its sums up to date. A `fine` move needs α's `tangent`.
 
     While α changes little, the sums take only its change. Their rounding then stands still and
     doesn't disturb convergence, and sums that were set exactly stay exact.
     """
-    alpha, low, change = _multipliers(problem, it, de, tangent)
+    e = it.e + de
+    slope = problem.multipliers(e)
+    if it.low is None:
+        alpha, low, change = slope, None, slope - it.alpha
+    else:
+        alpha, low, change = xp.only_if(
+            fine,
+            lambda: _followed(problem, it, slope, e, -tangent(de)),
+            lambda: (slope, xp.zeros_like(e), slope - it.alpha - it.low),
+        )
     drift = it.drift + problem.total(xp.abs(change))
-    anew = ~(drift < xp.sum(alpha) / 2)
-    r = problem.sign * xp.where(anew, alpha, change)
-    total = xp.sum(r) if problem.fit_intercept else xp.zeros_like(drift)
+    anew = ~(drift < xp.sum(xp.abs(alpha)) / 2)
+    v, imbalance = problem.sums(xp.select(anew, alpha, change))
     return it._replace(
-        e=it.e + de,
+        e=e,
         alpha=alpha,
         low=low,
-        v=xp.where(anew, 0, it.v) + problem.design.rmatvec(r),
-        imbalance=xp.where(anew, 0, it.imbalance) + total,
+        v=xp.select(anew, v, it.v + v),
+        imbalance=xp.where(anew, 0, it.imbalance) + imbalance,
         drift=xp.where(anew, 0, drift),
     )
 
 
 def preconditioner_at(
-    problem: Problem, it: Iterate, draw: Array, active: Array, damping: float = 0.0
+    problem: Any, it: Iterate, draw: Array, active: Array, damping: float = 0.0
 ) -> Preconditioner:
     """Return the inverse Hessian at an iterate, from a sample of the rows if there are many."""
-    design, weight = problem.design, curvatures(problem, it)
-    terms, sample = (problem.penalty + damping, problem.fit_intercept), None
-    if it.leverage is not None:
-        sample = sample_rows(design.z, weight, 1 + it.leverage, hessian_rows(design.size), draw)
-    if not design.size.factored:
-        return matrix_free(design, weight, *terms, sample)
-    if sample is None:
-        return cholesky(design, weight, *terms, active)
-    inverse = cholesky(Design(sample.z, design.offset), sample.weight, *terms, active)
-    return inverse._replace(intercept_curvature=positive_or_one(xp.sum(weight)))
+    return preconditioner(problem, curvatures(problem, it), it.leverage, draw, active, damping)
 
 
 def direction_at(
-    problem: Problem, inverse: Preconditioner, it: Iterate, last: Direction | None = None
+    problem: Any, inverse: Preconditioner, it: Iterate, last: Direction | None = None
 ) -> Direction:
     """Return the next direction: conjugate to the `last`, by Polak and Ribière's rule."""
     g, g0 = problem.penalty * it.u - it.v, -it.imbalance
     du, dc, decrement = inverse.apply(g, g0)
     if last is None:
         return Direction(-du, -dc, -decrement, (du, dc), decrement)
-    overlap = matmul(g, last.newton[0]) + g0 * last.newton[1]
-    beta, left = (decrement - overlap) / last.decrement, matmul(g, last.u) + g0 * last.c
+    overlap = inner(g, last.newton[0]) + inner(g0, last.newton[1])
+    beta, left = (decrement - overlap) / last.decrement, inner(g, last.u) + inner(g0, last.c)
     conjugate = (beta > 0) & (beta * left < decrement)
     u, c, slope = (xp.where(conjugate, beta * a, 0) for a in (last.u, last.c, left))
     return Direction(u - du, c - dc, slope - decrement, (du, dc), decrement)
@@ -170,51 +169,70 @@ def direction_at(
 
 def no_direction(it: Iterate) -> Direction:
     """Return the direction of an idle step, which only brings the sums up to date."""
-    zeros, zero = xp.zeros_like(it.u), xp.zeros_like(it.c)
-    return Direction(zeros, zero, zero, (zeros, zero), zero + xp.inf)
+    u, c, zero = (xp.zeros_like(a) for a in (it.u, it.c, it.kappa))
+    return Direction(u, c, zero, (u, c), zero + xp.inf)
 
 
 def step(
-    problem: Problem, inverse: Preconditioner, it: Iterate, direction: Direction, active: Array
-) -> Iterate:
-    """Go to the least point along a direction. A step that is not `active` holds up no batch."""
-    dm = problem.margins(direction.u, direction.c)
-    stiffness = problem.penalty * matmul(direction.u, direction.u)
+    problem: Any,
+    inverse: Preconditioner,
+    it: Iterate,
+    direction: Direction,
+    active: Array,
+    bracket: Bracket | None,
+) -> tuple[Iterate, Bracket | None]:
+    """Go to the least point along a direction. A step that is not `active` holds up no batch.
 
-    tangent = problem.cost * problem.curve.curvature(it.e)
+    With a `bracket` it searches one grid, and stays where it is if that takes another.
+    """
+    idle = xp.isinf(direction.decrement)
+    dm = xp.only_if(~idle, lambda: problem.margins(direction.u, direction.c), lambda: 0 * it.e)
+    stiffness, tangent = problem.penalty * inner(direction.u, direction.u), problem.tangent(it.e)
+    rate = tangent(dm)
+    bent = it.kappa * problem.total(rate * dm)
+    newton = -direction.slope / (stiffness + bent)
+    fine = ~(
+        newton * newton * it.kappa * bent > (_FINE * epsilon(dm)) ** 2 * xp.sum(xp.abs(it.alpha))
+    )
 
     def slope(t: Array) -> Array:
-        de = t * it.kappa * dm
-        change = problem.cost * problem.curve.slope(it.e + de) - it.alpha
-        if it.low is not None:  # So small a change is known better from the tangent.
-            small = xp.abs(change) < epsilon(de) ** 0.5 * it.alpha
-            change = xp.where(small & (tangent * xp.abs(de) < it.alpha / 16), -tangent * de, change)
-        return direction.slope + t * stiffness - problem.total(change * dm)
+        change = problem.multipliers(it.e + t * it.kappa * dm) - it.alpha
 
-    def along(weight: Array) -> Array:
-        return it.kappa * problem.total(weight * dm * dm)
+        def followed() -> Array:  # So small a change is known better from the tangent.
+            linear, size = -t * it.kappa * rate, xp.abs(it.alpha)
+            small = (xp.abs(change) < epsilon(dm) ** 0.5 * size) & (xp.abs(linear) < size / 16)
+            return xp.where(small, linear, change)
+
+        best = change if it.low is None else xp.only_if(fine, followed, lambda: change)
+        return direction.slope + t * stiffness - problem.total(best * dm)
 
     def curvature(t: Array) -> Array:
-        return along(problem.cost * problem.curve.curvature(it.e + t * it.kappa * dm))
+        return it.kappa * problem.total(problem.tangent(it.e + t * it.kappa * dm)(dm) * dm)
 
-    t, bent = line_search(slope, curvature, stiffness, direction.slope, along(tangent), active)
+    if bracket is None:
+        t, bent = line_search(slope, curvature, stiffness, direction.slope, bent, active)
+    else:
+        t, bracket = grid_search(slope, direction.slope, newton, bracket, xp.current_plan().trials)
+        bent = xp.fmax(bent, xp.where(t > 0, -direction.slope / t - stiffness, 0))
 
     def change(rate: Array, a: Array) -> Array:
         return xp.where(t > 0, rate * a, 0)
 
     if it.leverage is not None:
-        leverage = dm * dm * (inverse.intercept_curvature / positive_or_one(bent))
+        moved = dm * dm if dm.ndim == 1 else xp.sum(dm * dm, axis=0) / len(dm)
+        leverage = moved * (xp.sum(inverse.intercept_curvature) / positive_or_one(bent))
         it = it._replace(leverage=xp.fmax(it.leverage, xp.minimum(leverage, _MOST_LEVERAGE)))
     it = it._replace(
         u=it.u + change(t, direction.u),
         c=it.c + change(t, direction.c),
         excess=None if it.excess is None else it.excess + change(t, dm),
     )
-    return refreshed(problem, it, change(t * it.kappa, dm), tangent)
+    fine = fine | (t < newton / 16)
+    return refreshed(problem, it, change(t * it.kappa, dm), tangent, fine), bracket
 
 
 def descend(
-    problem: Problem,
+    problem: Any,
     inverse: Preconditioner,
     state: Any,
     direction: Direction,
@@ -231,14 +249,21 @@ def descend(
     """
 
     def advance(loop: _Loop) -> _Loop:
-        state, last, active = loop
-        it = step(problem, inverse, state.it, last, active)
+        state, last, active, bracket = loop
+        it, bracket = step(problem, inverse, state.it, last, active, bracket)
         new = direction_at(problem, inverse, it, last)
         # An idle step ends nothing, so that each round and each stage moves at least once.
         decrement = xp.where(xp.isinf(last.decrement), xp.inf, new.decrement)
         state = test(state._replace(it=it, steps=state.steps + 1), inverse, decrement)
         more = (state.steps < end) | (new.decrement < fast * last.decrement)
-        return _Loop(state, new, going(state) & more)
+        after = _Loop(state, new, going(state) & more, bracket)
+        if bracket is None:
+            return after
+        # A search that needs another grid takes another turn, so that a step has no loop inside.
+        again = _Loop(loop.state._replace(it=it), last, active, bracket)
+        return xp.select(bracket.grids > 0, again, after)
 
-    loop = xp.while_loop(lambda loop: loop.active, advance, _Loop(state, direction, going(state)))
+    bracket = Bracket.whole(direction.slope) if xp.current_plan().trials else None
+    start = _Loop(state, direction, going(state), bracket)
+    loop = xp.while_loop(lambda loop: loop.active, advance, start)
     return loop.state, loop.direction

@@ -26,7 +26,7 @@ def prove(
     scale = continuation.clearing_scale(problem, it, hinges.clearance(task.rtol))
     w, alpha = xp.barrier((scale * data.lift(it.u), balanced(original, it.alpha + change)))
     low = (it.alpha - alpha) + change
-    low = xp.where(xp.abs(low) <= epsilon(low) * alpha, low, 0)
+    low = xp.where(xp.abs(low) <= epsilon(low) * xp.abs(alpha), low, 0)
     sums = exact_sums(data.original, w, task.sign * alpha, round_ > 0)
     refined = with_low_part(original, sums, low)
 

@@ -9,9 +9,15 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.double_word import score_at
 from jaxdisc._linalg.preconditioner import Preconditioner
-from jaxdisc._methods import continuation, multipliers, nonlinear_cg, smooth_proof, working_set
+from jaxdisc._methods import (
+    continuation,
+    multipliers,
+    nonlinear_cg,
+    smooth_proof,
+    softmax_proof,
+    working_set,
+)
 from jaxdisc._methods.continuation import Schedule
 from jaxdisc._methods.nonlinear_cg import Direction, Iterate
 from jaxdisc._methods.stall import Stall
@@ -19,10 +25,11 @@ from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
 from jaxdisc._model.distance import Sensitivity
 from jaxdisc._model.duality_gap import Certificate
+from jaxdisc._model.problem import inner
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import epsilon, matmul
+from jaxdisc._runtime.numerics import epsilon
 from jaxdisc._status import RUNNING, Status
 
 # A round ends when its own estimates are this share of the tolerance. Each further round aims
@@ -99,30 +106,28 @@ class _Legs(NamedTuple):
 
 def zero_start(task: Task) -> Start:
     """Return the start at the zero plane."""
-    u, e = (
-        xp.zeros_like(task.data.reduced.offset),
-        xp.full_like(task.cost, -task.problem.curve.kink),
-    )
-    return Start(u, u[0], e, xp.int32(0))
+    problem = task.problem
+    u, c = problem.zero()
+    return Start(u, c, xp.full((*c.shape, len(task.cost)), -problem.kink, c.dtype), xp.int32(0))
 
 
 def start_at(task: Task, plane: Hyperplane | None) -> Start:
     """Return the start at any plane, or at the zero plane if that has the lower objective."""
-    zero, problem = zero_start(task), task.problem
+    zero, problem, original = zero_start(task), task.problem, task.original
     if plane is None:
         return zero
-    u, curve = task.data.project(plane.w), task.original.curve
-    c = score_at(plane, task.data.original.offset) if task.fit_intercept else zero.c
+    w, c = original.locate(plane)
+    u = problem.centred(task.data.project(w))
     m = problem.margins(u, c)
-    given = matmul(u, u) / 2 + problem.total(task.cost * curve.value(m - curve.kink))
-    better = given <= xp.sum(task.cost) * curve.value(zero.c - curve.kink)
-    return xp.select(better, Start(u, c, m - problem.curve.kink, zero.steps), zero)
+    given = inner(u, u) / 2 + original.loss(m - original.kink)
+    better = given <= original.loss(xp.zeros_like(m) - original.kink)
+    return xp.select(better, Start(u, c, m - problem.kink, zero.steps), zero)
 
 
 def minimise(task: Task, start: Start, status: Array) -> Outcome:
     """Solve the problem, unless `status` is already that of bad input."""
-    lanes = plan.lanes(task.data.original.size)
-    shared = lanes if task.shared is None else plan.shared_lanes(task.data.original.size)
+    lanes = plan.lanes(task.size)
+    shared = lanes if task.shared is None else plan.shared_lanes(task.size)
 
     def round_(loop: _Rounds) -> _Rounds:
         state = loop.state if task.shared is None else _descend_together(task, loop.state, shared)
@@ -132,8 +137,8 @@ def minimise(task: Task, start: Start, status: Array) -> Outcome:
         )
 
     state = begin(task, start)._replace(done=status != 0)
-    inf, plane = state.gap, Hyperplane(xp.zeros_like(task.data.original.offset), start.c)
-    blank = Certificate(plane, xp.zeros_like(task.cost), inf, inf, inf, inf, xp.int32(2**31 - 1))
+    inf, plane = state.gap, Hyperplane(*task.original.zero())
+    blank = Certificate(plane, xp.zeros_like(start.e), inf, inf, inf, inf, xp.int32(2**31 - 1))
     outcome = Outcome(blank, start.steps, xp.where(status == 0, RUNNING, status), xp.int32(0))
     return xp.while_loop(
         lambda loop: xp.batch_max(loop.outcome.status == RUNNING), round_, _Rounds(state, outcome)
@@ -147,17 +152,17 @@ def begin(task: Task, start: Start) -> Progress:
         it = nonlinear_cg.iterate_at(problem, u, c, e, low=True)
     else:
         kappa = multipliers.first_kappa(problem) if task.by_multipliers else xp.ones_like(c)
-        c, excess = c - hinges.base_intercept(problem), e + (problem.curve.kink - 1)
+        c, excess = c - hinges.base_intercept(problem), e + (problem.kink - 1)
         it = nonlinear_cg.iterate_at(problem, u, c, kappa * excess, excess, task.by_multipliers)
         it = it._replace(kappa=kappa)
     return Progress(
         it=it,
         steps=steps,
         done=no,
-        gap=xp.full_like(c, xp.inf),
+        gap=xp.full_like(it.kappa, xp.inf),
         stall=Stall.fresh(xp.zeros(2, u.dtype)),
         over=no,
-        schedule=Schedule(no, no, xp.zeros_like(c), xp.zeros_like(c)),
+        schedule=Schedule(no, no, 0 * it.kappa, 0 * it.kappa),
         rounds=xp.int32(0),
         sensitivity=Sensitivity.unknown(u),
     )
@@ -210,11 +215,11 @@ def cycle(task: Task, state: Progress) -> Progress:
     problem, active = task.problem, is_going(task, state)
     if task.loss.softness is not None:
         state = xp.select(state.over, _next_stage(task, state), state)
-    inverse = nonlinear_cg.preconditioner_at(problem, state.it, state.steps, active)
+    inverse = task.fixed or nonlinear_cg.preconditioner_at(problem, state.it, state.steps, active)
     if task.loss.smooth:
-        weight = nonlinear_cg.curvatures(problem, state.it)
-        estimate = functools.partial(Sensitivity.of, problem, inverse, weight)
-        due = (state.rounds > 0) & (problem.design.size.factored | xp.isinf(state.gap))
+        estimate = functools.partial(Sensitivity.of, problem, inverse, state.it.e, state.it.kappa)
+        quick = task.size.factored and task.size.classes == 1
+        due = (state.rounds > 0) & (quick | xp.isinf(state.gap))
         state = state._replace(sensitivity=xp.when(due, estimate, state.sensitivity))
     state = take_steps(task, state, inverse, *_cycle_length(task, state.steps))
 
@@ -231,6 +236,8 @@ def _cycle_length(task: Task, steps: Array) -> tuple[Array | int, float]:
         # A rough Hessian gains little from being fresh, and conjugacy has to do the rest.
         return xp.maximum((_CYCLE_GROWTH - 1) * steps, _FIRST_CYCLE), nonlinear_cg.FAST
     cost = min(costs.hessian_cost(size), _LONGEST_CYCLE)
+    if task.size.classes > 1:  # Blocks leave out how classes compete, which conjugacy must find.
+        return xp.maximum(steps // 2, max(round(cost), 2)), nonlinear_cg.FAST
     # A Hessian that costs less than a step is worth keeping only while the steps gain far more.
     fast = nonlinear_cg.FAST * min(cost, 1) ** 2
     return max(round(cost if task.loss.smooth else cost / 2), 1), fast
@@ -268,16 +275,17 @@ def _test(task: Task, state: Progress, inverse: Preconditioner, decrement: Array
     """Estimate the errors from what the steps carry along, and decide what comes next."""
     it, eps = state.it, epsilon(decrement)
     # Balancing the classes will move the multipliers, and with them the gradient, along the mean.
-    g, dc = it.u - it.v + inverse.mean * it.imbalance, it.imbalance / inverse.intercept_curvature
-    penalty = matmul(it.u, it.u) / 2
+    g = it.u - it.v + inverse.mean * it.imbalance[..., None]
+    dc = it.imbalance / inverse.intercept_curvature
+    penalty = inner(it.u, it.u) / 2
     aim = xp.maximum(_AIM * task.rtol * _TIGHTER ** state.rounds.astype(g.dtype), 4 * eps * eps)
     if task.by_multipliers:
-        stage = multipliers.assess(task.problem, it, matmul(g, g) / 2, aim * penalty / 2)
+        stage = multipliers.assess(task.problem, it, inner(g, g) / 2, aim * penalty / 2)
     else:
         stage = continuation.assess(task.problem, it, penalty, decrement, state.schedule)
     # This bounds ½‖w − w*‖². Its last term is the second-order part of that balancing.
-    error = matmul(g, g) / 2 + stage.mismatch + xp.square(4 * dc) * dc * it.imbalance
-    gap = error + dc * it.imbalance
+    error = inner(g, g) / 2 + stage.mismatch + inner(xp.square(4 * dc) * dc, it.imbalance)
+    gap = error + inner(dc, it.imbalance)
     met = (error <= aim * penalty) & (gap <= aim * (penalty + stage.loss)) & ~xp.isinf(decrement)
     # Until a certificate has made the sums exact, steps this small only follow their rounding.
     met = met | ((state.rounds == 0) & (decrement + stage.mismatch <= eps**_NOISE * penalty))
@@ -297,7 +305,8 @@ def _end_round(task: Task, loop: _Rounds) -> _Rounds:
     """Take a certificate, and set up the next round in case it falls short."""
     (state, outcome), steps, solved = loop, loop.state.steps, xp.array(False)
     if task.loss.smooth:
-        new, it = smooth_proof.prove(task, state.it, state.sensitivity, state.rounds)
+        proof = softmax_proof if task.size.classes > 1 else smooth_proof
+        new, it = proof.prove(task, state.it, state.sensitivity, state.rounds)
     elif task.by_multipliers:
         new, it = multipliers.prove(task, state.it, state.rounds)
     else:

@@ -23,6 +23,8 @@ class Curve:
 
     loss: Loss
     kink = 0.0
+    #: Whether φ″ is constant. Then φ also rises, so that multipliers can be negative.
+    is_quadratic = False
 
     def value(self, e: Array) -> Array:
         """Return φ."""
@@ -69,6 +71,21 @@ class Exponential(Curve):
     slope = curvature = value
 
 
+class Squared(Curve):
+    """(1 − m)²."""
+
+    kink, is_quadratic = 1.0, True
+
+    def value(self, e: Array) -> Array:
+        return e * e
+
+    def slope(self, e: Array) -> Array:
+        return -2 * e
+
+    def curvature(self, e: Array) -> Array:
+        return xp.full_like(e, 2)
+
+
 class Hinge(Curve):
     """The hinge, with its kink rounded over a width of `softness`, which may be 0."""
 
@@ -97,7 +114,8 @@ def curve_of(loss: Loss) -> Curve:
     """Return the loss in closed form, if it has one."""
     if loss.softness is not None:
         return Hinge(loss)
-    return {losses.logistic: Logistic, losses.exponential: Exponential}.get(loss, Curve)(loss)
+    forms = {losses.logistic: Logistic, losses.exponential: Exponential, losses.squared: Squared}
+    return forms.get(loss, Curve)(loss)
 
 
 def is_built_in(loss: Loss) -> bool:

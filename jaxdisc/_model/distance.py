@@ -9,7 +9,7 @@ The first form bounds the gradient, and suits a strong penalty. The second bound
 unrounded α, and suits a weak one. Neither involves the objective, which the intercept may dominate.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -46,22 +46,23 @@ class Sensitivity(NamedTuple):
     @classmethod
     def unknown(cls, u: Array) -> "Sensitivity":
         """Return the bounds that hold for any Hessian."""
-        return cls(xp.ones_like(u), xp.ones_like(u[0]))
+        return cls(xp.ones_like(u), xp.ones_like(u.ravel()[0]))
 
     @classmethod
-    def of(cls, problem: Problem, inverse: Preconditioner, curvature: Array) -> "Sensitivity":
+    def of(cls, problem: Any, inverse: Any, e: Array, kappa: Array) -> "Sensitivity":
         """Estimate both from a Hessian near the optimum, the second by Hutchinson's probes."""
+        problem = problem._replace(cost=problem.cost * kappa)
 
         def probe(draw: Array) -> tuple[Array, Array]:
-            r = noise(xp.sqrt(curvature), draw)
-            return problem.design.rmatvec(r), xp.sum(r) if problem.fit_intercept else 0 * r[0]
+            r = noise(xp.sqrt(problem.curvature(e)).ravel(), draw).reshape(*e.shape)
+            return problem.sums(problem.from_rivals(r))
 
-        if isinstance(inverse.inverse, Root):
+        if isinstance(inverse, Preconditioner) and isinstance(inverse.inverse, Root):
             moves = xp.vmap(lambda draw: inverse.apply(*probe(draw))[0])(xp.arange(_PROBES))
             response = norm(moves.ravel()) / _PROBES**0.5
             variance = xp.sum(xp.square(inverse.inverse.factor), axis=1)
         else:  # A rough Hessian may miss the weakest directions, so the probe takes a whole solve.
-            response = norm(problem.solve_hessian(curvature, inverse, *probe(xp.int32(0)))[0])
+            response = norm(problem.solve_hessian(e, inverse, *probe(xp.int32(0)))[0].ravel())
             variance = xp.ones_like(inverse.mean)
         return cls(xp.fmin(_SAMPLING * variance, 1), xp.fmin(_SAMPLING * response, 1))
 
@@ -87,16 +88,17 @@ def smooth_distance(
         sensitivity: That of w to rounding.
     """
     curve, cost, kept, eps = problem.curve, problem.cost, problem.cost > 0, epsilon(w)
+    size = xp.abs(alpha)
     # Each cost is a rounded product, so a slope is known no better than this.
-    allowance, curvature = 2 * SLOPE_ROUNDING * eps * alpha, cost * curve.curvature(e)
+    allowance, curvature = 2 * SLOPE_ROUNDING * eps * size, cost * curve.curvature(e)
     miss = xp.abs(alpha - cost * curve.slope(e)) - allowance
     eta = drift + eps * xp.abs(e) + xp.where(miss > 0, 2 * miss / curvature, 0)
     above, below = cost * curve.slope(e - eta) - alpha, alpha - cost * curve.slope(e + eta)
-    delta = xp.where(kept, xp.maximum(above, below) + SLOPE_ROUNDING * eps * alpha, 0)
+    delta = xp.where(kept, xp.maximum(above, below) + SLOPE_ROUNDING * eps * size, 0)
 
     mean_length = kept_sum(delta * sums.lengths, delta > 0) / positive_or_one(xp.sum(delta))
     by_gradient = 2 * xp.sum(delta) * mean_length
-    eta += eps * xp.fmin(alpha / curvature, 1)
+    eta += eps * xp.fmin(size / curvature, 1)
     by_gap = norm(xp.where(delta > 0, xp.sqrt(2 * delta) * xp.sqrt(eta), 0))
     rounding = _ROUNDING * eps * (sums.sizes + xp.abs(e) + 1)
     by_gap = by_gap * xp.where(xp.all((delta == 0) | (eta <= rounding)), sensitivity.response, 1)
@@ -105,7 +107,7 @@ def smooth_distance(
     slip = xp.sqrt(xp.minimum(xp.sum(variance), 1)) * norm(sums.rows_error * xp.sqrt(variance))
     residual = norm(w - sums.rows) + slip
     if problem.fit_intercept:  # Shrinking the heavier class would balance α exactly.
-        residual += 2 * xp.abs(sums.total) / positive_or_one(xp.sum(alpha)) * norm(sums.spread)
+        residual += 2 * xp.abs(sums.total) / positive_or_one(xp.sum(size)) * norm(sums.spread)
     bracketed = xp.all(~kept | (xp.minimum(above, below) >= -2 * allowance))
     return xp.where(bracketed, residual + xp.fmin(by_gradient, by_gap), xp.inf)
 
@@ -115,4 +117,4 @@ def is_level(problem: Problem, alpha: Array) -> Array:
     positive, cost = (problem.sign > 0) & problem.fit_intercept, problem.cost
     slopes = [kept_sum(alpha, rows) / kept_sum(cost, rows) for rows in (positive, ~positive)]
     miss = xp.abs(alpha - cost * xp.where(positive, *slopes))
-    return xp.all((cost == 0) | (miss < _AGREEMENT * epsilon(alpha) * alpha))
+    return xp.all((cost == 0) | (miss < _AGREEMENT * epsilon(alpha) * xp.abs(alpha)))

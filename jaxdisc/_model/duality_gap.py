@@ -45,6 +45,9 @@ class Certificate(NamedTuple):
 
 def balanced(problem: Problem, alpha: Array) -> Array:
     """Return α within its bounds, with the heavier class shrunk until Σαy = 0 to rounding."""
+    if problem.curve.is_quadratic:  # There are no bounds, so all rows can shift.
+        shift = exact_sum(problem.sign * alpha) / positive_or_one(xp.sum(problem.cost))
+        return alpha - int(problem.fit_intercept) * shift * problem.sign * problem.cost
     alpha = xp.clip(alpha, 0, problem.curve.limit(problem.cost))
     if not problem.fit_intercept:
         return alpha
@@ -57,7 +60,10 @@ def balanced(problem: Problem, alpha: Array) -> Array:
 def with_low_part(problem: Problem, sums: Sums, low: Array) -> Sums:
     """Return the sums of `α + low`, given those of α. `low` is too small to need exact sums."""
     r = problem.sign * low
-    return sums._replace(rows=sums.rows + problem.design.rmatvec(r), total=sums.total + xp.sum(r))
+    rows = xp.only_if(
+        xp.any(low != 0), lambda: sums.rows + problem.design.rmatvec(r), lambda: sums.rows
+    )
+    return sums._replace(rows=rows, total=sums.total + xp.sum(r))
 
 
 def vanishes(sums: Sums) -> Array:
@@ -83,13 +89,14 @@ def certify(
     objective = square / 2 + problem.total(cost * value)
     # A large C multiplies whatever error the margins still have. A convex loss rises over that
     # range by no more than its slope at the far end.
-    rise = curve.slope(m - curve.kink - errors) * errors
+    far = -xp.abs(m - curve.kink) if curve.is_quadratic else m - curve.kink
+    rise = curve.slope(far - errors) * errors
     rounding = problem.total(cost * rise) + 2 * epsilon(m) * objective
 
     share = kept.astype(m.dtype) / positive_or_one(xp.sum(kept.astype(m.dtype)))
     mean = design.centred(share).offset - design.offset if fit_intercept else 0 * plane.w
     # A multiplier on a bound says what kind of row it has, so it stays there. Others stay inside.
-    room = xp.minimum(alpha, curve.limit(cost) - alpha) / 2
+    room = xp.minimum(xp.abs(alpha), curve.limit(cost) - alpha) / 2
     hopeful = distance * distance <= rtol * square
     enough = xp.where(hopeful, xp.sqrt(_RESIDUAL_SHARE * rtol * 2 * objective), xp.inf)
     limits = alpha - room, alpha + room
@@ -98,13 +105,20 @@ def certify(
     u = xp.minimum(alpha / positive_or_one(cost), curve.loss.dual_limit)
     gap = xp.maximum(problem.total(cost * (value + (u * m - curve.conjugate(u)))), 0)
     residual = xp.abs(plane.w - (sums.rows - sums.total * mean)) + sums.rows_error
-    gap = gap + exact_sum(residual * residual) / 2 + rounding + problem.total(alpha * errors)
+    gap = (
+        gap + exact_sum(residual * residual) / 2 + rounding + problem.total(xp.abs(alpha) * errors)
+    )
     if fit_intercept:
         gap = gap + xp.abs(sums.total * problem.total(share * sign * m))
     gap = xp.where(gap >= 0, gap, xp.inf)
 
+    error = relative_error(plane.w, distance, gap)
+    return Certificate(plane, alpha, objective, rounding, gap, error, xp.int32(0))
+
+
+def relative_error(w: Array, distance: Array, gap: Array) -> Array:
+    """Return a bound on `‖w − w*‖ / ‖w*‖`, given one on `‖w − w*‖` and the gap."""
     # P is strongly convex in w, so the gap gives a bound on w as well.
     distance = xp.fmin(distance, xp.sqrt(2 * gap))
-    length = norm(plane.w) - distance
-    error = xp.where(distance == 0, 0, xp.where(length > 0, distance / length, xp.inf))
-    return Certificate(plane, alpha, objective, rounding, gap, error, xp.int32(0))
+    length = norm(w.ravel()) - distance
+    return xp.where(distance == 0, 0, xp.where(length > 0, distance / length, xp.inf))

@@ -1,5 +1,6 @@
 """One problem, `½ penalty ‖u‖² + Σ costᵢ φ(yᵢ (zᵢ·u + c))`, and the coordinates to solve it in."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
@@ -18,8 +19,17 @@ from jaxdisc._runtime.costs import Size, gram_pays
 from jaxdisc._runtime.numerics import kept_sum, matmul
 from jaxdisc._runtime.sparse import Sparse
 
-# The most steps of a linear solve.
 _FACTORED_STEPS, _MATRIX_FREE_STEPS = 200, 2000
+
+
+def linear_solve_steps(size: Size) -> int:
+    """Return the most steps of a linear solve. They are few with a factor of the whole Hessian."""
+    return _FACTORED_STEPS if size.factored and size.classes == 1 else _MATRIX_FREE_STEPS
+
+
+def inner(a: Array, b: Array) -> Array:
+    """Return the sum of the products of entries."""
+    return a * b if a.ndim == 0 else matmul(a.ravel(), b.ravel())
 
 
 class Problem(NamedTuple):
@@ -32,26 +42,95 @@ class Problem(NamedTuple):
     fit_intercept: bool
     penalty: float = 1.0
 
+    @property
+    def size(self) -> Size:
+        return self.design.size
+
+    @property
+    def kink(self) -> float:
+        return self.curve.kink
+
+    @property
+    def is_rounded_hinge(self) -> bool:
+        return self.curve.loss.softness is not None
+
+    def zero(self) -> tuple[Array, Array]:
+        """Return the zero plane."""
+        u = xp.zeros_like(self.design.offset)
+        return u, u[0]
+
     def margins(self, u: Array, c: Array) -> Array:
         """Return the margins of a plane whose score at the design's centre is c."""
         return xp.where(self.cost > 0, self.sign * self.design.matvec(u, c), 0)
 
+    def signed(self, a: Array) -> Array:
+        """Return the weights of the rows for these multipliers, or the margins for these scores."""
+        return self.sign * a
+
+    def sums(self, alpha: Array) -> tuple[Array, Array]:
+        """Return Σ αᵢyᵢzᵢ and Σ αᵢyᵢ, which is 0 without an intercept: the adjoint of `margins`."""
+        r = self.sign * alpha
+        return self.design.rmatvec(r), xp.sum(r) if self.fit_intercept else xp.zeros_like(r[0])
+
     def total(self, terms: Array) -> Array:
         """Return the sum over the kept rows."""
         return kept_sum(terms, self.cost > 0)
+
+    def losses(self, e: Array) -> Array:
+        """Return each row's loss without its cost, given e = m − kink."""
+        return self.curve.value(e)
+
+    def loss(self, e: Array) -> Array:
+        """Return the loss term of the objective."""
+        return self.total(self.cost * self.curve.value(e))
+
+    def multipliers(self, e: Array) -> Array:
+        """Return minus the gradient of the loss term."""
+        return self.cost * self.curve.slope(e)
+
+    def curvature(self, e: Array) -> Array:
+        """Return the diagonal of the loss term's Hessian."""
+        return self.cost * self.curve.curvature(e)
+
+    def tangent(self, e: Array) -> Callable[[Array], Array]:
+        """Return the product with that Hessian."""
+        weight = self.curvature(e)
+        return lambda de: weight * de
+
+    def sensitivity(self, e: Array, alpha: Array) -> Array:
+        """Return how far the multipliers move if they and e are off by a share of 1."""
+        return xp.abs(alpha) + self.curvature(e) * xp.abs(e)
+
+    def is_feasible(self, alpha: Array) -> Array:
+        """Return which multipliers are within their upper bounds."""
+        return alpha <= self.cost * self.curve.loss.dual_limit
+
+    # A softmax has more to do in these.
+
+    def centred(self, a: Array) -> Array:
+        return a
+
+    leads = from_rivals = centred
+
+    def shown(self, plane: Hyperplane, alpha: Array) -> tuple[Hyperplane, Array]:
+        return plane, alpha
+
+    def locate(self, plane: Hyperplane) -> tuple[Array, Array]:
+        """Return w, and the score at the design's centre."""
+        return plane.w, score_at(plane, self.design.offset) * int(self.fit_intercept)
 
     def plane(self, w: Array, c: Array) -> Hyperplane:
         """Return the plane whose score at the design's centre is c."""
         return Hyperplane(w, -score_at(Hyperplane(w, -c), self.design.offset))
 
     def solve_hessian(
-        self, weight: Array, rough: Preconditioner, g: Array, g0: Array
+        self, e: Array, rough: Preconditioner, g: Array, g0: Array
     ) -> tuple[Array, Array]:
-        """Return H⁻¹(g, g₀) for the Hessian of these row weights, or NaN if that fails.
+        """Return H⁻¹(g, g₀) for the Hessian at e, or NaN if that fails.
 
         The intercept is eliminated first, since its part of a residual could hide all of u's.
         """
-        about, level = self.design, xp.zeros_like(g0)
+        weight, about, level = self.curvature(e), self.design, xp.zeros_like(g0)
         if self.fit_intercept:
             about = about.centred(weight)
             level = xp.where(xp.sum(weight) > 0, g0 / xp.sum(weight), 0)
@@ -61,7 +140,7 @@ class Problem(NamedTuple):
             r = xp.where(weight > 0, weight * about.matvec(u), 0)
             return self.penalty * u + about.rmatvec(r)
 
-        steps = _FACTORED_STEPS if about.size.factored else _MATRIX_FREE_STEPS
+        steps = linear_solve_steps(self.size)
         du = conjugate_gradients(hessian, rough.inverse.times, g - g0 * mean, steps)
         return du, level - matmul(mean, du)
 

@@ -67,7 +67,7 @@ def pursue(
             moves=xp.where(xp.any(gain > 0), state.moves + 1, _MOST_MOVES),
         )
 
-    budget = _BUDGET * epsilon(alpha) * xp.sum(alpha)
+    budget = _BUDGET * epsilon(alpha) * xp.sum(xp.abs(alpha))
     end = xp.while_loop(going, move, _State(alpha, sums.rows, sums.total, budget, xp.int32(0)))
     slip = xp.where(end.budget < budget, _MOST_MOVES * epsilon(alpha) * xp.abs(sums.rows), 0)
     return end.alpha, sums._replace(

@@ -25,6 +25,8 @@ _RANK, _RANK_PART = 512, 16
 # A solve builds about this many Hessians, or takes about so many matrix-free steps. A square with
 # a side under the last is quick in any case.
 _HESSIANS, _USUAL_STEPS, _LEAST_SIDE = 3, 120, 512
+# The samples of all classes may hold this many times the values of x, or so many values.
+_CLASS_ROOM, _SMALL_ARRAY = 1, 2**25
 # A QR of under this many multiplications takes a few milliseconds.
 _QUICK_QR = 2**24
 
@@ -35,12 +37,14 @@ class Size(NamedTuple):
     Attributes:
         nonzeros: How many values it stores if it is sparse, and otherwise None.
         factored: Whether solvers factor a square of its short side. If not they are matrix-free.
+        classes: How many planes a problem has.
     """
 
     n: int
     d: int
     nonzeros: int | None
     factored: bool
+    classes: int = 1
 
     @classmethod
     def of(cls, x: Any) -> "Size":
@@ -74,9 +78,14 @@ def hessian_rows(size: Size) -> int:
 def hessian_values(size: Size) -> int:
     """Return how many values a problem holds to build and apply its Hessian."""
     rows = hessian_rows(size)
-    if size.factored:
-        return 4 * size.k**2 + 2 * size.k * rows
-    return 4 * rows**2 + 3 * size.d * rows
+    one = 4 * size.k**2 + 2 * size.k * rows if size.factored else rows * (4 * rows + 3 * size.d)
+    return one * size.classes if own_hessians(size) else one
+
+
+def own_hessians(size: Size) -> bool:
+    """Return whether each class of a softmax gets its own Hessian, and not a share in one."""
+    values = size.classes * hessian_rows(size) * size.k
+    return values <= max(_CLASS_ROOM * size.stored, _SMALL_ARRAY)
 
 
 def working_rows(size: Size) -> int:

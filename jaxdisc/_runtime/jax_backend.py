@@ -53,6 +53,14 @@ def device_count() -> int:
     return target.current().devices
 
 
+def only_if(needed: Array, careful: Callable[[], Any], quick: Callable[[], Any]) -> Any:
+    return careful()
+
+
+def per_class(run: Callable[..., Any], shared: Any, *own: Any) -> Any:
+    return vmap(functools.partial(run, shared))(*own)
+
+
 def barrier(tree: Any) -> Any:
     """Return the arrays as stored numbers, computed once.
 

@@ -49,7 +49,8 @@ class Lanes(NDArrayOperatorsMixin):
     def astype(self, dtype: Any) -> "Lanes":
         return Lanes(self.data.astype(dtype, copy=False))
 
-    def reshape(self, *shape: int) -> "Lanes":
+    def reshape(self, *shape: Any) -> "Lanes":
+        shape = shape[0] if shape and isinstance(shape[0], tuple) else shape
         return Lanes(self.data.reshape(len(self.data), *shape))
 
     def ravel(self) -> "Lanes":

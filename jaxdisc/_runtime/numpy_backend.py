@@ -13,6 +13,8 @@ from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     fori_loop,
     grouped,
     map_axes,
+    only_if,
+    per_class,
     queued,
     scan,
     select,
@@ -66,6 +68,12 @@ sum, max, min, any, all = (
 )
 argmax, cumsum = lanes.reduction(np.argmax), lanes.reduction(np.cumsum)
 stack, concatenate = lanes.joining(np.stack), lanes.joining(np.concatenate)
+
+
+def broadcast_to(a: Any, shape: tuple[int, ...]) -> Any:
+    return a + np.zeros(shape, a.dtype) if type(a) is Lanes else np.broadcast_to(a, shape)
+
+
 round, diagonal = np.rint, in_turn(np.diagonal)
 
 
@@ -211,6 +219,7 @@ def principal_axes(a: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(np.linalg.svd(np.nan_to_num(a, posinf=0, neginf=0))[1:])
 
 
+@in_turn
 def eigh(a: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(np.linalg.eigh(np.nan_to_num(a, posinf=0, neginf=0)))
 

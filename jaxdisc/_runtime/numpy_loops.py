@@ -36,6 +36,11 @@ def when(condition: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
     return select(condition, compute(), otherwise) if batch_max(condition) else otherwise
 
 
+def only_if(needed: Any, careful: Callable[[], Any], quick: Callable[[], Any]) -> Any:
+    """Return `careful()`, or `quick()` if no problem needs the care. JAX always takes the first."""
+    return careful() if batch_max(needed) else quick()
+
+
 def while_loop(going: Callable[[Any], Any], advance: Callable[[Any], Any], state: Any) -> Any:
     """Advance each problem's state for as long as it is going."""
     while batch_max(active := going(state)):
@@ -62,6 +67,24 @@ def scan(step: Callable[[Any, Any], Any], state: Any, inputs: Any) -> tuple[Any,
 def vmap(run: Callable[..., Any]) -> Callable[..., Any]:
     """Return `run` mapped over a short first axis."""
     return lambda *inputs: scan(lambda _, one: (None, run(*one)), None, inputs)[1]
+
+
+def per_class(run: Callable[..., Any], shared: Any, *own: Any) -> Any:
+    """Map `run(shared, *own)` over a first axis, as one batch. It may close over no array."""
+    size, classes = count(jax.tree.leaves((shared, own))), len(jax.tree.leaves(own)[0])
+    lead = (classes,) if size is None else (size, classes)
+
+    def folded(a: Any) -> Lanes:
+        return Lanes(a if size is None else spread(a, size).reshape(-1, *a.shape[1:]))
+
+    def unfolded(a: Any) -> Any:
+        a = spread(a, math.prod(lead)).reshape(*lead, *a.shape)
+        return a if size is None else Lanes(a)
+
+    shared = jax.tree.map(
+        lambda a: Lanes(a.data.repeat(classes, axis=0)) if type(a) is Lanes else a, shared
+    )
+    return jax.tree.map(unfolded, run(shared, *jax.tree.map(folded, own)))
 
 
 def sweep_rows(

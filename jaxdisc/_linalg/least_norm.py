@@ -1,0 +1,37 @@
+"""Whitened coordinates in which a plane with given scores has the least w."""
+
+from jax import Array
+
+from jaxdisc._linalg.coordinates import scaled_coordinates
+from jaxdisc._linalg.factor import r_factor
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import dot_rounding, epsilon, matmul, positive_or_one
+
+# Features are often computed, so a direction is real only if it exceeds this many roundings.
+_ROUNDINGS = 8
+
+
+def least_norm_basis(x: Array, weight: Array, centred: bool) -> tuple[Array, Array, Array]:
+    """Return a centre, a square basis in which the weighted rows are white, and its inverse.
+
+    The basis is orthogonal to the directions whose spread is only rounding, and has a column of
+    zeros for each.
+    """
+    z, centre, unit, _, robust_weight, *_ = scaled_coordinates(x, weight > 0, centred, x.dtype)
+    share = robust_weight * weight / positive_or_one(xp.sum(robust_weight * weight))
+    mean = matmul(share, z) * int(centred)
+    r = r_factor(z, share, mean)
+    spread = xp.sqrt(xp.sum(r * r, axis=0))
+    noise = positive_or_one(
+        dot_rounding(z, len(r)) * _ROUNDINGS * spread + epsilon(z) * xp.abs(centre / unit)
+    )
+    size, axes = (a[::-1] for a in xp.principal_axes(r / noise[None]))
+    real, scale = (size > 1)[None], (noise * unit)[:, None]
+
+    # In the caller's units, the rounding of a null direction could outweigh its true entries.
+    null = xp.where(xp.abs(axes.T) > _ROUNDINGS * dot_rounding(z, len(r)), axes.T, 0) / scale
+    order = xp.argsort(scale[:, 0])
+    null = xp.where(real, 0, xp.qr(null[order])[0][xp.argsort(order)])
+    basis = xp.where(real, axes.T / size[None], 0) / scale
+    inverse = xp.where(real.T, axes * size[:, None], 0) * scale.T
+    return centre + mean * unit, basis - matmul(null, matmul(null.T, basis)), inverse

@@ -1,0 +1,137 @@
+"""From checked arrays to a solution: clean the rows, run the method, and attach derivatives."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxdisc._derivatives.implicit import Known, Optimum, attach
+from jaxdisc._inputs.arguments import batch_shape
+from jaxdisc._inputs.data import batch_plane, batch_rows, cleaned, input_status, kept_weights
+from jaxdisc._methods.driver import Batch, minimise_all
+from jaxdisc._methods.soft_margin import Outcome
+from jaxdisc._methods.task import Task, posed
+from jaxdisc._model.problem import Data, prepare
+from jaxdisc._model.rows import Rows
+from jaxdisc._model.softmax import CrossEntropy
+from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime import costs, plan
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size
+from jaxdisc._runtime.numerics import float_dtype, poison, trailing
+from jaxdisc._runtime.sparse import kept_rows
+from jaxdisc._runtime.tangents import kinked
+from jaxdisc._status import Status
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What shapes the program of a solve.
+
+    Attributes:
+        loss: A `Loss` or a `CrossEntropy`.
+        rounded_dual: As in `Task`.
+        unpenalised: "all" or "some", if that many of the problems have C = inf.
+    """
+
+    loss: Any
+    fit_intercept: bool
+    rounded_dual: bool = True
+    unpenalised: str | None = None
+
+
+def batch_of(loss: Any, init: Hyperplane | None) -> Any:
+    """Return a part of `init` that has the axes of its batch and one more."""
+    return init and (init.w[..., 0, :] if isinstance(loss, CrossEntropy) else init.w)
+
+
+def minimise(
+    options: Options,
+    x: Array,
+    rows: Rows,
+    C: Array,
+    rtol: Array,
+    max_steps: Any,
+    init: Hyperplane | None = None,
+) -> tuple[Any, ...]:
+    """Return the fields of a `Solution`."""
+    loss, fit_intercept = options.loss, options.fit_intercept
+    dtype, shape = float_dtype(x), batch_shape(rows, batch_of(loss, init), C)
+    rows, size = batch_rows(rows, len(shape), dtype), Size.of(x)
+    if isinstance(loss, CrossEntropy):
+        labels, size = rows.y.astype(dtype), size._replace(classes=loss.classes)
+        rows = rows._replace(y=_against_the_last(labels, rows.kept, loss.classes))
+    else:
+        labels = rows.signs(dtype)
+    C = xp.broadcast_to_rank(C.astype(dtype), len(shape))
+    x, finite, used = cleaned(x, rows)
+    check = xp.broadcast_map(lambda rows, C: input_status(rows, finite, C, fit_intercept), shape)
+    status = check(rows, C)
+    weight = kept_weights(rows, xp.broadcast_to_rank(finite, len(shape) + 1), dtype)
+    C = xp.straight_through(xp.where((C > 0) & xp.isfinite(C), C, 1), C)
+    init = batch_plane(init, len(shape) + (size.classes > 1), dtype)
+    batch = Batch(labels, C[..., None] * weight, status, init)
+
+    # Rows of weight 0 have a derivative, but must not touch the solver's sums.
+    fixed = x if rows.weight is None or used is None else kept_rows(x, used)
+    matrix_free = loss.smooth and costs.matrix_free_steps(size) > 0
+    data = prepare(xp.stop_gradient(fixed), used, fit_intercept, matrix_free=matrix_free)
+    limits = xp.stop_gradient(rtol.astype(dtype)), max_steps.astype(xp.int32)
+
+    def run(common: tuple[Data, Array, Array], batch: Batch) -> Outcome:
+        (data, rtol, max_steps), unset = common, batch.status
+        task = Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, options.rounded_dual)
+        return minimise_all(task, batch)
+
+    run_all = xp.grouped(run, lambda batch: plan.queue_capacity(size, batch.shape), batches=True)
+    best, steps, ending, _ = run_all((data, *limits), xp.stop_gradient(batch))
+    # α = 0 is feasible too, and proves that P ≥ 0.
+    whole = best.objective + best.rounding
+    alpha = xp.where(trailing(best.gap > whole, best.alpha.ndim), 0, best.alpha)
+    optimum = Optimum(best.plane, alpha, best.objective)
+    if xp.has_derivatives:
+        flags = ending == int(Status.CONVERGED), best.violations == 0, status != 0
+        known = Known(optimum, labels, _sound_rows(rows, finite), steps, *flags)
+        cost = batch.cost
+        if rows.weight is not None and fit_intercept and loss.softness is not None:
+            cost = C[..., None] * _with_kinks(weight, best.alpha, cost * loss.dual_limit)
+        optimum = xp.broadcast_map(
+            lambda cost, known: attach(loss, fit_intercept, x, cost, data, known), shape
+        )(cost, known)
+
+    def shown(labels: Array, cost: Array, optimum: Optimum) -> Optimum:
+        problem = posed(data.original, loss, labels, cost, fit_intercept)
+        return Optimum(*problem.shown(optimum.plane, optimum.alpha), optimum.objective)
+
+    if size.classes > 1:
+        optimum = xp.broadcast_map(shown, shape)(labels, batch.cost, optimum)
+    results = jax.tree.map(
+        lambda a: xp.straight_through(poison(a, trailing(status != 0, a.ndim)), a),
+        (*optimum, xp.fmin(best.gap, whole)),
+    )
+    return *results, steps, ending
+
+
+def _against_the_last(y: Array, kept: Array | None, classes: int) -> Array:
+    """Return two-class labels with the same faults: 1 for the last kept class, and 2 if bad."""
+    valid = (y >= 0) & (y < classes) & (y == xp.floor(y))
+    last = xp.max(xp.where(valid if kept is None else valid & kept, y, 0), axis=-1, keepdims=True)
+    return xp.where(valid, (y == last).astype(y.dtype), 2)
+
+
+def _with_kinks(weight: Array, alpha: Array, limit: Array) -> Array:
+    """Return the weights, with no derivative wherever a whole interval of b is optimal.
+
+    The rows at their bound then balance exactly, and tipping that makes b jump to one end. C tips
+    nothing, so it keeps its derivative.
+    """
+    flat = ~xp.any((alpha > 0) & (alpha < limit), axis=-1, keepdims=True)
+    return kinked(xp.broadcast_to(weight, alpha.shape), flat & ((alpha > 0) | (weight == 0)))
+
+
+def _sound_rows(rows: Rows, finite: Array) -> Array:
+    """Return the rows that count, or that would if their weight were not 0."""
+    y = rows.y.astype(float_dtype(rows.y))
+    sound = xp.broadcast_to_rank(finite, y.ndim) & ((y == 0) | (xp.abs(y) == 1))
+    return sound if rows.where is None else sound & rows.where

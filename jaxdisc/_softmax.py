@@ -1,0 +1,84 @@
+"""`solve_softmax`: the checks of many classes. `solve` does the rest."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdisc._inputs.arguments import as_count
+from jaxdisc._inputs.data import as_data, as_init, report
+from jaxdisc._model.rows import Rows
+from jaxdisc._model.softmax import CrossEntropy
+from jaxdisc._plane import ArrayLike
+from jaxdisc._runtime.convert import is_hidden
+from jaxdisc._solve import ADVICE, Solution, run_checked
+from jaxdisc._status import name_problem
+
+# The scores and the planes of a problem are indexed by 32-bit integers.
+_MOST_VALUES = 2**31
+
+
+def solve_softmax(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    n_classes: int | None = None,
+    C: ArrayLike = 1.0,
+    sample_weight: ArrayLike = None,
+    where: ArrayLike = None,
+    fit_intercept: bool = True,
+    init: Any = None,
+    rtol: ArrayLike = None,
+    max_steps: int = 2000,
+) -> Solution:
+    """Minimise `Σₖ ½‖wₖ‖² + C Σ sᵢ (log Σₖ exp fₖ(xᵢ) − f_yᵢ(xᵢ))`, and prove the result.
+
+    This is multinomial logistic regression. It takes the arguments of `solve`, batches as that
+    does, and has the same derivatives. `plane.w` is `[*B, K, d]`, the intercepts sum to 0, and
+    `dual` is `[*B, K, n]` probabilities. With an intercept, a class that has no kept row gets
+    w = 0 and b = −inf.
+
+    Args:
+        y: `[*B, n]` integer labels from 0 up.
+        n_classes: K. Left at None it is one more than the greatest label, which can't be traced.
+
+    >>> result = jd.solve_softmax([[0.0], [1.0], [2.0]], [0, 1, 2], C=100)
+    >>> jd.decision(result.plane, [[-5.0], [1.0]]).argmax(axis=0)
+    Array([0, 1], dtype=int32)
+    """
+    x, rows = as_data(x, y, sample_weight, where)
+    classes, init = _count_classes(rows, n_classes), as_init(init, x)
+    if classes * max(x.shape) >= _MOST_VALUES:
+        raise ValueError(
+            f"{classes} classes and x of shape {x.shape} need 2**31 or more scores or "
+            "coefficients; number the classes from 0, as np.unique(y, return_inverse=True) does"
+        )
+    if init is not None and init.w.shape[-2:-1] != (classes,):
+        raise ValueError(
+            f"init has w of shape {init.w.shape}, but needs a plane for each of {classes} classes"
+        )
+    result = run_checked(CrossEntropy(classes), fit_intercept, x, rows, C, rtol, max_steps, init)
+    report(result, x, rows, ADVICE)
+    return result
+
+
+def _count_classes(rows: Rows, given: int | None) -> int:
+    """Return K, and refuse the kept labels that can be seen to be none of its classes."""
+    count = None if given is None else as_count("n_classes", given, 2)
+    if any(map(is_hidden, rows)):
+        if count is None and is_hidden(rows.y):
+            raise TypeError("y is traced, so its classes can't be counted; pass n_classes")
+        rows = Rows(np.zeros(1) if count else rows.y, None, np.zeros(1, bool))
+    rows = jax.device_get(rows)
+    y, kept = np.broadcast_arrays(rows.y.astype(float), True if rows.kept is None else rows.kept)
+    valid = (y >= 0) & (y == np.floor(y)) & (y < (count or np.inf))
+    if (bad := kept & ~valid).any():
+        shown = ", ".join(f"{label:.8g}" for label in np.unique(y[bad])[:5])
+        rule = f"from 0 to {count - 1}" if count else "from 0 up"
+        raise ValueError(
+            f"{name_problem(bad.any(axis=-1))}y must hold integers {rule}, but holds {shown}; "
+            "np.unique(y, return_inverse=True) numbers any labels"
+        )
+    # A class that only removed rows have counts too, unless so high a label can only be a filler.
+    counted = valid & (kept | (y < y.shape[-1]))
+    return count or max(int(y.max(where=counted, initial=0)) + 1, 2)
