@@ -173,3 +173,7 @@ def test_memory_of_the_other_reductions(form, f):
 
     measured = masked if f is jd.accuracy else jax.value_and_grad(masked)
     assert working_memory(measured, *job(1_000_000), spec(1_000_000, dtype=bool)) <= 64 * MB
+
+
+def test_memory_of_a_gradient_for_each_plane():
+    assert working_memory(mapped(jax.grad(jd.margin_loss)), *job(1_000_000)) <= 64 * MB

@@ -25,6 +25,7 @@ from helpers import (
     distances64,
     f32,
     f64,
+    finite_differences,
     logistic_optimum,
     margin64,
     margin_loss64,
@@ -293,16 +294,14 @@ def test_fit_separates_in_spite_of_an_outlier():
     assert margin64(result.plane, x, y) > 0
 
 
-def test_a_users_optimizer_runs_as_on_dense_x():
-    options = {
-        "optimizer": optax.sgd(0.1),
-        "geometric": True,
-        "rtol": 0,
-        "max_steps": 5,
-        "where": KEPT,
-    }
-    result, dense = (jd.fit(x, Y, **options) for x in (sparse.csr_array(SPOILED), SPOILED))
-    assert_close(result[:3], dense[:3], atol=1e-6)
+def test_a_users_optimizer_steps_from_the_plane_between_the_means():
+    x, y, options = X[KEPT], Y[KEPT], {"geometric": True, "rtol": 0, "max_steps": 1, "where": KEPT}
+    negative, positive = (f64(x[y == k]).mean(axis=0) for k in (0, 1))
+    w = (positive - negative) / np.linalg.norm(positive - negative)
+    b = -w @ (positive + negative) / 2
+    dw, db = finite_differences(lambda *plane: margin_loss64(plane, x, y, geometric=True), w, b)
+    result = jd.fit(sparse.csr_array(SPOILED), Y, optimizer=optax.sgd(1.0), **options)
+    assert_close(result.plane, (w - dw, b - db), atol=1e-6)
 
 
 NOON = 1.7e9 + np.sort(np.r_[np.linspace(-40_000, 40_000, N - 2), 10.25, 10.5])

@@ -69,7 +69,13 @@ def _by_size(fold: Callable[[int], Any], arrays: Any, mapped: int, alone: int) -
     """Fold in blocks of the size that suits a `vmap` over any of the arrays, or none."""
     if mapped == alone:
         return fold(alone)
-    return if_mapped(arrays, lambda: fold(mapped), lambda: fold(alone))
+    # Branches share the places of their residuals, so a `vmap` of a gradient would copy the labels
+    # for each plane, into a place where the other branch keeps its margins.
+    sizes = mapped, alone
+    return if_mapped(
+        arrays,
+        *(jax.checkpoint(functools.partial(fold, size), prevent_cse=False) for size in sizes),
+    )
 
 
 def _fold(step: Step, merge: Step, start: Any, x: Array, per_row: Any, size: int) -> Any:
