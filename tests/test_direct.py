@@ -14,7 +14,6 @@ from jaxdisc._model.curve import Curve, curve_of
 from jaxdisc._runtime import numpy_loops
 from jaxdisc._runtime.backend import in_numpy, xp
 from jaxdisc._runtime.direct import is_direct, on_host
-from jaxdisc.sklearn import MarginClassifier
 
 from helpers import (
     assert_close,
@@ -125,13 +124,12 @@ def test_an_interrupt_ends_a_solve_at_its_next_step(monkeypatch):
     assert steps == [] and xp.has_derivatives
 
 
-@pytest.mark.parametrize("call", [jd.solve, jd.max_margin, MarginClassifier().fit])
-def test_oversize_input_is_refused_before_it_is_copied(call):
+def test_what_is_too_large_to_whiten_is_refused_before_it_is_copied():
     x, y = np.broadcast_to(1.0, (20_000, 20_000)), coins(0, 20_000)
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match="16384"):
-            call(x, y)
+            jd.fit(x, y, whiten=True)
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()

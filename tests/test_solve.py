@@ -338,7 +338,7 @@ def test_vmap_over_different_x_with_nan_padding():
         (3, (1, 2), -1, Status.BAD_WEIGHTS, "sample_weight"),
         (4, 1, 0, Status.BAD_C, "C must be positive"),
         (4, 1, np.nan, Status.BAD_C, "C must be positive"),
-        (4, 1, np.inf, Status.BAD_C, "max_margin"),
+        (4, 1, -np.inf, Status.BAD_C, "C must be positive"),
     ],
 )
 def test_bad_input_raises_directly_and_is_a_status_under_jit(
@@ -379,10 +379,8 @@ def test_bad_arguments_are_refused(options, error, message):
         jd.solve(**{"x": [[0.0], [1.0]], "y": [0, 1], **options})
 
 
-def test_too_large_a_square_is_refused():
-    assert jax.eval_shape(jd.solve, spec(16_385, 16_384), spec(16_385)).dual.shape == (16_385,)
-    with pytest.raises(ValueError, match="16384.*whiten=False"):
-        jax.eval_shape(jd.solve, spec(16_385, 16_385), spec(16_385))
+def test_no_size_is_refused():
+    assert jax.eval_shape(jd.solve, spec(40_000, 40_000), spec(40_000)).dual.shape == (40_000,)
 
 
 def test_a_second_call_compiles_nothing_and_gives_the_same_bits():

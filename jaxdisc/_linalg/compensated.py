@@ -70,7 +70,7 @@ def exact_sums(design: Design, w: Array, r: Array, thorough: Array | bool = True
     serve float64 rows until the sums have to be `thorough`. The errors say which was used.
     """
     if isinstance(design.z, Sparse):
-        return Sums(*sparse_sums.sums(design, w, r, thorough), exact_sum(r))
+        return Sums._make([*sparse_sums.sums(design, w, r, thorough), exact_sum(r)])
     return xp.accurately(_plain_sums, _split_sums, thorough, design, w, r)
 
 

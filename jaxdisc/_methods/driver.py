@@ -23,6 +23,8 @@ from jaxdisc._status import Status
 
 # From this many problems on, they start with a Hessian in common.
 _SHARING = 8
+# From this many nonzeros on, a step spends its time in kernels, which threads can share.
+_THREADED = 2**17
 
 
 class Batch(NamedTuple):
@@ -50,7 +52,9 @@ def map_problems(
     run: Callable[[Any], Any], operands: Any, shape: tuple[int, ...], size: Size
 ) -> Any:
     """Return `run` of each problem, with as many at a time as suit rows of this size."""
-    return xp.map_axes(run, operands, shape, range(len(shape)), plan.queue_capacity(size))
+    # BLAS keeps the cores busy with dense rows.
+    over = xp.map_in_threads if (size.nonzeros or 0) >= _THREADED else xp.map_axes
+    return over(run, operands, shape, range(len(shape)), plan.queue_capacity(size))
 
 
 def minimise_all(task: Task, batch: Batch) -> Outcome:

@@ -107,6 +107,7 @@ def _followed(
     A new slope has new rounding errors, which would drown a small step. So α follows its tangent
     for as long as that stays within rounding of the slope.
     """
+    assert it.low is not None
     alpha, low = two_sum(it.alpha, it.low + change)
     near = xp.abs(alpha - slope) < SLOPE_ROUNDING * epsilon(e) * problem.sensitivity(e, slope)
     near = near & problem.is_feasible(alpha)

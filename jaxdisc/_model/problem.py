@@ -110,7 +110,11 @@ class Problem(NamedTuple):
     def centred(self, a: Array) -> Array:
         return a
 
-    leads = from_rivals = centred
+    def leads(self, m: Array) -> Array:
+        return m
+
+    def from_rivals(self, weight: Array) -> Array:
+        return weight
 
     def shown(self, plane: Hyperplane, alpha: Array) -> tuple[Hyperplane, Array]:
         return plane, alpha

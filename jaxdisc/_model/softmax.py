@@ -40,7 +40,6 @@ class Softmax(NamedTuple):
     present: Array
     fit_intercept: bool
     penalty: float = 1.0
-    kink, is_rounded_hinge = 0.0, False
 
     @classmethod
     def of(cls, design: Design, y: Array, cost: Array, classes: int, intercept: bool) -> "Softmax":
@@ -52,6 +51,14 @@ class Softmax(NamedTuple):
     @property
     def size(self) -> Size:
         return self.design.size._replace(classes=len(self.truth))
+
+    @property
+    def kink(self) -> float:
+        return 0.0
+
+    @property
+    def is_rounded_hinge(self) -> bool:
+        return False
 
     def zero(self) -> tuple[Array, Array]:
         """Return the zero plane."""

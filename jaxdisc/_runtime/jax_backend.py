@@ -34,7 +34,7 @@ from jaxdisc._runtime.tangents import straight_through  # noqa: F401
 # Up to this many entries, comparing with each beats a binary search.
 _SHORT = 256
 
-has_derivatives = True
+has_derivatives, map_in_threads = True, map_axes
 # TPUs multiply in bfloat16 and GPUs in TF32 unless each product says otherwise.
 matmul = functools.partial(jnp.matmul, precision=HIGHEST)
 

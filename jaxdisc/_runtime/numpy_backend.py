@@ -13,6 +13,7 @@ from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     fori_loop,
     grouped,
     map_axes,
+    map_in_threads,
     only_if,
     per_class,
     queued,

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.lanes import Lanes, aligned, count, joining, picked, spread, values
+from jaxdisc._runtime.threads import available, threaded_map
 
 _stack = joining(np.stack)
 
@@ -133,7 +134,12 @@ def queued(
 
 
 def map_axes(
-    run: Callable[[Any], Any], operands: Any, shape: tuple[int, ...], axes: Sequence[int], most: int
+    run: Callable[[Any], Any],
+    operands: Any,
+    shape: tuple[int, ...],
+    axes: Sequence[int],
+    most: int,
+    each: Callable[..., Any] = map,
 ) -> Any:
     """Map `run` over some axes of a batch, at `most` problems at a time, as in `batching`."""
     if not axes:
@@ -155,14 +161,26 @@ def map_axes(
             )
         ]
 
-    results = None
-    for group in np.array_split(np.arange(total), -(-total // most)):
-        new = run(jax.tree.map(lambda a, group=group: part(a, group), operands))
+    def solved(group: np.ndarray) -> Any:
+        return run(jax.tree.map(lambda a: part(a, group), operands))
+
+    results, groups = None, np.array_split(np.arange(total), -(-total // most))
+    for group, new in zip(groups, each(solved, groups), strict=True):
         if results is None:
             results = jax.tree.map(lambda a: np.empty((total, *a.shape), a.dtype), new)
         for whole, a in zip(jax.tree.leaves(results), jax.tree.leaves(new), strict=True):
             whole[group] = values(a)
     return jax.tree.map(lambda a: np.moveaxis(a.reshape(sizes + a.shape[1:]), front, axes), results)
+
+
+def map_in_threads(
+    run: Callable[[Any], Any], operands: Any, shape: tuple[int, ...], axes: Sequence[int], most: int
+) -> Any:
+    """Return `map_axes`, with a thread for each group, and as many groups for each thread."""
+    total, threads = math.prod(shape[axis] for axis in axes), available()
+    turns = -(-total // max(most, threads))
+    each = threaded_map if total > 1 else map
+    return map_axes(run, operands, shape, axes, -(-total // (turns * threads)), each)
 
 
 def broadcast_map(run: Callable[..., Any], shape: tuple[int, ...]) -> Callable[..., Any]:

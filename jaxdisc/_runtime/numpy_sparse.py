@@ -1,11 +1,20 @@
 """Products with sparse x in a direct call, by SciPy's kernels."""
 
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csc_array, csr_array
 
 from jaxdisc._runtime.lanes import Lanes, in_turn, picked
 from jaxdisc._runtime.sparse import Sparse, to_scipy
+from jaxdisc._runtime.threads import available, threaded_map
+
+# A thread is worth waking for this many nonzeros.
+_LEAST_PART = 2**18
+# A product takes this many vectors at a time, which fill a line of the cache.
+_COLUMNS = 16
 
 
 def products(w: Any, x: Sparse) -> Any:
@@ -22,10 +31,35 @@ def _times(x: Sparse, v: Any, transposed: bool) -> Any:
     if type(x.values) is Lanes:
         each = [_times(*picked((x, v), i), transposed) for i in range(len(x.values.data))]
         return Lanes(np.stack(each))
-    matrix = to_scipy(x).T if transposed else to_scipy(x)
+    count = max(min(available(), x.size // _LEAST_PART), 1)
     if type(v) is Lanes:
-        return Lanes(np.ascontiguousarray((matrix @ v.data.T).T))
-    return matrix @ v
+        matrix = _part(x, 0, len(x), transposed)
+        size = min(-(-len(v.data) // count), _COLUMNS)
+        product = np.empty((len(v.data), matrix.shape[0]), np.result_type(v.dtype, x.dtype))
+
+        def fill(first: int) -> None:
+            product[first : first + size] = (matrix @ v.data[first : first + size].T).T
+
+        list((threaded_map if count > 1 else map)(fill, range(0, len(v.data), size)))
+        return Lanes(product)
+    if count == 1:
+        return _part(x, 0, len(x), transposed) @ v
+
+    def times(rows: tuple[int, int]) -> np.ndarray:
+        return _part(x, *rows, transposed) @ (v[slice(*rows)] if transposed else v)
+
+    cuts = x.rows[np.arange(1, count) * (x.size // count)].tolist()
+    parts = list(threaded_map(times, itertools.pairwise([0, *cuts, len(x)])))
+    return functools.reduce(np.add, parts) if transposed else np.concatenate(parts)
+
+
+def _part(x: Sparse, first: int, end: int, transposed: bool) -> Any:
+    """Return a range of rows, or its transpose. SciPy's constructors would copy the views."""
+    shape, stored = (end - first, x.width), slice(x.starts[first], x.starts[end])
+    part = csc_array(shape[::-1], dtype=x.dtype) if transposed else csr_array(shape, dtype=x.dtype)
+    part.data, part.indices = x.values[stored], x.columns[stored]
+    part.indptr = x.starts[first : end + 1] - x.starts[first]
+    return part
 
 
 @in_turn

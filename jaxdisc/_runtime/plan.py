@@ -106,7 +106,9 @@ def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:
 
 def _state(size: Size) -> int:
     """Return how many values a problem holds without its Hessian."""
-    return 14 * size.n + 16 * size.d + xp.current_plan().per_nonzero * (size.nonzeros or 0)
+    return size.classes * (
+        14 * size.n + 16 * size.d + xp.current_plan().per_nonzero * (size.nonzeros or 0)
+    )
 
 
 def _workspace(size: Size) -> int:

@@ -12,6 +12,8 @@ from jaxdisc._runtime.backend import xp
 
 # Padding reaches a power of two up to this size, and a multiple of an eighth of one beyond it.
 _FINER_BUCKETS = 2**17
+# The places in so many rows can nearly always be numbered in 32 bits.
+_BLOCK_ROWS = 2048
 
 
 @jax.tree_util.register_dataclass
@@ -19,8 +21,8 @@ _FINER_BUCKETS = 2**17
 class Sparse:
     """An `[n, width]` matrix in compressed rows, with no entry stored twice.
 
-    Row i holds the entries from `starts[i]` up to `starts[i + 1]`. Any past `starts[n]` are
-    padding, with the value 0, the last row and the first column.
+    Row i holds the entries from `starts[i]` up to `starts[i + 1]`, in any order. Any past `starts[n]`
+    are padding, with the value 0, the last row and the first column.
     """
 
     values: Array
@@ -83,9 +85,22 @@ def from_scipy(matrix: Any) -> Sparse:
     if max(matrix.nnz, *matrix.shape) >= 2**31:
         raise ValueError(f"x has shape {matrix.shape} and {matrix.nnz} nonzeros, over 2**31 - 1")
     csr = matrix.tocsr()
-    if not csr.has_canonical_format:
-        csr = csr.copy()
-        csr.sum_duplicates()
+    x = _from_csr(csr)
+    if csr.has_canonical_format or not _may_repeat(x):
+        return x
+    csr = csr.copy()
+    csr.sum_duplicates()
+    return _from_csr(csr)
+
+
+def _may_repeat(x: Sparse) -> bool:
+    """Return False only if no entry is stored twice. It is far quicker than sorting the rows."""
+    keys = x.rows.view(np.uint32) * np.uint32(x.width) + x.columns.view(np.uint32)
+    blocks = map(np.sort, np.split(keys, x.starts[_BLOCK_ROWS::_BLOCK_ROWS]))
+    return any((block[1:] == block[:-1]).any() for block in blocks)
+
+
+def _from_csr(csr: Any) -> Sparse:
     columns, starts = (a.astype(np.int32, copy=False) for a in (csr.indices, csr.indptr))
     rows: Any = np.repeat(np.arange(csr.shape[0], dtype=np.int32), np.diff(starts))
     return Sparse(csr.data[: len(rows)], rows, columns[: len(rows)], starts, csr.shape[1])
