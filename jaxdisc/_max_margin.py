@@ -18,9 +18,7 @@ from jaxdisc._inputs.data import (
     batch_rows,
     cleaned,
     input_status,
-    refuse_large_square,
     report,
-    with_shape,
 )
 from jaxdisc._inputs.recheck import CAUSE, recheck
 from jaxdisc._methods.driver import Batch
@@ -36,6 +34,7 @@ from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, poison, positive_or_one
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
+from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._runtime.tangents import opaque, straight_through
 from jaxdisc._status import Status, Verdict, show_result
 
@@ -94,7 +93,7 @@ def max_margin(
     is `SEPARABLE`, the plane and `lower` are differentiable in `x`. Otherwise gradients are NaN.
 
     Args:
-        x: `[n, d]` features.
+        x: `[n, d]` features, dense or sparse.
         y: `[*B, n]` labels: bool, {0, 1} or {-1, +1}.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, only planes through the origin count.
@@ -144,7 +143,6 @@ def separability(
 def _arguments(
     x: ArrayLike, y: ArrayLike, where: ArrayLike, init: Any
 ) -> tuple[Array, Rows, np.ndarray | None, Hyperplane | None]:
-    refuse_large_square(x := with_shape(x))
     x, rows, given = as_given_data(x, y, None, where)
     start = as_init(init, x)
     batch_shape(rows, start and start.w)
@@ -160,7 +158,7 @@ def _run(fit_intercept: bool, *arrays: Any) -> MarginBounds:
 def _layout(_: bool, x: Array, rows: Rows, rtol: Any, max_steps: Any, init: Any = None) -> Any:
     batch = leading(rows, init and init.w)
     return MarginBounds._make([joined(batch)] * 7)._replace(
-        witness=cast(Any, joined(batch, leading(x)))
+        witness=cast(Any, joined(batch, () if isinstance(x, Sparse) else leading(x)))
     )
 
 
@@ -213,7 +211,7 @@ def bracket(
             True if rtol is None else primal.lower >= (1 - rtol) * dual.upper
         )
         result = _result(found, closed, status, max_steps)
-        if data is None or support is None or not xp.has_derivatives:
+        if data is None or support is None or isinstance(x, Sparse) or not xp.has_derivatives:
             return result
         return _differentiable(result, support, x, data, labels, fit_intercept)
 

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.sparse
 
 from jaxdisc._inputs.narrowing import difference, refuse_lost_spread, rounding_error
 from jaxdisc._model.rows import Rows
 from jaxdisc._runtime.convert import is_hidden
+from jaxdisc._runtime.costs import LARGEST_SQUARE
+from jaxdisc._runtime.sparse import Sparse, to_scipy
 from jaxdisc._status import Status, Verdict
 
 # Class means agree if they differ by this share of the weighted rows' spread, which leaves room
@@ -25,6 +28,8 @@ _REMOVED = 1e-8
 _ROWS_PER_FEATURE, _GROWTH = 4, 4
 # One correction is usual. More are needed only where rows have to leave the witness.
 _CORRECTIONS = 16
+# A correction that can't be factored is found to this accuracy, or for so many steps.
+_ACCURACY, _MOST_STEPS = 1e-8, 2000
 # Bounds are left as they are unless rounding x moved them by this share, the accuracy to which the
 # default tolerance promises a plane.
 _MOVED = 1e-2
@@ -38,13 +43,15 @@ CAUSE = (
 
 
 class _Problem(NamedTuple):
-    x: np.ndarray
+    """x as given, in a NumPy array or in SciPy's compressed rows."""
+
+    x: Any
     sign: np.ndarray
     fit_intercept: bool
 
 
 def recheck(
-    result: Any, x: np.ndarray | None, rows: Rows, fit_intercept: bool, *, maximised: bool
+    result: Any, x: np.ndarray | Sparse | None, rows: Rows, fit_intercept: bool, *, maximised: bool
 ) -> tuple[Any, bool]:
     """Return `MarginBounds` that hold for x as given, and whether any problem lost its proof."""
     if x is None or is_hidden(result.status):
@@ -56,10 +63,10 @@ def recheck(
         np.broadcast_to(a, found.witness.shape)
         for a in (rows.y, True if rows.where is None else rows.where)
     )
-    lower, upper = found.lower, found.upper
+    lower, upper, matrix = found.lower, found.upper, to_scipy(x) if isinstance(x, Sparse) else x
     spoiled = np.zeros(found.status.shape, bool)
     for i in np.ndindex(spoiled.shape):
-        problem = _Problem(x, np.where(y[i] > 0, 1.0, -1.0), fit_intercept)
+        problem = _Problem(matrix, np.where(y[i] > 0, 1.0, -1.0), fit_intercept)
         if found.verdict[i] == Verdict.NOT_SEPARABLE:
             witness = _corrected(problem, found.witness[i])
             if witness is None:
@@ -79,8 +86,8 @@ def recheck(
     return jax.tree.map(_placed_like, found, result), bool(spoiled.any())
 
 
-def _is_rounded(x: np.ndarray) -> bool:
-    blocks = np.array_split(x, 1 + x.size // _BLOCK)
+def _is_rounded(x: Any) -> bool:
+    blocks = np.array_split(x.values if isinstance(x, Sparse) else x, 1 + x.size // _BLOCK)
     return any(np.any(np.abs(rounding_error(block)) > 0) for block in blocks)
 
 
@@ -88,16 +95,40 @@ def _placed_like(value: np.ndarray, old: jax.Array) -> jax.Array:
     return jax.device_put(value, old.sharding if old.committed else None)
 
 
-def _signed_rows(problem: _Problem, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows that have weight, and yᵢxᵢ there, centred if there is an intercept."""
+def _signed_rows(problem: _Problem, weight: np.ndarray) -> tuple[np.ndarray, Any, np.ndarray]:
+    """Return the rows that have weight, yᵢxᵢ there, and their weighted spread in each feature.
+
+    With an intercept, x is centred.
+    """
     rows = np.flatnonzero(weight)
     x = problem.x[rows]
+    if scipy.sparse.issparse(x):
+        x, spread = _centred_if_full(x, weight[rows], problem.fit_intercept)
+        return rows, x.multiply(problem.sign[rows, None]).tocsr(), spread
     if problem.fit_intercept:
         x = difference(x, x[np.argmax(weight[rows])])
         x -= weight[rows] @ x / weight.sum()
     x = x.astype(float, copy=False)
     x *= problem.sign[rows, None]
-    return rows, x
+    return rows, x, weight[rows] @ np.abs(x)
+
+
+def _centred_if_full(x: Any, weight: np.ndarray, centred: bool) -> tuple[Any, np.ndarray]:
+    """Return the columns that sparse rows store, with the full ones centred, and their spread.
+
+    The spread of the others is about their mean too, and no offset changes a balanced sum.
+    """
+    x = x[:, np.unique(x.indices)]
+    if not centred:
+        return (x := x.astype(float)), weight @ abs(x)
+    columns, own = x.indices, np.repeat(weight, np.diff(x.indptr))
+    full = np.bincount(columns) == x.shape[0]
+    values = difference(x.data, (x[[np.argmax(weight)]].toarray()[0] * full)[columns])
+    mean = np.bincount(columns, own * values) / weight.sum()
+    absent = np.where(full, 0, np.maximum(weight.sum() - np.bincount(columns, own), 0))
+    spread = np.bincount(columns, own * np.abs(values - mean[columns])) + absent * np.abs(mean)
+    values -= (mean * full)[columns]
+    return scipy.sparse.csr_array((values, columns, x.indptr), x.shape), spread
 
 
 def _lower(problem: _Problem, kept: np.ndarray, w: np.ndarray, b: float) -> np.float32:
@@ -111,7 +142,7 @@ def _lower(problem: _Problem, kept: np.ndarray, w: np.ndarray, b: float) -> np.f
 def _upper(problem: _Problem, witness: np.ndarray) -> np.float32:
     """Return the bound that a witness gives, rounded up."""
     weight = _normalised(problem, witness.astype(float))
-    rows, signed = _signed_rows(problem, weight)
+    rows, signed, _ = _signed_rows(problem, weight)
     bound = np.linalg.norm(weight[rows] @ signed) / weight.sum()
     return np.nextafter(np.float32(bound), np.float32(np.inf)) if bound else np.float32(0)
 
@@ -134,20 +165,36 @@ def _corrected(problem: _Problem, witness: np.ndarray) -> np.ndarray | None:
         if len(np.unique(problem.sign[weight > 0])) < 1 + problem.fit_intercept:
             return None
         weight = _normalised(problem, weight)
-        rows, a = _signed_rows(problem, weight)
+        rows, a, spread = _signed_rows(problem, weight)
         alpha = weight[rows]
-        residual, spread = alpha @ a, alpha @ np.abs(a)
+        residual = alpha @ a
         if np.all(np.abs(residual) <= _AGREEMENT * spread):
             return weight
         count = _ROWS_PER_FEATURE * (a.shape[1] + 1) * _GROWTH**step
         moved = np.argsort(-alpha, kind="stable")[:count]
         unit = np.where(spread > 0, spread, 1)
-        a, residual, root = a[moved] / unit, residual / unit, np.sqrt(alpha[moved])
-        if problem.fit_intercept:
-            a, residual = np.c_[a, problem.sign[rows[moved]]], np.r_[residual, 0]
-        left = alpha[moved] - root * np.linalg.lstsq(a.T * root, residual, _AGREEMENT)[0]
+        sign = problem.sign[rows[moved]] * problem.fit_intercept
+        left = alpha[moved] - _least_change(
+            a[moved] * (1 / unit), sign, alpha[moved], residual / unit
+        )
         left = np.where(left > _REMOVED * alpha[moved], left, 0)
         # A correction too large for these rows may suit more of them.
         if left.all() or len(moved) == len(rows):
             weight[rows[moved]] = left
     return None
+
+
+def _least_change(a: Any, sign: np.ndarray, alpha: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """Return the δ of least Σ δᵢ²/αᵢ with Σ δᵢaᵢ = residual and Σ δᵢ·signᵢ = 0, or the nearest."""
+    root, right, is_dense = np.sqrt(alpha), np.r_[residual, 0], isinstance(a, np.ndarray)
+    system = (np.hstack if is_dense else scipy.sparse.hstack)([a, sign[:, None]]).T * root
+    if is_dense and min(a.shape) <= LARGEST_SQUARE:
+        return root * np.linalg.lstsq(system, right, _AGREEMENT)[0]
+    # Importing it would slow every import of jaxdisc.
+    from scipy.sparse.linalg import lsmr
+
+    # Equations of equal length are the usual preconditioner.
+    length = np.sqrt((system * system).sum(axis=1))
+    scale = 1 / np.where(length > 0, length, 1)
+    limits = {"atol": _ACCURACY, "btol": _ACCURACY, "maxiter": _MOST_STEPS}
+    return root * lsmr(system * scale[:, None], right * scale, **limits)[0]

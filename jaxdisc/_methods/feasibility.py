@@ -4,6 +4,9 @@ If the classes can be separated, the minimum is 0 and the plane separates. If no
 still vanishes at the minimum, so the shortfalls α satisfy Σαy = 0 and Σαyx = 0: they are a witness.
 No change of units affects this problem. Nor does scaling a row change the verdict, so far outliers
 are scaled down: they cost less, and aim at a margin as much greater than 1.
+
+Matrix-free steps take long to end the small shortfalls of rows that belong to no witness. So their
+rounds stop early, and every other one leaves those rows out of its witness.
 """
 
 import functools
@@ -12,21 +15,27 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdisc import losses
-from jaxdisc._linalg.compensated import score_at
-from jaxdisc._linalg.coordinates import Coordinates, affine_coordinates, scaled_coordinates
+from jaxdisc._linalg.coordinates import (
+    Coordinates,
+    affine_coordinates,
+    outlier_weights,
+    scaled_coordinates,
+)
 from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.preconditioner import Preconditioner, cholesky
+from jaxdisc._linalg.double_word import score_at
+from jaxdisc._linalg.preconditioner import Preconditioner, cholesky, matrix_free
 from jaxdisc._methods import nonlinear_cg
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.stall import Stall
 from jaxdisc._model.curve import curve_of
 from jaxdisc._model.margin_bounds import Classes, Dual, Finding, examine, tightest, with_unit_margin
-from jaxdisc._model.problem import Problem
+from jaxdisc._model.problem import Problem, central_point
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
-from jaxdisc._runtime.numerics import epsilon, least, positive_or_one, weighted_mean
+from jaxdisc._runtime.numerics import epsilon, least, positive_or_one, power_of_two, weighted_mean
+from jaxdisc._runtime.sparse import Sparse, kept_rows
 
 # Each round asks for this margin, and for a decrement of this many eps of the loss. The first asks
 # for little, since that nearly always decides.
@@ -37,10 +46,17 @@ _IDLE_CYCLES, _GAIN = 4, 16
 _LONGEST_CYCLE = 8
 # Few rows may fall short, so the Hessian is often singular. This many eps go on its diagonal.
 _DAMPING = 64
+# A matrix-free Hessian needs conjugacy, and so longer cycles. Its damping is about one row's
+# curvature, for the features that no row has yet given any.
+_ROUGH_CYCLE, _ROUGH_DAMPING = 32, 1.0
+# The first matrix-free round takes at most this many steps, and each but the last twice as many.
+_FIRST_ROUND = 128
 # A witness is corrected at most this often in a round.
 _CORRECTIONS = 8
 # A weight that a correction cuts to less than this share belongs to no witness.
 _VANISHING = 0.02
+# A matrix-free correction solves a singular system, so its diagonal grows by this power of eps.
+_RIDGE = 0.5
 
 
 class Progress(NamedTuple):
@@ -80,9 +96,29 @@ Case = tuple[Classes, Coordinates, Hyperplane]
 
 def prepare(x: Array, kept: Array, fit_intercept: bool) -> Coordinates:
     """Return the coordinates of all problems that keep these rows."""
+    if isinstance(x, Sparse):
+        return _sparse_coordinates(x, kept, fit_intercept)
     # The span of wide data may have directions of mere rounding, which would seem to separate.
-    coordinates = affine_coordinates if x.shape[1] > len(x) else scaled_coordinates
-    return coordinates(x, kept, fit_intercept, x.dtype)
+    in_span = x.shape[1] > len(x) and Size.of(x).factored
+    return (affine_coordinates if in_span else scaled_coordinates)(x, kept, fit_intercept, x.dtype)
+
+
+def _sparse_coordinates(x: Sparse, kept: Array, fit_intercept: bool) -> Coordinates:
+    """Return coordinates whose z is sparse: full columns are centred, and all are scaled."""
+    x, ones = kept_rows(x, kept), kept.astype(x.dtype)
+
+    def column_sums(terms: Array) -> Array:
+        return xp.row_sum(ones, x.with_values(terms.astype(x.dtype)))
+
+    full = column_sums(x.values != 0) == xp.sum(ones)
+    centre = xp.where(full, central_point(x, kept, fit_intercept), 0)
+    values = xp.where(x.values != 0, x.values - xp.take(centre, x.columns), 0)
+    # Most medians would be 0. The geometric mean of the other entries also resists an outlier.
+    logs = column_sums(xp.log(positive_or_one(xp.abs(values))))
+    unit = power_of_two(xp.exp(logs / positive_or_one(column_sums(values != 0))))
+    z = x.with_values(values / xp.take(unit, x.columns))
+    distance = xp.maximum(xp.products(xp.ones_like(unit), abs(z)), 1)
+    return Coordinates(z, centre, unit, None, outlier_weights(distance, kept))
 
 
 def decide(
@@ -97,11 +133,11 @@ def decide(
 
     A `start` gets a round of its own. If that decides nothing, the usual ones begin at zero.
     """
-    dtype, zeros = coordinates.z.dtype, xp.zeros_like(coordinates.z[0])
+    dtype, zeros = coordinates.z.dtype, _design(coordinates).offset
     cost = xp.where(
         classes.kept, xp.maximum(coordinates.robust_weight, xp.finfo(dtype).tiny ** 0.75), 0
     )
-    design, curve = Design(coordinates.z, zeros), curve_of(losses.squared_hinge)
+    design, curve = _design(coordinates), curve_of(losses.squared_hinge)
     problem = Problem(design, classes.sign, cost, curve, classes.fit_intercept, penalty=0.0)
     lanes, origin = plan.lanes(Size.of(classes.x)), (zeros, zeros[0])
     if start is None:
@@ -122,8 +158,7 @@ def decide(
         it = nonlinear_cg.iterate_at(problem, u, c, problem.margins(u, c) - _aims(problem))
         it = nonlinear_cg.refreshed(problem, it, zeros[0], zeros[0])
         state = Progress(it, found.steps, given | ~going(loop), Stall.fresh(zeros[0]))
-        aims = xp.take(xp.array([_MARGINS, _DECREMENTS], dtype).T, xp.maximum(round_, 0)[None])
-        goal = Goal(problem, max_steps, *aims[0])
+        goal = _goal(problem, xp.maximum(round_, 0), found.steps, max_steps)
         it, steps = xp.queued(_is_going, _cycle, goal, state, lanes)[:2]
 
         plane = _plane_of(classes, coordinates, it, it.e + _aims(problem))
@@ -131,11 +166,26 @@ def decide(
         # The carried margins may have drifted from those of the plane.
         case = classes, coordinates, with_unit_margin(classes, plane, epsilon(u) ** 0.5)
         tries = xp.where(going(loop), _CORRECTIONS + 1, xp.int32(0))
-        trial = Trial(found._replace(steps=steps), found.dual._replace(witness=it.alpha), tries)
+        alpha = it.alpha
+        if not design.size.factored:
+            alpha = xp.where((round_ % 2 == 0) & (alpha < _VANISHING * xp.max(alpha)), 0, alpha)
+        trial = Trial(found._replace(steps=steps), found.dual._replace(witness=alpha), tries)
         found = xp.queued(_tries_left, _weigh, case, trial, lanes).found
         return _Rounds(found, xp.select(round_ < 0, origin, (it.u, it.c)), round_ + 1)
 
     return xp.while_loop(lambda loop: xp.batch_max(going(loop)), next_round, first).found
+
+
+def _goal(problem: Problem, round_: Array, steps: Array, max_steps: Array) -> Goal:
+    """Return the goal of a round that begins after so many steps."""
+    decrements = _DECREMENTS
+    if not problem.design.size.factored:
+        decrements = epsilon(problem.cost) ** -0.5, *_DECREMENTS[:-1]
+        limit = xp.minimum(steps + (_FIRST_ROUND << round_), max_steps)
+        max_steps = xp.where(round_ < len(_MARGINS) - 1, limit, max_steps)
+    table = xp.array([_MARGINS, decrements], problem.cost.dtype).T
+    margin, flat = xp.take(table, round_[None])[0]
+    return Goal(problem, max_steps, margin, flat)
 
 
 def _warm_start(
@@ -157,6 +207,11 @@ def _warm_start(
     return point, lowest > 0, helps & xp.isfinite(xp.sum(point[0]) + point[1])
 
 
+def _design(coordinates: Coordinates) -> Design:
+    z = coordinates.z
+    return Design(z, xp.zeros(z.shape[1], z.dtype))
+
+
 def _aims(problem: Problem) -> Array:
     return xp.rsqrt(positive_or_one(problem.cost))
 
@@ -168,7 +223,10 @@ def _is_going(goal: Goal, state: Progress) -> Array:
 def _cycle(goal: Goal, state: Progress) -> Progress:
     """Build a Hessian, and step with it."""
     problem, eps, going = goal.problem, epsilon(goal.margin), functools.partial(_is_going, goal)
-    period = max(round(min(costs.hessian_cost(problem.design.size), _LONGEST_CYCLE) / 2), 1)
+    period, damping = _ROUGH_CYCLE, _ROUGH_DAMPING
+    if (size := problem.design.size).factored:
+        period = max(round(min(costs.hessian_cost(size), _LONGEST_CYCLE) / 2), 1)
+        damping = _DAMPING * eps
 
     def loss(it: Iterate) -> Array:
         return problem.total(problem.cost * problem.curve.value(it.e))
@@ -178,7 +236,7 @@ def _cycle(goal: Goal, state: Progress) -> Progress:
         return state._replace(done=clear | (decrement <= goal.flat * eps * loss(state.it)))
 
     it, steps = state.it, state.steps
-    inverse = nonlinear_cg.preconditioner_at(problem, it, steps, going(state), _DAMPING * eps)
+    inverse = nonlinear_cg.preconditioner_at(problem, it, steps, going(state), damping)
     direction = nonlinear_cg.direction_at(problem, inverse, it)
     state = nonlinear_cg.descend(problem, inverse, state, direction, steps + period, going, test)[0]
     now = loss(state.it)
@@ -203,10 +261,16 @@ def _plane_of(classes: Classes, coordinates: Coordinates, it: Iterate, m: Array)
     lowest = positive_or_one(least(m, classes.kept))
     w, c = coordinates.plane(it.u / lowest, it.c).w, it.c / lowest
     # With one class b does all the work. A tilt too slight to matter makes it a plane.
-    tilt = epsilon(w) / positive_or_one(xp.max(xp.where(classes.kept, xp.abs(classes.x[:, 0]), 0)))
-    tilted = (xp.arange(len(w)) == 0) & ~xp.any(w != 0)
-    w = xp.where(tilted, xp.maximum(tilt, xp.finfo(w.dtype).tiny), w)
+    w = xp.when(~xp.any(w != 0), functools.partial(_tilt, classes), w)
     return Hyperplane(w, -score_at(Hyperplane(w, -c), coordinates.centre))
+
+
+def _tilt(classes: Classes) -> Array:
+    """Return a w along the first feature that moves no score by more than eps."""
+    x = classes.x
+    first = (xp.arange(x.shape[1]) == 0).astype(x.dtype)
+    peak = xp.max(xp.where(classes.kept, xp.abs(xp.products(first, x)), 0))
+    return first * xp.maximum(epsilon(x) / positive_or_one(peak), xp.finfo(x.dtype).tiny)
 
 
 def _corrected(classes: Classes, coordinates: Coordinates, dual: Dual, active: Array) -> Array:
@@ -215,8 +279,19 @@ def _corrected(classes: Classes, coordinates: Coordinates, dual: Dual, active: A
     The change is in proportion to each weight, so a far outlier keeps the tiny weight that it
     needs, and a row that no witness can hold loses all of it.
     """
-    design = Design(coordinates.z, xp.zeros_like(coordinates.z[0]))
-    inverse = cholesky(design, dual.witness, 0.0, classes.fit_intercept, active)
-    du, dc, _ = inverse.apply(coordinates.along(dual.excess), xp.zeros_like(dual.upper))
+    design, g, zero = (
+        _design(coordinates),
+        coordinates.along(dual.excess),
+        xp.zeros_like(dual.upper),
+    )
+    if design.size.factored:
+        inverse = cholesky(design, dual.witness, 0.0, classes.fit_intercept, active)
+        du, dc, _ = inverse.apply(g, zero)
+    else:
+        ridge = epsilon(g) ** _RIDGE * design.squares(dual.witness)
+        curve = curve_of(losses.squared_hinge)
+        problem = Problem(design, classes.sign, dual.witness, curve, classes.fit_intercept, ridge)
+        rough = matrix_free(design, dual.witness, ridge, classes.fit_intercept)
+        du, dc = problem.solve_hessian(dual.witness, rough, xp.where(active, g, 0), zero)
     factor = 1 - classes.sign * design.matvec(du, dc)
     return xp.where((factor > _VANISHING) & classes.kept, dual.witness * factor, 0)

@@ -1,5 +1,6 @@
 """What a plane and a witness prove about the largest margin, on the caller's own rows."""
 
+import functools
 from typing import NamedTuple
 
 from jax import Array
@@ -15,12 +16,12 @@ from jaxdisc._runtime.numerics import (
     dot_rounding,
     epsilon,
     least,
-    matmul,
     norm,
     positive_or_one,
     ranked,
 )
 from jaxdisc._runtime.shards import greatest, put, take
+from jaxdisc._runtime.sparse import Sparse
 
 # Class means agree to rounding if they differ by this many eps of the weighted rows' spread.
 _AGREEMENT = 16
@@ -217,9 +218,10 @@ def _sure_margins(classes: Classes, plane: Hyperplane) -> Array:
     plane = rescaled(plane)[0]
 
     def step(_: None, x: Array, sign: Array) -> tuple[None, Array]:
-        return None, sign * (matmul(x, plane.w) + plane.b) - score_rounding(plane, x)
+        return None, sign * (xp.products(plane.w, x) + plane.b) - score_rounding(plane, x)
 
-    return ranked(xp.sweep_rows(step, None, classes.x, classes.sign)[1], classes.kept)
+    sweep = step if isinstance(classes.x, Sparse) else functools.partial(xp.sweep_rows, step)
+    return ranked(sweep(None, classes.x, classes.sign)[1], classes.kept)
 
 
 def _least_of(sure: Array, plane: Hyperplane) -> Array:
