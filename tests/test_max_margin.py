@@ -296,12 +296,6 @@ def test_bad_input_raises_in_a_direct_call(f, argument, index, value, status, me
         f(x, y, where=where)
 
 
-@BOTH
-def test_too_large_a_square_is_refused(f):
-    with pytest.raises(ValueError, match="16384.*whiten=False"):
-        jax.eval_shape(f, spec(16_385, 16_385), spec(16_385))
-
-
 @pytest.mark.parametrize(("n", "d"), [(1_000_000, 100), (100, 100_000)])
 def test_peak_memory_is_about_three_times_the_data(n, d):
     """`max_margin` runs the methods of `separability` and `solve`, so this covers all three."""

@@ -44,6 +44,9 @@ _MARGINS, _DECREMENTS = (0.02, 0.5, 0.9, 0.99), (4.0, 1e-2, 1e-4, 1e-6)
 _IDLE_CYCLES, _GAIN = 4, 16
 # Rows keep crossing the kink, so a Hessian soon ages. It counts as at most this many steps.
 _LONGEST_CYCLE = 8
+# A long round has a Hessian too stiff to factor well. Its cycles grow to this part of its steps,
+# so that conjugacy makes up for that.
+_PATIENCE = 4
 # Few rows may fall short, so the Hessian is often singular. This many eps go on its diagonal.
 _DAMPING = 64
 # A matrix-free Hessian needs conjugacy, and so longer cycles. Its damping is about one row's
@@ -72,6 +75,7 @@ class Goal(NamedTuple):
     """A round's problem, and the least margin or the decrement that ends the round."""
 
     problem: Problem
+    first_step: Array
     max_steps: Array
     margin: Array
     flat: Array
@@ -185,7 +189,7 @@ def _goal(problem: Problem, round_: Array, steps: Array, max_steps: Array) -> Go
         max_steps = xp.where(round_ < len(_MARGINS) - 1, limit, max_steps)
     table = xp.array([_MARGINS, decrements], problem.cost.dtype).T
     margin, flat = xp.take(table, round_[None])[0]
-    return Goal(problem, max_steps, margin, flat)
+    return Goal(problem, steps, max_steps, margin, flat)
 
 
 def _warm_start(
@@ -236,9 +240,10 @@ def _cycle(goal: Goal, state: Progress) -> Progress:
         return state._replace(done=clear | (decrement <= goal.flat * eps * loss(state.it)))
 
     it, steps = state.it, state.steps
+    end = steps + xp.maximum((steps - goal.first_step) // _PATIENCE, period)
     inverse = nonlinear_cg.preconditioner_at(problem, it, steps, going(state), damping)
     direction = nonlinear_cg.direction_at(problem, inverse, it)
-    state = nonlinear_cg.descend(problem, inverse, state, direction, steps + period, going, test)[0]
+    state = nonlinear_cg.descend(problem, inverse, state, direction, end, going, test)[0]
     now = loss(state.it)
     return state._replace(stall=state.stall.after(now, state.stall.improves(now, _GAIN * eps)))
 
