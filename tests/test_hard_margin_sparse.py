@@ -126,15 +126,13 @@ def test_a_batch_with_masks_and_a_row_of_nan(compiled):
     labels, where = np.stack([y, np.r_[y[:-1], y[0]]]), coins(0, 61, p=0.9)
     where[[0, 5, 60]] = True, False, True
     if compiled:
-        result = jax.jit(jd.max_margin)(BCOO.from_scipy_sparse(x), labels, where=where)
+        result = jax.jit(jd.separability)(BCOO.from_scipy_sparse(x), labels, where=where)
     else:
         result = jd.max_margin(x, labels, where=where)
-    dense, result = (
-        x.toarray()[where],
-        result._replace(witness=np.asarray(result.witness)[:, where]),
-    )
-    check_overlap(pick(result, 0), dense, y[where])
-    check_margin(pick(result, 1), dense, labels[1, where], largest_margin(dense, labels[1, where]))
+    dense, labels = x.toarray()[where], labels[:, where]
+    result = result._replace(witness=np.asarray(result.witness)[:, where])
+    check_overlap(pick(result, 0), dense, labels[0])
+    check_verdict(pick(result, 1), dense, labels[1], True)
 
 
 def test_memory_follows_the_nonzeros():
