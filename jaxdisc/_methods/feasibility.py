@@ -23,7 +23,8 @@ from jaxdisc._linalg.coordinates import (
 )
 from jaxdisc._linalg.design import Design
 from jaxdisc._linalg.double_word import score_at
-from jaxdisc._linalg.preconditioner import Preconditioner, cholesky, matrix_free
+from jaxdisc._linalg.matrix_free import matrix_free
+from jaxdisc._linalg.preconditioner import Preconditioner, cholesky
 from jaxdisc._methods import nonlinear_cg
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.stall import Stall
