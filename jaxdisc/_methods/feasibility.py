@@ -15,6 +15,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdisc import losses
+from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._linalg.coordinates import (
     Coordinates,
     affine_coordinates,
@@ -60,7 +61,8 @@ _CORRECTIONS = 8
 # A weight that a correction cuts to less than this share belongs to no witness.
 _VANISHING = 0.02
 # A matrix-free correction solves a singular system, so its diagonal grows by this power of eps.
-_RIDGE = 0.5
+# It takes at most so many steps, since the next correction mends what it leaves.
+_RIDGE, _CORRECTION_STEPS = 0.5, 500
 
 
 class Progress(NamedTuple):
@@ -285,19 +287,25 @@ def _corrected(classes: Classes, coordinates: Coordinates, dual: Dual, active: A
     The change is in proportion to each weight, so a far outlier keeps the tiny weight that it
     needs, and a row that no witness can hold loses all of it.
     """
-    design, g, zero = (
-        _design(coordinates),
-        coordinates.along(dual.excess),
-        xp.zeros_like(dual.upper),
-    )
+    design, weight, g = _design(coordinates), dual.witness, coordinates.along(dual.excess)
     if design.size.factored:
-        inverse = cholesky(design, dual.witness, 0.0, classes.fit_intercept, active)
-        du, dc, _ = inverse.apply(g, zero)
+        inverse = cholesky(design, weight, 0.0, classes.fit_intercept, active)
+        du, dc, _ = inverse.apply(g, xp.zeros_like(dual.upper))
+        scores = design.matvec(du, dc)
     else:
-        ridge = epsilon(g) ** _RIDGE * design.squares(dual.witness)
-        curve = curve_of(losses.squared_hinge)
-        problem = Problem(design, classes.sign, dual.witness, curve, classes.fit_intercept, ridge)
-        rough = matrix_free(design, dual.witness, ridge, classes.fit_intercept)
-        du, dc = problem.solve_hessian(dual.witness, rough, xp.where(active, g, 0), zero)
-    factor = 1 - classes.sign * design.matvec(du, dc)
-    return xp.where((factor > _VANISHING) & classes.kept, dual.witness * factor, 0)
+        scores = _matrix_free_scores(design, weight, xp.where(active, g, 0), classes.fit_intercept)
+    factor = 1 - classes.sign * scores
+    return xp.where((factor > _VANISHING) & classes.kept, weight * factor, 0)
+
+
+def _matrix_free_scores(design: Design, weight: Array, g: Array, centred: bool) -> Array:
+    """Return the scores of a u that the weighted rows' Gram matrix takes to nearly g."""
+    ridge = epsilon(g) ** _RIDGE * design.squares(weight)
+    rough = matrix_free(design, weight, ridge, centred)
+    about = design.centred(weight) if centred else design
+
+    def times(u: Array) -> Array:
+        return ridge * u + about.rmatvec(weight * about.matvec(u))
+
+    u = conjugate_gradients(times, rough.inverse.times, g, _CORRECTION_STEPS, checked=False)
+    return about.matvec(u)
