@@ -53,7 +53,7 @@ def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convert, "SMALL_MATRIX", 0)
         patch.setattr(jax_sparse, "_FEWEST_ENTRIES", 1)
-        patch.setattr(plan, "CPU", plan.CPU._replace(block=64 * P))
+        patch.setattr(plan, "CPU", plan.CPU._replace(block=64 * P, sweep=64 * P))
         assert isinstance(convert.as_matrix(CSR), Sparse)
         yield
 

@@ -1,14 +1,18 @@
 """Products with sparse x in a compiled program: a gather, and then a sum over segments."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.batching import if_mapped
 from jaxdisc._runtime.sparse import Sparse
 
-# A product takes n + d entries at a time, so that each plane holds no more than its operand and its
-# result. It takes at least this many, to spread the cost of a turn of the loop.
+# Many planes take n + d entries at a time, so that each holds no more than its operand and its
+# result. They take at least this many, to spread the cost of a turn of the loop.
 _FEWEST_ENTRIES = 2**13
 
 
@@ -24,13 +28,23 @@ def row_sum(r: Array, x: Sparse) -> Array:
 
 def _times(v: Array, values: Array, sources: Array, targets: Array, count: int) -> Array:
     """Return `count` sums, in which each entry adds `value · v[source]` to its target."""
+    run = functools.partial(_in_turns, v, values, sources, targets, count)
+    mapped = max(len(v) + count, _FEWEST_ENTRIES)
+    alone = xp.current_plan().sweep // max(math.prod(v.shape[1:]), 1)
+    if mapped >= min(alone, len(values)):
+        return run(mapped)
+    return if_mapped((v, values, sources), lambda: run(mapped), lambda: run(alone))
 
+
+def _in_turns(
+    v: Array, values: Array, sources: Array, targets: Array, count: int, most: int
+) -> Array:
     def add(total: Array, values: Array, sources: Array, targets: Array) -> Array:
         terms = _take(v, sources) * values.astype(v.dtype).reshape(-1, *(1,) * (v.ndim - 1))
         return total.at[targets].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
 
     total, size = jnp.zeros((count, *v.shape[1:]), v.dtype), len(values)
-    turns = -(-size // max(len(v) + count, _FEWEST_ENTRIES))
+    turns = -(-size // most)
     if turns <= 1:
         return add(total, values, sources, targets)
     length = -(-size // turns)
