@@ -74,7 +74,7 @@ def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: 
 
 
 def readable(name: str, value: Any) -> Any:
-    """Return a tensor or bfloat16 data as NumPy's, JAX's sparse data as SciPy's, or else `value`."""
+    """Return a tensor or bfloat16 data as NumPy's, sparse data as SciPy's, or else `value`."""
     if is_sparse(value) and not scipy.sparse.issparse(value):
         return as_scipy(value) if value.ndim == 2 else np.asarray(value.todense())
     if not hasattr(type(value), "detach"):
