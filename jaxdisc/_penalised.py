@@ -4,12 +4,13 @@ import dataclasses
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxdisc._derivatives.implicit import Known, Optimum, attach
 from jaxdisc._inputs.arguments import batch_shape
 from jaxdisc._inputs.data import batch_plane, batch_rows, cleaned, input_status, kept_weights
-from jaxdisc._methods.driver import Batch, minimise_all
+from jaxdisc._methods.driver import Batch, minimise_all, minimise_with_l1
 from jaxdisc._methods.soft_margin import Outcome
 from jaxdisc._methods.task import Task, posed
 from jaxdisc._model.problem import Data, prepare
@@ -54,10 +55,12 @@ def minimise(
     rtol: Array,
     max_steps: Any,
     init: Hyperplane | None = None,
+    l1_ratio: Array | None = None,
 ) -> tuple[Any, ...]:
     """Return the fields of a `Solution`."""
     loss, fit_intercept = options.loss, options.fit_intercept
     dtype, shape = float_dtype(x), batch_shape(rows, batch_of(loss, init), C)
+    shape = np.broadcast_shapes(shape, np.shape(l1_ratio))
     rows, size = batch_rows(rows, len(shape), dtype), Size.of(x)
     if isinstance(loss, CrossEntropy):
         labels, size = rows.y.astype(dtype), size._replace(classes=loss.classes)
@@ -71,18 +74,28 @@ def minimise(
     weight = kept_weights(rows, xp.broadcast_to_rank(finite, len(shape) + 1), dtype)
     C = xp.straight_through(xp.where((C > 0) & xp.isfinite(C), C, 1), C)
     init = batch_plane(init, len(shape) + (size.classes > 1), dtype)
-    batch = Batch(labels, C[..., None] * weight, status, init)
+    path = None
+    if l1_ratio is not None:
+        l1_ratio = xp.broadcast_to_rank(l1_ratio.astype(dtype), len(shape))
+        valid = (l1_ratio >= 0) & (l1_ratio <= 1)
+        status = xp.where((status == 0) & ~valid, int(Status.BAD_C), status)
+        l1_ratio = xp.straight_through(xp.where(valid, l1_ratio, 1), l1_ratio)
+        path = _path_axis(shape, (rows, init))
+    batch = Batch(labels, C[..., None] * weight, status, init, l1_ratio=l1_ratio)
 
     # Rows of weight 0 have a derivative, but must not touch the solver's sums.
     fixed = x if rows.weight is None or used is None else kept_rows(x, used)
-    matrix_free = loss.smooth and costs.matrix_free_steps(size) > 0
+    # An L1 penalty is not the same in another basis, so it takes the rows as they are.
+    matrix_free = l1_ratio is not None or (loss.smooth and costs.matrix_free_steps(size) > 0)
     data = prepare(xp.stop_gradient(fixed), used, fit_intercept, matrix_free=matrix_free)
     limits = xp.stop_gradient(rtol.astype(dtype)), max_steps.astype(xp.int32)
 
     def run(common: tuple[Data, Array, Array], batch: Batch) -> Outcome:
         (data, rtol, max_steps), unset = common, batch.status
         task = Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, options.rounded_dual)
-        return minimise_all(task, batch)
+        if batch.l1_ratio is None:
+            return minimise_all(task, batch)
+        return minimise_with_l1(task, batch, path)
 
     run_all = xp.grouped(run, lambda batch: plan.queue_capacity(size, batch.shape), batches=True)
     best, steps, ending, _ = run_all((data, *limits), xp.stop_gradient(batch))
@@ -97,8 +110,8 @@ def minimise(
         if rows.weight is not None and fit_intercept and loss.softness is not None:
             cost = C[..., None] * _with_kinks(weight, best.alpha, cost * loss.dual_limit)
         optimum = xp.broadcast_map(
-            lambda cost, known: attach(loss, fit_intercept, x, cost, data, known), shape
-        )(cost, known)
+            lambda cost, *own: attach(loss, fit_intercept, x, cost, data, *own), shape
+        )(cost, known, l1_ratio)
 
     def shown(labels: Array, cost: Array, optimum: Optimum) -> Optimum:
         problem = posed(data.original, loss, labels, cost, fit_intercept)
@@ -111,6 +124,13 @@ def minimise(
         (*optimum, xp.fmin(best.gap, whole)),
     )
     return *results, steps, ending
+
+
+def _path_axis(shape: tuple[int, ...], fixed: Any) -> int | None:
+    """Return the longest axis of a batch that the `fixed` arrays share, counted from the end."""
+    varying = plan.varying_axes(fixed, len(shape))
+    shared = [axis for axis, size in enumerate(shape) if size > 1 and axis not in varying]
+    return max(shared, key=lambda axis: shape[axis]) - len(shape) if shared else None
 
 
 def _against_the_last(y: Array, kept: Array | None, classes: int) -> Array:

@@ -24,6 +24,7 @@ def solve_softmax(
     *,
     n_classes: int | None = None,
     C: ArrayLike = 1.0,
+    l1_ratio: ArrayLike = None,
     sample_weight: ArrayLike = None,
     where: ArrayLike = None,
     fit_intercept: bool = True,
@@ -57,7 +58,8 @@ def solve_softmax(
         raise ValueError(
             f"init has w of shape {init.w.shape}, but needs a plane for each of {classes} classes"
         )
-    result = run_checked(CrossEntropy(classes), fit_intercept, x, rows, C, rtol, max_steps, init)
+    loss = CrossEntropy(classes)
+    result = run_checked(loss, fit_intercept, x, rows, C, rtol, max_steps, init, l1_ratio)
     report(result, x, rows, ADVICE)
     return result
 

@@ -15,6 +15,7 @@ from jaxdisc._inputs.data import (
     as_rtol,
     report,
 )
+from jaxdisc._inputs.l1_ratio import as_l1_ratio, refuse_l1
 from jaxdisc._inputs.loss_check import check_solvable
 from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.rows import Rows
@@ -30,7 +31,7 @@ from jaxdisc._unpenalised import drops_penalty
 
 
 class Solution(NamedTuple):
-    """The result of `solve` and `solve_softmax`. In a batch every field leads with the batch's axes.
+    """The result of `solve` and `solve_softmax`. A batch's axes lead in every field.
 
     Attributes:
         plane: The best plane found, or NaN for bad input.
@@ -63,6 +64,7 @@ def solve(
     *,
     loss: losses.Loss = losses.logistic,
     C: ArrayLike = 1.0,
+    l1_ratio: ArrayLike = None,
     sample_weight: ArrayLike = None,
     where: ArrayLike = None,
     fit_intercept: bool = True,
@@ -72,8 +74,9 @@ def solve(
 ) -> Solution:
     """Minimise `P = ½‖w‖² + C Σ sᵢ loss(mᵢ)`, and prove how near the optimum the plane is.
 
-    Leading axes of `y`, `sample_weight`, `where`, `C` and `init` make a batch of problems that
-    share `x`. The plane and the objective are differentiable in `x`, `C` and `sample_weight`.
+    Leading axes of `y`, `sample_weight`, `where`, `C`, `l1_ratio` and `init` make a batch of
+    problems that share `x`. The plane and the objective are differentiable in `x`, `C`,
+    `l1_ratio` and `sample_weight`.
 
     Args:
         x: `[n, d]` features, scaled or not, dense or sparse.
@@ -81,6 +84,8 @@ def solve(
         loss: `hinge`, `squared_hinge`, `smooth_hinge`, `logistic`, `exponential` or `squared`.
         C: The weight of the loss against the penalty, as in scikit-learn's `SVC`. With inf
             there is no penalty, and the status is `UNBOUNDED` if there is then no optimum.
+        l1_ratio: ρ in [0, 1], which makes the penalty `½(1 − ρ)‖w‖² + ρ‖w‖₁` and sets
+            coefficients to exactly 0. It needs a finite C, and a loss other than the hinge.
         sample_weight: `[*B, n]` weights. A weight of 0 removes the row.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, the plane goes through the origin. `b` is never penalised.
@@ -96,7 +101,8 @@ def solve(
     as_loss(loss)
     check_solvable(loss)
     x, rows = as_data(x, y, sample_weight, where)
-    result = run_checked(loss, fit_intercept, x, rows, C, rtol, max_steps, as_init(init, x))
+    init = as_init(init, x)
+    result = run_checked(loss, fit_intercept, x, rows, C, rtol, max_steps, init, l1_ratio)
     report(result, x, rows, ADVICE)
     return result
 
@@ -110,11 +116,15 @@ def run_checked(
     rtol: ArrayLike,
     max_steps: int,
     init: Hyperplane | None,
+    l1_ratio: ArrayLike = None,
 ) -> Solution:
     """Check the arguments that `solve` and `solve_softmax` share, and solve."""
     C = as_parameter("C", C)
-    batch_shape(rows, batch_of(loss, init), C)
-    arrays = x, rows, C, as_rtol(rtol, x), as_count("max_steps", max_steps), init
+    shape = batch_shape(rows, batch_of(loss, init), C)
+    arrays: Any = x, rows, C, as_rtol(rtol, x), as_count("max_steps", max_steps), init
+    if l1_ratio is not None:
+        refuse_l1(loss, C)
+        arrays = *arrays, as_l1_ratio(l1_ratio, shape)
     options = Options(loss, bool(fit_intercept), unpenalised=drops_penalty(loss, x, C))
     if (isinstance(loss, CrossEntropy) or is_built_in(loss)) and is_direct(arrays):
         return run_directly(functools.partial(minimise, options), *arrays)
@@ -128,9 +138,16 @@ def minimise(options: Options, *arrays: Any) -> Solution:
 
 
 def _layout(
-    options: Options, x: Array, rows: Rows, C: Array, rtol: Any, max_steps: Any, init: Any = None
+    options: Options,
+    x: Array,
+    rows: Rows,
+    C: Array,
+    rtol: Any,
+    max_steps: Any,
+    init: Any = None,
+    l1_ratio: Any = None,
 ) -> Any:
-    batch = leading(rows, batch_of(options.loss, init), scalars=C)
+    batch = leading(rows, batch_of(options.loss, init), scalars=(C, l1_ratio))
     classes = (None,) * isinstance(options.loss, CrossEntropy)
     dual = joined(batch, classes, () if isinstance(x, Sparse) else leading(x))
     return Solution._make([joined(batch)] * 6)._replace(dual=cast(Any, dual))

@@ -4,6 +4,8 @@ With rows centred and θ = (w, c), the optimum satisfies w = Σ αᵢyᵢxᵢ an
 loss αᵢ = −costᵢ φ′(mᵢ). For the hinge, αᵢ is 0 or costᵢ except on the support points, where mᵢ = 1
 takes its place. Differentiating gives a symmetric linear system in δθ. It goes through
 `custom_linear_solve`, so reverse mode and higher derivatives follow.
+
+With an L1 penalty (1 − ρ)w + ρ·sign(w) takes the place of w on the support, and the rest stays 0.
 """
 
 import functools
@@ -18,12 +20,12 @@ from jax.custom_derivatives import SymbolicZero
 from jaxdisc._derivatives import active_set, polish
 from jaxdisc._derivatives.polish import Reached
 from jaxdisc._linalg.compensated import score_at
+from jaxdisc._methods.driver import lanes_of
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
 from jaxdisc._model.curve import Curve
 from jaxdisc._model.problem import Data
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime import plan
 from jaxdisc._runtime.batching import grouped
 from jaxdisc._runtime.jax_sparse import products, row_sum
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted_mean
@@ -62,17 +64,24 @@ class Known(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """The tangents of x (None if it is constant) and of the costs."""
+    """The tangents of x and of `l1_ratio`, each None if it is constant, and of the costs."""
 
     x: Array | None
     cost: Array
+    l1_ratio: Array | None
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def attach(
-    loss: Loss, fit_intercept: bool, x: Array, cost: Array, data: Data, known: Known
+    loss: Loss,
+    fit_intercept: bool,
+    x: Array,
+    cost: Array,
+    data: Data,
+    known: Known,
+    l1_ratio: Array | None = None,
 ) -> Optimum:
-    """Return the known optimum, as a function of finite rows `x` and of `cost`."""
+    """Return the known optimum, as a function of finite rows `x`, `cost` and `l1_ratio`."""
     return known.optimum
 
 
@@ -80,13 +89,16 @@ def attach(
 def _attach_jvp(
     loss: Loss, fit_intercept: bool, primals: Any, tangents: Any
 ) -> tuple[Optimum, Optimum]:
-    x, cost, data, known = primals
+    x, cost, data, known, l1_ratio = primals
     optimum = attach(loss, fit_intercept, *primals)
-    dx, dcost = tangents[:2]
+    dx, dcost, _, _, dratio = (
+        None if isinstance(t, SymbolicZero | Sparse) else t for t in tangents
+    )
     # Reverse mode needs every part of a linear system's right side to come from some tangent.
-    dcost = 0 * dx[:, 0] if isinstance(dcost, SymbolicZero) else dcost
-    change = _Change(None if isinstance(dx, SymbolicZero | Sparse) else dx, dcost)
-    data = lax.stop_gradient(data).factored(fit_intercept, exact=True)
+    if dcost is None:
+        dcost = jnp.broadcast_to(0 * (dratio if dx is None else dx[:, 0]), cost.shape)
+    change, data = _Change(dx, dcost, dratio), lax.stop_gradient(data)
+    data = data.factored(fit_intercept, exact=True) if l1_ratio is None else data
     task = Task(
         data,
         loss,
@@ -95,6 +107,7 @@ def _attach_jvp(
         fit_intercept,
         jnp.zeros((), x.dtype),
         known.steps,
+        l1_ratio=l1_ratio,
     )
     rule = _smooth_rule if loss.smooth else _envelope_rule if task.by_multipliers else _hinge_rule
     (dw, dc, dalpha, dobjective), unsure = rule(task, known, optimum, x, cost, change)
@@ -102,6 +115,7 @@ def _attach_jvp(
     everything = 0 * jnp.sum(
         dcost if change.x is None else dcost + matmul(dx, 0 * data.original.offset)
     )
+    everything = everything if dratio is None else everything + 0 * dratio
     dw, dc, dalpha = (undefined(a + everything, known.bad | unsure) for a in (dw, dc, dalpha))
     dplane = Hyperplane(dw, task.problem.centred(dc - matmul(dw, data.original.offset)))
     return optimum, Optimum(dplane, dalpha, undefined(dobjective + everything, known.bad))
@@ -110,12 +124,16 @@ def _attach_jvp(
 def _in_groups(run: Callable[[Task, Any], Any], task: Task, operand: Any) -> Any:
     """Return `run(task, operand)`, in groups of problems under a `vmap`."""
 
-    def rebuilt(data: Data, own: tuple[Array, Array, Any]) -> Any:
-        sign, cost, operand = own
+    def rebuilt(data: Data, own: tuple[Any, ...]) -> Any:
+        sign, cost, l1_ratio, operand = own
         limits = jnp.zeros_like(cost[0]), jnp.int32(0)
-        return run(Task(data, task.loss, sign, cost, task.fit_intercept, *limits), operand)
+        return run(
+            Task(data, task.loss, sign, cost, task.fit_intercept, *limits, l1_ratio=l1_ratio),
+            operand,
+        )
 
-    return grouped(rebuilt, plan.lanes(task.size))(task.data, (task.sign, task.cost, operand))
+    own = task.sign, task.cost, lax.stop_gradient(task.l1_ratio), operand
+    return grouped(rebuilt, lanes_of(task))(task.data, own)
 
 
 class _Rows(NamedTuple):
@@ -167,7 +185,9 @@ def _smooth_rule(
 ) -> tuple[tuple[Array, ...], Array]:
     """Return the tangents of w, c, α and the objective, and whether the first three are unsure."""
     reached = Reached(known.optimum.plane, known.optimum.alpha, known.steps, known.converged)
-    it, inverse, unsure = _in_groups(polish.smooth_optimum, task, reached)
+    ratio = task.l1_ratio
+    refine = polish.smooth_optimum if ratio is None else polish.sparse_optimum
+    it, inverse, unsure = _in_groups(refine, task, reached)
     rows, problem = _Rows(x, task), task.problem
     if task.size.classes == 1 and not problem.kink:
         # Higher derivatives go through the slope, which autodiff keeps finite far into the tails.
@@ -182,8 +202,8 @@ def _smooth_rule(
     finite = jnp.all(jnp.isfinite(e).reshape(-1, len(cost)), axis=0)
     sound = known.sound & finite & jnp.isfinite(problem.losses(e))
     e = straight_through(on(sound, e), on(sound, m))
-    dcost, ease = on(sound, change.cost), jnp.ones_like(it.kappa)
-    if problem.is_rounded_hinge:
+    dcost, ease = on(sound, change.cost), jnp.ones((), e.dtype)
+    if problem.is_rounded_hinge and ratio is None:
         # Support points that crowd a kink make the system too stiff to solve. Past a point more
         # stiffness changes the answer by less than rounding would, so it is capped there.
         slack = problem.loss(it.e) / positive_or_one(jnp.sum(it.u * it.u) / 2)
@@ -195,16 +215,25 @@ def _smooth_rule(
     direct -= tangent(dm)
     g, g0 = rows.summed(direct)
 
+    g, dobjective = g + dv, jnp.sum(dcost * on(sound, problem.losses(e))) - jnp.sum(alpha * dm)
+    if change.l1_ratio is not None:
+        g += change.l1_ratio * (w - jnp.sign(it.u))
+        dobjective += change.l1_ratio * jnp.sum(jnp.sign(it.u) * w - w * w / 2)
+    free, l2 = (True, 1) if ratio is None else ((it.u != 0) | (ratio == 0), 1 - ratio)
+
     def hessian(theta: tuple[Array, Array]) -> tuple[Array, Array]:
-        v, total = rows.summed(tangent(on(sound, rows.times(*theta))))
-        return theta[0] + v, total if task.fit_intercept else theta[1]
+        u, c = theta
+        v, total = rows.summed(tangent(on(sound, rows.times(jnp.where(free, u, 0), c))))
+        return jnp.where(free, l2 * u + v, u), total if task.fit_intercept else c
 
     def solve(_: Any, b: tuple[Array, Array]) -> tuple[Array, ...]:
+        if ratio is not None:
+            return inverse.solve(task.problem, it.e, free, lax.stop_gradient(l2), *b)
         eased = task.problem._replace(cost=ease * task.cost)
         inner = functools.partial(eased.solve_hessian, it.e, inverse, g0=b[1])
         return _through_basis(task.data, b[0], inner)
 
-    dw, dc = lax.custom_linear_solve(hessian, (g + dv, g0), solve, symmetric=True)
+    dw, dc = lax.custom_linear_solve(hessian, (jnp.where(free, g, 0), g0), solve, symmetric=True)
     dmargins = on(sound, rows.times(dw, dc))
     if task.loss.softness is not None and task.loss.dual_limit < jnp.inf:
         # With no row on the rounded part, b keeps to the middle between two others.
@@ -215,7 +244,6 @@ def _smooth_rule(
         dc -= jnp.sum(
             jnp.where(jnp.any(problem.curvature(it.e) > 0), 0, ends) * task.sign * (dmargins + dm)
         )
-    dobjective = jnp.sum(dcost * on(sound, problem.losses(e))) - jnp.sum(alpha * dm)
     return (dw, dc, direct - tangent(dmargins), dobjective), unsure
 
 

@@ -6,13 +6,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdisc._linalg.preconditioner import Preconditioner
-from jaxdisc._methods import nonlinear_cg, soft_margin
+from jaxdisc._methods import nonlinear_cg, proximal_newton, soft_margin
 from jaxdisc._methods.continuation import objective
 from jaxdisc._methods.nonlinear_cg import Iterate
+from jaxdisc._methods.proximal_newton import Descent, Limits
 from jaxdisc._methods.soft_margin import Start
 from jaxdisc._methods.task import Task
+from jaxdisc._model.elastic_net import ElasticNet
+from jaxdisc._model.quadratic import Quadratic, widest_gram
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime.numerics import epsilon, positive_or_one
+from jaxdisc._runtime.control_flow import while_loop
+from jaxdisc._runtime.numerics import epsilon, norm, positive_or_one
 
 # The tolerance is this power of eps, so that rows near a kink come to lie on their right side.
 _TOLERANCE = 1.2
@@ -20,6 +24,10 @@ _TOLERANCE = 1.2
 _SPARE_STEPS = 30
 # If the steps run out, the result still counts with a gap of this many eps of the objective.
 _ENOUGH = 8
+# With an L1 penalty it still counts if the last step is this power of eps, against w.
+_SHORT_STEP = 0.4
+# Each of those steps cuts its subproblem's subgradient to this share.
+_FORCING = 0.01
 
 
 class Reached(NamedTuple):
@@ -50,3 +58,36 @@ def smooth_optimum(task: Task, reached: Reached) -> tuple[Iterate, Preconditione
     state = soft_margin.take_steps(task, state, inverse, 2**30)
     polished = state.done | (state.gap <= _ENOUGH * epsilon(c) * objective(problem, state.it))
     return state.it, inverse, reached.converged & ~polished
+
+
+def sparse_optimum(
+    task: Task, reached: Reached
+) -> tuple[proximal_newton.Iterate, Quadratic, Array]:
+    """Return the same under an elastic net, with a Hessian that can be cut down to the support."""
+    problem = task.original
+    u, c = problem.locate(reached.plane)
+    it, eps = (
+        proximal_newton.iterate_at(problem, u, c, problem.margins(u, c) - problem.kink),
+        epsilon(u),
+    )
+    penalty = ElasticNet(jnp.broadcast_to(task.l1_ratio, u.shape), 1 - task.l1_ratio)
+    budget = jnp.where(reached.converged, reached.steps + _SPARE_STEPS, 0)
+
+    def is_within(power: float, descent: Descent) -> Array:
+        # The slope speaks for the intercept, which may be all that moves.
+        flat = -descent.slope <= eps ** (2 * power) * problem.loss(descent.it.e)
+        return flat & (descent.length <= eps**power * norm(descent.it.u.ravel()))
+
+    limits = Limits(jnp.array(_FORCING, u.dtype), budget, lambda d: is_within(_TOLERANCE / 2, d))
+
+    def advance(state: tuple[Descent, Array]) -> tuple[Descent, Array]:
+        old, new = state[0], proximal_newton.cycle(problem, penalty, state[0], limits)
+        # Only a cycle's first step has looked at every feature.
+        done = limits.is_done(new) & (new.steps == old.steps + 1)
+        settled = is_within(_SHORT_STEP, new) & is_within(_SHORT_STEP, old)
+        return new, ~done & ~settled & (new.steps < budget)
+
+    end = while_loop(lambda state: state[1], advance, (Descent.at(it), reached.converged))[0]
+    factored = task.size.d <= widest_gram(task.size)
+    hessian = Quadratic.at(problem, end.it.e, end.it.leverage, end.steps, factored)
+    return end.it, hessian, reached.converged & ~is_within(_SHORT_STEP, end)

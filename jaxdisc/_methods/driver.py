@@ -11,9 +11,10 @@ from jax import Array
 
 from jaxdisc import losses
 from jaxdisc._linalg.preconditioner import cholesky, eigenbasis
-from jaxdisc._methods import soft_margin
+from jaxdisc._methods import proximal_rounds, soft_margin
 from jaxdisc._methods.soft_margin import Outcome
 from jaxdisc._methods.task import Task
+from jaxdisc._model.quadratic import workspace
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
@@ -31,7 +32,7 @@ class Batch(NamedTuple):
     """`sign` and `cost` are `[*B, n]` and `status` is `[*B]`, with 1 for an axis that is shared.
 
     A removed row costs 0, and a status other than 0 is that of bad input. A problem may
-    start from the plane `init`, with some `steps` already taken.
+    start from the plane `init`, with some `steps` already taken. An `l1_ratio` is `[*B]`.
     """
 
     sign: Array
@@ -39,6 +40,7 @@ class Batch(NamedTuple):
     status: Array
     init: Hyperplane | None = None
     steps: Array | None = None
+    l1_ratio: Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,6 +57,12 @@ def map_problems(
     # BLAS keeps the cores busy with dense rows.
     over = xp.map_in_threads if (size.nonzeros or 0) >= _THREADED else xp.map_axes
     return over(run, operands, shape, range(len(shape)), plan.queue_capacity(size))
+
+
+def lanes_of(task: Task) -> int:
+    """Return how many problems like this one may each hold a Hessian at once."""
+    lanes = plan.lanes(task.size)
+    return lanes if task.l1_ratio is None else min(lanes, plan.group_size(workspace(task.size)))
 
 
 def minimise_all(task: Task, batch: Batch) -> Outcome:
@@ -86,6 +94,35 @@ def minimise_all(task: Task, batch: Batch) -> Outcome:
         return jax.tree.map(lambda a, b: xp.where(trailing(short, a.ndim), a, b), second, first)
 
     return xp.when(xp.any(short), rest, first)
+
+
+def minimise_with_l1(task: Task, batch: Batch, path: int | None) -> Outcome:
+    """Solve each problem under its elastic net.
+
+    Along the axis `path`, counted from the end, only the penalty changes. Where problems go one
+    at a time, each of those starts from the last one's plane.
+    """
+    size, shape, most = task.size, batch.shape, xp.current_plan().coordinates
+
+    def one(problem: Batch) -> Outcome:
+        own = task._replace(sign=problem.sign, cost=problem.cost, l1_ratio=problem.l1_ratio)
+        start = proximal_rounds.start_at(own, problem.init)
+        return proximal_rounds.minimise(own, start, problem.status, lanes_of(own))
+
+    if path is None or most > 1:
+        most = min(most, plan.queue_capacity(size))
+        return xp.map_axes(one, batch, shape, range(len(shape)), most)
+
+    def warm(plane: Hyperplane | None, problem: Batch) -> tuple[Hyperplane, Outcome]:
+        outcome = one(problem._replace(init=plane or problem.init))
+        return outcome.best.plane, outcome
+
+    def along_path(batch: Batch) -> Outcome:
+        batch = jax.tree.map(lambda a: xp.broadcast_to(a, (shape[path], *a.shape[1:])), batch)
+        return xp.scan(warm, None, batch)[1]
+
+    others = [axis for axis in range(len(shape)) if axis != len(shape) + path]
+    return xp.map_axes(along_path, batch, shape, others, 1)
 
 
 def _shares(size: Size, batch: Batch) -> bool:

@@ -22,6 +22,7 @@ class Task(NamedTuple):
             who drops α gets the gap of the unrounded one, which features of any size allow.
         shared: The Hessian that a batch starts with, if it has one in common.
         fixed: The Hessian of a quadratic loss, which holds at every plane.
+        l1_ratio: ρ, if the penalty is an elastic net.
     """
 
     data: Data
@@ -34,6 +35,7 @@ class Task(NamedTuple):
     rounded_dual: bool = True
     shared: Eigenbasis | None = None
     fixed: Preconditioner | None = None
+    l1_ratio: Any = None
 
     @property
     def original(self) -> Any:

@@ -7,6 +7,7 @@ from jax import Array
 from jaxdisc._linalg.compensated import Sums, exact_sum, plane_scores
 from jaxdisc._model.problem import Problem
 from jaxdisc._model.pursuit import pursue
+from jaxdisc._model.softmax import Softmax
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, norm, positive_or_one
@@ -72,6 +73,21 @@ def vanishes(sums: Sums) -> Array:
     return xp.all(small & xp.isfinite(sums.spread))
 
 
+def fenchel_young(problem: Problem | Softmax, m: Array, alpha: Array) -> Array:
+    """Return the loss's part of the gap, `Σ c (φ(m) + u m − ψ(u))` for u = α / c."""
+    u = alpha / xp.broadcast_to_rank(positive_or_one(problem.cost), alpha.ndim)
+    if isinstance(problem, Softmax):
+        rivals = xp.where(problem.truth, 0, -u)
+        wrong = xp.minimum(xp.sum(rivals, axis=0), 1)
+        log = xp.log(positive_or_one(rivals))
+        rest = xp.sum(rivals * (problem.leads(m) + log), axis=0)
+        rest = rest + (1 - wrong) * xp.log1p(-xp.where(wrong < 1, wrong, 0))
+    else:
+        u = xp.minimum(u, problem.curve.loss.dual_limit)
+        rest = u * m - problem.curve.conjugate(u)
+    return xp.maximum(problem.total(problem.cost * (problem.losses(m - problem.kink) + rest)), 0)
+
+
 def certify(
     problem: Problem, plane: Hyperplane, alpha: Array, sums: Sums, distance: Array, rtol: Array
 ) -> Certificate:
@@ -102,8 +118,7 @@ def certify(
     limits = alpha - room, alpha + room
     alpha, sums = pursue(design, sign, alpha, limits, sums, mean, plane.w, enough)
 
-    u = xp.minimum(alpha / positive_or_one(cost), curve.loss.dual_limit)
-    gap = xp.maximum(problem.total(cost * (value + (u * m - curve.conjugate(u)))), 0)
+    gap = fenchel_young(problem, m, alpha)
     residual = xp.abs(plane.w - (sums.rows - sums.total * mean)) + sums.rows_error
     gap = (
         gap + exact_sum(residual * residual) / 2 + rounding + problem.total(xp.abs(alpha) * errors)

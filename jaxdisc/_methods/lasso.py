@@ -1,0 +1,163 @@
+"""An active-set method for the step p that minimises g·p + ½ pᵀHp + Σ thresholdⱼ |θⱼ + pⱼ|.
+
+With the signs of θ + p fixed, that is a quadratic in the nonzero entries. Each turn frees the
+zeros that violate optimality the most, solves for the free entries by conjugate gradients, and
+searches along the projection of that direction on the orthant, which can make many zeros at once.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxdisc._model.elastic_net import least_subgradient
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon
+
+# A turn may double the support, and may always add this many entries to it.
+_FEWEST_ENTERING = 8
+# The most turns, the most products in a solve, and the most trials in a search.
+_TURNS, _PRODUCTS, _TRIALS = 40, 250, 12
+# A search shortens the step by this factor, until it gains this share of what its slope promises.
+_SHORTER, _SUFFICIENT = 0.4, 0.01
+
+
+class Lasso(NamedTuple):
+    """The subproblem.
+
+    Attributes:
+        movable: Flags the entries that may change.
+        times: Multiplies by H, which is positive definite.
+        inverse: Given flags of the free entries, returns a preconditioner that is 0 on the others.
+        diagonal: That of H.
+    """
+
+    theta: Array
+    gradient: Array
+    threshold: Array
+    movable: Array
+    times: Callable[[Array], Array]
+    inverse: Callable[[Array], Callable[[Array], Array]]
+    diagonal: Array
+
+
+class _Turn(NamedTuple):
+    step: Array
+    gradient: Array
+    blocked: Array
+    failed: Array
+    turns: Array
+
+
+class _Solve(NamedTuple):
+    p: Array
+    residual: Array
+    direction: Array
+    square: Array
+    products: Array
+
+
+class _Trial(NamedTuple):
+    t: Array
+    step: Array
+    curved: Array
+    gained: Array
+    trials: Array
+
+
+def minimise(lasso: Lasso, forcing: Array, active: Array) -> tuple[Array, Array]:
+    """Return a step, and whether it cuts the subgradient to the share `forcing` of what it was."""
+
+    def residual(state: _Turn) -> Array:
+        least = least_subgradient(lasso.theta + state.step, state.gradient, lasso.threshold)
+        return xp.where(lasso.movable, least, 0)
+
+    def size(state: _Turn) -> Array:
+        return xp.sum(xp.square(residual(state) * scale))
+
+    def going(state: _Turn) -> Array:
+        return active & (size(state) > enough) & ~state.failed & (state.turns < _TURNS)
+
+    def turn(state: _Turn) -> _Turn:
+        point, r = lasso.theta + state.step, residual(state)
+        free = lasso.movable & ((point != 0) | (lasso.threshold == 0))
+        # After a projection, the entries that are left settle before any other is freed.
+        settled = ~state.blocked | (xp.sum(xp.where(free, xp.square(r * scale), 0)) <= enough)
+        entering = _entering(xp.where(free, 0, xp.abs(r) * scale), xp.sum(free, dtype=xp.int32))
+        free = free | (entering & settled)
+        r = xp.where(free, r, 0)
+        direction = _newton(lasso, free, r, scale, enough / 2)
+        orthant = xp.where(lasso.threshold > 0, xp.sign(xp.where(point == 0, -r, point)), 0)
+        found = _search(lasso, state.step, orthant, r, direction)
+        blocked = xp.any(orthant * (point + direction) < 0)
+        new = _Turn(found.step, state.gradient + found.curved, blocked, no, state.turns + 1)
+        return xp.select(found.gained, new, state._replace(failed=~no))
+
+    scale, no = xp.rsqrt(lasso.diagonal), xp.array(False)
+    start = _Turn(xp.zeros_like(lasso.theta), lasso.gradient, no, no, xp.int32(0))
+    # The gradient cancels the threshold, so a subgradient is known no better than this.
+    rounding = xp.where(lasso.theta == 0, 0, epsilon(scale) * lasso.threshold)
+    enough = xp.maximum(forcing * forcing * size(start), xp.sum(xp.square(rounding * scale)))
+    end = xp.while_loop(going, turn, start)
+    return end.step, (size(end) <= enough) | end.failed
+
+
+def _entering(violation: Array, support: Array) -> Array:
+    """Flag the greatest violations."""
+    most = xp.maximum(support, _FEWEST_ENTERING)
+
+    def cut() -> Array:
+        return xp.take(xp.sort(violation.ravel()), xp.maximum(violation.size - most, 0)[None])[0]
+
+    least = xp.when(
+        xp.sum(violation > 0, dtype=xp.int32) > most, cut, xp.zeros((), violation.dtype)
+    )
+    return (violation > 0) & (violation >= least)
+
+
+def _newton(lasso: Lasso, free: Array, r: Array, scale: Array, enough: Array) -> Array:
+    """Return −H⁻¹r on the free entries, by conjugate gradients that may stop anywhere."""
+    precondition = lasso.inverse(free)
+
+    def going(state: _Solve) -> Array:
+        left = xp.sum(xp.square(state.residual * scale))
+        return ((left > enough) & (state.products < _PRODUCTS)) | (state.products == 0)
+
+    def step(state: _Solve) -> _Solve:
+        newton = precondition(state.residual)
+        square = xp.sum(state.residual * newton)
+        direction = newton + square / state.square * state.direction
+        curved = xp.where(free, lasso.times(direction), 0)
+        t = square / xp.sum(direction * curved)
+        new = _Solve(
+            state.p + t * direction,
+            state.residual - t * curved,
+            direction,
+            square,
+            state.products + 1,
+        )
+        return xp.select((t > 0) & (t < xp.inf), new, state._replace(products=xp.int32(_PRODUCTS)))
+
+    zeros = xp.zeros_like(r)
+    return xp.while_loop(going, step, _Solve(zeros, -r, zeros, xp.ones_like(enough), xp.int32(0))).p
+
+
+def _search(lasso: Lasso, step: Array, orthant: Array, r: Array, direction: Array) -> _Trial:
+    """Backtrack along the projected direction, as far as the first entry that it takes to 0."""
+    point = lasso.theta + step
+    reach = xp.where(orthant * direction < 0, -point / direction, xp.inf)
+    first = xp.min(xp.where(reach > 0, reach, xp.inf))
+
+    def trial(state: _Trial) -> _Trial:
+        t = state.t
+        new = xp.where(reach <= t, -lasso.theta, step + t * direction)
+        curved = lasso.times(new - step)
+        slope = xp.sum(r * (new - step))
+        gained = xp.sum((new - step) * curved) / 2 < (_SUFFICIENT - 1) * slope
+        # The steps shorten fast enough to end at the first breakpoint with trials to spare.
+        shorter = t * xp.minimum(_SHORTER, xp.minimum(first, 1) ** (2 / _TRIALS))
+        t = xp.where(t > first, xp.maximum(shorter, first), _SHORTER**2 * t)
+        return _Trial(t, new, curved, gained, state.trials + 1)
+
+    start = _Trial(xp.ones_like(first), step, xp.zeros_like(step), xp.array(False), xp.int32(0))
+    return xp.while_loop(lambda state: ~state.gained & (state.trials < _TRIALS), trial, start)
