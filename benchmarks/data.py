@@ -3,11 +3,13 @@
 import argparse
 import functools
 import gzip
+import os
 from pathlib import Path
 
 import numpy as np
 
-SHIRT = 6
+SHIRT = ARTIFACT = 6
+WORDNET = Path(os.environ.get("WNSEARCHDIR", "/usr/share/wordnet"))
 FILES = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"
 SOURCE = (
     f"a folder with Fashion-MNIST's {' and '.join(FILES)}; `apt install dataset-fashion-mnist` "
@@ -52,6 +54,29 @@ def pooled(folder, n):
     """Return the first n images, pooled 2×2 to 196 features, and their classes."""
     x, classes = fashion(folder, n)
     return x.reshape(n, 14, 2, 14, 2).mean((2, 4)).reshape(n, 196), classes
+
+
+@functools.cache
+def relu_features(folder, n, d):
+    """Return d random ReLU features of the first n images, and their classes."""
+    x, classes = fashion(folder, n)
+    mixing = np.random.default_rng(0).standard_normal((784, d), dtype=np.float32) / 8
+    return np.maximum((x - x.mean(axis=0)) @ mixing, 0), classes
+
+
+@functools.cache
+def wordnet(shrink):
+    """Return TF-IDF of the words and word pairs in WordNet's glosses, and their 45 classes."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    files = [WORDNET / f"data.{part}" for part in ("noun", "verb", "adj", "adv")]
+    if not all(file.is_file() for file in files):
+        raise SystemExit(f"{WORDNET} lacks WordNet; install wordnet-base, or set WNSEARCHDIR")
+    lines = [line for file in files for line in file.read_text().splitlines() if line[0] != " "]
+    lines = lines[::shrink]
+    vectorizer = TfidfVectorizer(ngram_range=(1, 2), min_df=2, dtype=np.float32)
+    x = vectorizer.fit_transform(line.partition("|")[2] for line in lines)
+    return x, np.unique([int(line.split()[1]) for line in lines], return_inverse=True)[1]
 
 
 def splits(classes, count):

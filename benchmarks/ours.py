@@ -10,7 +10,11 @@ import jaxdisc as jd
 
 
 def solve(loss, x, y, **options):
-    """Call `jd.solve` with the loss of this name, which another process can be sent."""
+    """Call the solver of the loss of this name, which another process can be sent."""
+    if loss == "softmax":
+        return jd.solve_softmax(x, y, **options)
+    if loss == "l1_logistic":
+        return jd.solve(x, y, l1_ratio=1.0, **options)
     return jd.solve(x, y, loss=getattr(jd.losses, loss), **options)
 
 
@@ -45,7 +49,7 @@ def optimum(problems, arguments):
         each = zip(x, y, strict=True) if x.ndim == 3 else [(x, y)]
         results = [solve(problems.loss, *problem, **options) for problem in each]
         upper = problems.objective(np.concatenate([planes(result) for result in results]))
-        duals = np.reshape([result.dual for result in results], problems.sign.shape)
+        duals = np.reshape([result.dual for result in results], (-1, problems.sign.shape[1]))
         return upper, float(np.max(1 - problems.lower_bound(duals) / upper))
 
     upper, gap = bracket(**arguments, rtol=3e-6)

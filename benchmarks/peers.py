@@ -1,6 +1,6 @@
 """The other solvers: how each is set up for our objective, and how its plane is read.
 
-All minimise ½‖w‖² + C Σ loss, with Snap ML's `regularizer` as 1 / C. LinearSVC, Snap ML and the
+All minimise ½‖w‖² + C Σ loss, or ‖w‖₁ + C Σ loss, with Snap ML's `regularizer` as 1 / C. LinearSVC, Snap ML and the
 dual solvers of LIBLINEAR penalise the intercept as the weight of a constant column, so they also
 run with that column at 10, which cuts the penalty a hundredfold. Snap ML's primal logistic solver
 is left out, because it returns 0 for the intercept that it fitted.
@@ -32,13 +32,13 @@ class Peer(NamedTuple):
         """The precisions that it computes in. Snap ML converts to float32 and liblinear to 64."""
         if self.library == "Snap ML":
             return ("float32",)
-        if self.library.startswith("Logistic") and self.solver != "liblinear":
+        if self.library.startswith(("Logistic", "skglm")) and self.solver != "liblinear":
             return "float32", "float64"
         return ("float64",)
 
     def modes(self, count, size):
         """Return ways to use the cores on `count` problems of `size` entries, likeliest first."""
-        if count == 1:
+        if count == 1 or self == SKGLM_PATH:
             modes = "own threads", "one thread"
             return modes if size > 1e6 else modes[::-1]
         if self.library == "LIBLINEAR":  # It releases the GIL, and its data can't be pickled.
@@ -80,8 +80,18 @@ BY_LOSS = {
         LINEAR_SVC,
         Peer("LIBLINEAR", "-s 3", 1.0, 10),
     ],
+    "softmax": [Peer("LogisticRegression", "newton-cg", 1e-2), LBFGS],
+    "l1_logistic": [Peer("skglm", "", 1e-2), Peer("LIBLINEAR", "-s 6 -R", 1e-1)],
 }
-NAMED = {str(peer): peer for peer in chain(*BY_LOSS.values(), PATHS, [KERNEL_SVC, HIGHS, NNLS])}
+SKGLM_PATH = Peer("skglm", "with warm starts", 1e-2)
+_OTHERS = [*PATHS, SKGLM_PATH, KERNEL_SVC, HIGHS, NNLS]
+NAMED = {str(peer): peer for peer in chain(*BY_LOSS.values(), _OTHERS)}
+
+
+def for_sparse_data(loss):
+    """Return the peers that suit sparse x with very many features."""
+    dense = "newton-cholesky", "sag", "saga", "liblinear"
+    return [peer for peer in BY_LOSS[loss] if peer.solver not in dense]
 
 
 def for_wide_data(loss):
@@ -97,6 +107,8 @@ def _limits(tol):
 def estimator_plane(peer, loss, x, sign, C, tol, threads):
     """Fit one of scikit-learn's or Snap ML's estimators. A `tol` of None means its defaults."""
     options = {"intercept_scaling": float(peer.column), "random_state": 0, **_limits(tol)}
+    if peer.library == "skglm":
+        return skglm_planes(x, sign, [C], tol)[0]
     if peer.library == "Snap ML":
         import snapml
 
@@ -120,7 +132,19 @@ def estimator_plane(peer, loss, x, sign, C, tol, threads):
     model.fit(x, sign)
     # Snap ML reports the constant column's weight, and scikit-learn the intercept itself.
     scale = peer.column if peer.library == "Snap ML" else 1
-    return np.append(model.coef_, scale * model.intercept_)
+    return np.column_stack([np.atleast_2d(model.coef_), scale * np.ravel(model.intercept_)]).ravel()
+
+
+def skglm_planes(x, sign, Cs, tol):
+    """Fit skglm's L1 logistic regression at each C in turn, each from the last one's plane."""
+    from skglm import SparseLogisticRegression
+
+    limits = {} if tol is None else {"tol": tol, "max_iter": 1000}
+    model, planes = SparseLogisticRegression(warm_start=True, **limits), []
+    for C in Cs:
+        model.set_params(alpha=1 / (C * len(sign))).fit(x, sign.astype(x.dtype))
+        planes.append(np.append(model.coef_, model.intercept_))
+    return np.array(planes)
 
 
 def path_planes(peer, x, sign, C, tol, jobs):

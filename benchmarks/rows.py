@@ -11,7 +11,9 @@ import jax
 import numpy as np
 import ours
 import peers
+import scipy.sparse
 from contest import LONGEST, Contest, Run, fastest
+from jax.experimental.sparse import BCSR
 from joblib import cpu_count
 from problems import ACCURACY, Problems
 from timing import first_call, once
@@ -59,8 +61,10 @@ def _compare(job, loss, x, y, winner, *, field=None, sample=None, trials=None, *
     problems, arguments = Problems.pose(loss, x, y, **options), {"x": x, "y": y, **options}
     solve, mapped = functools.partial(ours.solve, loss), x.ndim == 3
     first = None if mapped else first_call(functools.partial(solve, **arguments))
-    program = jax.jit(jax.vmap(solve) if mapped else solve)
-    on_device = jax.block_until_ready(jax.device_put(arguments))
+    counted = functools.partial(solve, n_classes=int(y.max()) + 1) if loss == "softmax" else solve
+    program = jax.jit(jax.vmap(solve) if mapped else counted)
+    given = {"x": BCSR.from_scipy_sparse(x.copy())} if scipy.sparse.issparse(x) else {}
+    on_device = jax.block_until_ready(jax.device_put(arguments | given))
     compiling, seconds, result = ours.first_and_warm(lambda: program(**on_device))
     optimum, gap = ours.optimum(problems, arguments)
     direct = first and _scored(problems, optimum, *first)
@@ -124,8 +128,48 @@ def unscaled(loss, folder, shrink, winner):
 
 
 def wide(loss, folder, shrink, winner):
-    x, y = data.gaussian(200, max(16_000 // shrink, 400))
-    return _compare("wide", loss, x, y, winner, field=peers.for_wide_data(loss))
+    x, classes = data.relu_features(folder, 200, max(16_000 // shrink, 400))
+    field = peers.for_wide_data(loss)
+    return _compare("wide ReLU features", loss, x, classes == data.SHIRT, winner, field=field)
+
+
+def square(folder, shrink, winner):
+    x, classes = data.relu_features(folder, 10_000 // shrink, 4096 // shrink)
+    y, field = classes == data.SHIRT, peers.for_wide_data("logistic")
+    return _compare("ReLU features at C = 0.01", "logistic", x, y, winner, field=field, C=0.01)
+
+
+def text(loss, C, folder, shrink, winner):
+    x, classes = data.wordnet(shrink)
+    y, field = classes == data.ARTIFACT, peers.for_sparse_data(loss)
+    return _compare(f"WordNet at C = {C:g}", loss, x, y, winner, field=field, C=C)
+
+
+def text_classes(folder, shrink, winner):
+    x, classes = data.wordnet(shrink)
+    y, field = classes == np.arange(classes.max() + 1)[:, None], peers.for_sparse_data("logistic")
+    job = f"WordNet, {len(y)} classes against the rest"
+    return _compare(job, "logistic", x, y, winner, field=field, sample=2 * cpu_count())
+
+
+def softmax(folder, shrink, winner):
+    return _compare("ten classes", "softmax", *data.fashion(folder, 60_000 // shrink), winner)
+
+
+def text_softmax(folder, shrink, winner):
+    return _compare("WordNet's classes", "softmax", *data.wordnet(shrink), winner)
+
+
+def l1_shirt(folder, shrink, winner):
+    x, classes = data.fashion(folder, 60_000 // shrink)
+    return _compare("shirt at C = 0.1", "l1_logistic", x, classes == data.SHIRT, winner, C=0.1)
+
+
+def l1_wide(C, folder, shrink, winner):
+    x, classes = data.relu_features(folder, 2000 // shrink, 8192 // shrink)
+    job = f"a path of {len(C)} values of C" if np.ndim(C) else f"ReLU features at C = {C}"
+    field = [peers.SKGLM_PATH] if np.ndim(C) else None
+    return _compare(job, "l1_logistic", x, classes == data.SHIRT, winner, field=field, C=C)
 
 
 def separability(folder, shrink, winner):
@@ -192,7 +236,7 @@ def fit(folder, shrink, winner):
     return Row(job, None, compiling, warm, runs, [note])
 
 
-def _each_loss(name, row, losses=tuple(peers.BY_LOSS)):
+def _each_loss(name, row, losses=("logistic", "squared_hinge", "hinge")):
     return {f"{name}-{loss.replace('_', '-')}": functools.partial(row, loss) for loss in losses}
 
 
@@ -206,4 +250,14 @@ ROWS = {
     "fit": fit,
     **_each_loss("unscaled", unscaled),
     **_each_loss("wide", wide),
+    "square": square,
+    **{f"text-{C}": functools.partial(text, "logistic", float(C)) for C in (1, 30)},
+    "text-squared-hinge": functools.partial(text, "squared_hinge", 1.0),
+    "text-hinge": functools.partial(text, "hinge", 1.0),
+    "text-classes": text_classes,
+    "softmax": softmax,
+    "text-softmax": text_softmax,
+    "l1-shirt": l1_shirt,
+    "l1-wide": functools.partial(l1_wide, 0.1),
+    "l1-path": functools.partial(l1_wide, np.geomspace(0.005, 1, 20)),
 }

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import data
 import jax
+import numpy as np
+import scipy.sparse
 from derivatives import with_gradient
 from ours import first_and_warm, tally
 from timing import first_call, fresh, hardware, once, print_table
@@ -113,8 +115,32 @@ def shapes(shrink):
     sizes("Wide", names, wide)
 
 
+def direct_call(name, n):
+    """Return the cells of a direct call on large data. It runs in a fresh process."""
+    if name == "sparse":
+        x = scipy.sparse.random_array((n, n), density=20 / n, format="csr", dtype="f", rng=0)
+        y, size = x @ data.gaussian(n, 1)[0][:, 0] > 0, x.data.nbytes + x.indices.nbytes
+    else:
+        x, y = data.gaussian(n, n)
+        x *= np.geomspace(1e-2, 1e2, n, dtype="f") if name == "unscaled" else 1
+        size = x.nbytes
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = resident("VmRSS")
+    seconds, result = once(lambda: jd.solve(x, y))
+    extra = resident("VmHWM") - before
+    outcome = int(result.steps), tally(result.status), f"{extra:.0f}", f"{1e6 * extra / size:.2f}"
+    return f"{name}, {n:,} × {n:,}", f"{seconds:.3g}", *outcome
+
+
+def large(shrink):
+    """Sparse x has 20 nonzeros a row, and unscaled columns span four orders of magnitude."""
+    jobs = ("dense", 20_000), ("unscaled", 20_000), ("sparse", 100_000), ("sparse", 1_000_000)
+    header = ["Logistic", "First call (s)", "Steps", "Status", "Extra memory (MB)", "Extra / x"]
+    print_table(header, [fresh(direct_call, name, n // shrink) for name, n in jobs])
+
+
 def main():
-    parts = "batches", "fashion", "shapes", "first-calls"
+    parts = "batches", "fashion", "shapes", "first-calls", "large"
     options = data.parser(__doc__, parts).parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
     print(hardware(), end="\n\n", flush=True)
@@ -123,6 +149,7 @@ def main():
         lambda: fashion(options.folder, options.shrink),
         lambda: shapes(options.shrink),
         first_calls,
+        lambda: large(options.shrink),
     )
     for part, run in zip(parts, runs, strict=True):
         if part in options.only:

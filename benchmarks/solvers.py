@@ -1,4 +1,4 @@
-"""The solvers against scikit-learn, LIBLINEAR, Snap ML and SciPy.
+"""The solvers against scikit-learn, LIBLINEAR, Snap ML, skglm and SciPy.
 
 A first call is direct, on NumPy arrays, in a fresh process after its imports. A warm call is under
 `jax.jit`. An error is the worst problem's float64 objective over the optimum, less 1. jaxdisc runs
@@ -22,7 +22,7 @@ from timing import hardware, print_table
 
 import jaxdisc as jd
 
-PACKAGES = "scikit-learn", "liblinear-multicore", "snapml", "scipy"
+PACKAGES = "scikit-learn", "liblinear-multicore", "snapml", "skglm", "scipy"
 HEADER = ["Job", "First call (s)", "Ratio", "Error", "Statuses"]
 HEADER += ["Warm, compiled (s)", "Ratio", "Error", "Statuses", "First compiled call (s)"]
 HEADER += ["Fastest peer", "Its setting", "Its time (s)", "Its error"]

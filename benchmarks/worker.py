@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import joblib
 import numpy as np
 import peers
 from joblib import Parallel, cpu_count, delayed, parallel_config
@@ -39,7 +40,7 @@ class Worker(contextlib.AbstractContextManager):
         self.folder = tempfile.TemporaryDirectory()
         arrays = {dtype: problems.x.astype(dtype) for dtype in ("float32", "float64")}
         for name, array in (arrays | {"sign": problems.sign, "C": problems.C}).items():
-            np.save(Path(self.folder.name) / name, array)
+            joblib.dump(array, Path(self.folder.name) / name)
 
     def run(self, setting, count, cap):
         """Return the seconds and answers for the first `count` problems, or None at the cap."""
@@ -84,7 +85,8 @@ class Worker(contextlib.AbstractContextManager):
 
 @functools.cache
 def _load(folder, name):
-    array = np.asarray(np.load(Path(folder) / f"{name}.npy", mmap_mode="c"))
+    array = joblib.load(Path(folder) / name, mmap_mode="c")
+    array = np.asarray(array) if isinstance(array, np.ndarray) else array
     array.sum()  # Page it in.
     return array
 
@@ -126,7 +128,9 @@ def _warm(folder, peer, dtype):
     }
     for module in [modules[peer.library]] if peer.library in modules else ["sklearn.svm"]:
         __import__(module)
-    _problem(folder, dtype, 0)
+    x, sign, C = _problem(folder, dtype, 0)
+    if peer.library == "skglm":  # This compiles its kernels.
+        peers.skglm_planes(np.array(x[:200, :50]), sign[:200], [100 * C, 200 * C], None)
     time.sleep(0.02)
 
 
@@ -142,6 +146,9 @@ def _prepared(folder, loss, setting, count):
         _converted(folder, peer, count)
 
     def run():
+        if peer == peers.SKGLM_PATH:
+            x, sign, _ = _problem(folder, dtype, 0)
+            return peers.skglm_planes(x, sign, _load(folder, "C"), tol)
         if peer in peers.PATHS:
             arrays = (_load(folder, name) for name in (dtype, "sign", "C"))
             return peers.path_planes(peer, *arrays, tol, jobs)

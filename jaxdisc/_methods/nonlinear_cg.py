@@ -111,7 +111,7 @@ def _followed(
     alpha, low = two_sum(it.alpha, it.low + change)
     near = xp.abs(alpha - slope) < SLOPE_ROUNDING * epsilon(e) * problem.sensitivity(e, slope)
     near = near & problem.is_feasible(alpha)
-    alpha, low = xp.where(near, alpha, slope), xp.where(near, low, 0)
+    alpha, low = problem.conserved(xp.where(near, alpha, slope), xp.where(near, low, 0))
     return alpha, low, (alpha - it.alpha) + (low - it.low)
 
 
@@ -140,8 +140,8 @@ def refreshed(
         e=e,
         alpha=alpha,
         low=low,
-        v=xp.select(anew, v, it.v + v),
-        imbalance=xp.where(anew, 0, it.imbalance) + imbalance,
+        v=problem.centred(xp.select(anew, v, it.v + v)),
+        imbalance=problem.centred(xp.where(anew, 0, it.imbalance) + imbalance),
         drift=xp.where(anew, 0, drift),
     )
 

@@ -221,12 +221,15 @@ def cycle(task: Task, state: Progress) -> Progress:
         quick = task.size.factored and task.size.classes == 1
         due = (state.rounds > 0) & (quick | xp.isinf(state.gap))
         state = state._replace(sensitivity=xp.when(due, estimate, state.sensitivity))
+    before = state.steps
     state = take_steps(task, state, inverse, *_cycle_length(task, state.steps))
 
     now = xp.stack([continuation.objective(problem, state.it), state.gap])
     gain = xp.maximum(_OBJECTIVE_GAIN * task.rtol, 4 * epsilon(now))
     improved = state.stall.improves(now, xp.stack([gain, xp.full_like(gain, _GAP_GAIN)]))
-    return state._replace(stall=state.stall.after(now, improved))
+    # Two long cycles count for as much as many short ones.
+    turns = xp.clip((state.steps - before) // _LONGEST_CYCLE * 2, 1, _IDLE_CYCLES // 2)
+    return state._replace(stall=state.stall.after(now, improved, turns))
 
 
 def _cycle_length(task: Task, steps: Array) -> tuple[Array | int, float]:

@@ -97,7 +97,7 @@ def _balanced(problem: Softmax, it: Iterate) -> tuple[Array, Array, Array]:
     They sum to 0 over the rows by that step, and over the classes by construction.
     """
     assert it.low is not None
-    alpha, low = _own_class_balances(problem, it.alpha, it.low)
+    alpha, low = problem.conserved(it.alpha, it.low)
     if not problem.fit_intercept:
         return xp.zeros_like(it.c), alpha, low
     q = problem.probabilities(it.e)
@@ -109,17 +109,7 @@ def _balanced(problem: Softmax, it: Iterate) -> tuple[Array, Array, Array]:
     total = xp.add(*xp.compensated_sum(alpha.T, low.T))
     dc = problem.centred(matmul(root, matmul(total, root)))
     change = problem.tangent(it.e)(xp.broadcast_to(dc[:, None], it.e.shape))
-    return dc, *_own_class_balances(problem, *two_sum(alpha, low - change))
-
-
-def _own_class_balances(problem: Softmax, alpha: Array, low: Array) -> tuple[Array, Array]:
-    """Return the multipliers with each row's own class set to minus the sum of the others."""
-    parts = (xp.where(problem.truth, 0, -a) for a in (alpha, low))
-    own, own_low = two_sum(*xp.compensated_sum(*parts))
-    # A row that is all wrong can exceed its cost by rounding.
-    over = xp.clip(own - problem.cost, 0, _ROUNDING * epsilon(own) * own)
-    alpha = xp.where(problem.truth, (own - over)[None], xp.maximum(alpha, -problem.cost[None]))
-    return alpha, xp.where(problem.truth, (own_low + over)[None], low)
+    return dc, *problem.conserved(*two_sum(alpha, low - change))
 
 
 def _miss(problem: Softmax, alpha: Array, e: Array) -> Array:

@@ -116,6 +116,9 @@ class Problem(NamedTuple):
     def from_rivals(self, weight: Array) -> Array:
         return weight
 
+    def conserved(self, alpha: Array, low: Array) -> tuple[Array, Array]:
+        return alpha, low
+
     def shown(self, plane: Hyperplane, alpha: Array) -> tuple[Hyperplane, Array]:
         return plane, alpha
 

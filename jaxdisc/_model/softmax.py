@@ -17,7 +17,10 @@ from jaxdisc._model.problem import linear_solve_steps
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
-from jaxdisc._runtime.numerics import kept_sum, positive_or_one, trailing
+from jaxdisc._runtime.numerics import epsilon, kept_sum, positive_or_one, trailing, two_sum
+
+# A sum of a row's multipliers is right to this many eps.
+_ROUNDING = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,15 +78,14 @@ class Softmax(NamedTuple):
         return a
 
     def sums(self, alpha: Array) -> tuple[Array, Array]:
-        """Return `Σ αₖᵢzᵢ` and `Σ αₖᵢ`. Both add up to 0 over the classes, rounding apart."""
+        """Return `Σ αₖᵢzᵢ` and `Σ αₖᵢ`, which is 0 without an intercept: the adjoint of `margins`."""
         total = xp.sum(alpha, axis=1) * int(self.fit_intercept)
-        return self.centred(xp.per_class(Design.rmatvec, self.design, alpha)), total
+        return xp.per_class(Design.rmatvec, self.design, alpha), total
 
     def centred(self, a: Array) -> Array:
         """Return `[K, ...]` values less their mean over the classes, and 0 for an absent one."""
         present = trailing(self.present, a.ndim)
-        a = xp.where(present, a, 0)
-        mean = xp.sum(a, axis=0) / xp.sum(self.present.astype(a.dtype))
+        mean = xp.sum(xp.where(present, a, 0), axis=0) / xp.sum(self.present.astype(a.dtype))
         return xp.where(present, a - mean[None], 0)
 
     def total(self, terms: Array) -> Array:
@@ -151,6 +153,16 @@ class Softmax(NamedTuple):
         """Return which multipliers stand for probabilities."""
         return xp.where(self.truth, alpha >= 0, alpha <= 0) & (xp.abs(alpha) <= self.cost[None])
 
+    def conserved(self, alpha: Array, low: Array) -> tuple[Array, Array]:
+        """Return multipliers in two parts, with each row's own class minus the sum of the others."""
+        own = two_sum(*xp.compensated_sum(*(xp.where(self.truth, 0, -a) for a in (alpha, low))))
+        alpha, low = (
+            xp.where(self.truth, a[None], b) for a, b in zip(own, (alpha, low), strict=True)
+        )
+        # A row that is all wrong can exceed its cost by rounding, which the low part takes.
+        over = xp.clip(xp.abs(alpha) - self.cost[None], 0, _ROUNDING * epsilon(low) * xp.abs(alpha))
+        return alpha - over * xp.sign(alpha), low + over * xp.sign(alpha)
+
     def shown(self, plane: Hyperplane, alpha: Array) -> tuple[Hyperplane, Array]:
         """Return a solution as users get it: b = −inf for an absent class, and probabilities."""
         q = self.truth.astype(alpha.dtype) - alpha / positive_or_one(self.cost)[None]
@@ -187,7 +199,7 @@ class Softmax(NamedTuple):
 
         def hessian(v: Array) -> Array:
             du, dc = self.sums(tangent(self.margins(*parted(v))))
-            return joined(self.penalty * parted(v)[0] + du, self.centred(dc))
+            return joined(self.centred(self.penalty * parted(v)[0] + du), self.centred(dc))
 
         def precondition(v: Array) -> tuple[Array, Array]:
             du, dc, square = rough.apply(*parted(v))
