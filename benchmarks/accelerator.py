@@ -92,6 +92,7 @@ JOBS = {
     "logistic, small, vmap over 1024 x": own_x(jd.solve, 1024, *SMALL),
     "logistic gradient, small, 4096 labelings": dense(solve_gradient, *SMALL, 4096),
     "hinge, tall": dense(hinge, *TALL),
+    "hinge, 12,000 × 12,000": dense(hinge, 12_000, 12_000),
     "hinge, 100,000 × 300, 256 labelings": dense(hinge, 100_000, 300, 256),
     "hinge, sparse, 64 labelings": on_sparse(hinge, *TEXT, 64),
     "separability, 100 × 100,000, 512 labelings": dense(jd.separability, 100, 100_000, 512),
