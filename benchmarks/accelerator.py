@@ -67,6 +67,10 @@ def with_planes(measure, count, job, *shape):
     return function, *arguments, (array(count, shape[1]), array(count))
 
 
+def softmax(classes):
+    return lambda x, y: jd.solve_softmax(x, y.astype(np.int32), n_classes=classes)
+
+
 def loss_gradient(planes, x, y):
     return jax.grad(lambda planes: jd.margin_loss(planes, x, y).sum())(planes)
 
@@ -76,6 +80,7 @@ def solve_gradient(x, y):
 
 
 hinge = functools.partial(jd.solve, loss=jd.losses.hinge)
+lasso = functools.partial(jd.solve, l1_ratio=1.0)
 each_margin = jax.vmap(jd.margin, (0, None, None))
 TALL, WIDE, SMALL, TEXT = (10**6, 1000), (1000, 10**6), (4096, 196), (100_000, 200_000, 10**7)
 JOBS = {
@@ -92,9 +97,13 @@ JOBS = {
     "logistic, small, vmap over 1024 x": own_x(jd.solve, 1024, *SMALL),
     "logistic gradient, small, 4096 labelings": dense(solve_gradient, *SMALL, 4096),
     "hinge, tall": dense(hinge, *TALL),
-    "hinge, 12,000 × 12,000": dense(hinge, 12_000, 12_000),
+    "hinge, 11,000 × 11,000": dense(hinge, 11_000, 11_000),
     "hinge, 100,000 × 300, 256 labelings": dense(hinge, 100_000, 300, 256),
     "hinge, sparse, 64 labelings": on_sparse(hinge, *TEXT, 64),
+    "L1, 100,000 × 300, 256 labelings": dense(lasso, 100_000, 300, 256),
+    "L1, sparse, 64 labelings": on_sparse(lasso, *TEXT, 64),
+    "softmax, small, 10 classes, 1024 labelings": dense(softmax(10), *SMALL, 1024),
+    "softmax, 100,000 × 300, 500 classes": dense(softmax(500), 100_000, 300),
     "separability, 100 × 100,000, 512 labelings": dense(jd.separability, 100, 100_000, 512),
     "separability, 100,000 × 300, 64 folds": dense(on_folds(jd.separability), 100_000, 300, 64),
     "max_margin, wide": dense(jd.max_margin, *WIDE),

@@ -50,8 +50,9 @@ def test_a_constant_start_may_meet_values_that_vary(name):
         (functools.partial(jd.solve, loss=jd.losses.hinge), 100_000, 100, 100),
         (jd.max_margin, 20, 400, 1),
         (lambda x, y: jax.vmap(lambda y: jd.separability(x, y))(y), 300, 5, 3000),
+        (functools.partial(jd.solve, l1_ratio=1.0), 300, 5, 2),
     ],
-    ids=["tall batch", "wide", "vmap"],
+    ids=["tall batch", "wide", "vmap", "L1"],
 )
 def test_solvers_pass_the_checks_of_shard_map(solver, n, d, batch):
     assert jax.eval_shape(over_i(solver), spec(n, d), spec(batch, n)).plane.w.shape == (batch, d)

@@ -44,6 +44,8 @@ CALLS = {
         lambda m: [f(m) for f in vars(jd.losses).values() if isinstance(f, jd.losses.Loss)],
         Y,
     ),
+    "solve_softmax": (functools.partial(jd.solve_softmax, n_classes=3), X, Y),
+    "L1": (functools.partial(jd.solve, l1_ratio=1.0), X, Y),
     "gradient of a wide hinge": (svm_gradient, spec(20, 300), spec(20)),
     "gradient of logistic": (logistic_gradient, X, Y),
 }
