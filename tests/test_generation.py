@@ -10,6 +10,7 @@ from test_max_margin import check_margin, check_proof, check_verdict
 import jaxdisc as jd
 from jaxdisc import Status, Verdict
 from jaxdisc._methods import generation
+from jaxdisc._runtime import numpy_backend
 from jaxdisc._runtime.costs import Size
 
 from helpers import (
@@ -142,3 +143,12 @@ def test_a_compiled_batch_with_masks_starts_and_derivatives():
     direction = result.plane.w[0] / np.linalg.norm(result.plane.w[0])
     expected = np.outer(signs(labels[0]) * result.witness[0], direction) / 2
     assert_close(gradient, expected, 0, 1e-4)
+
+
+def test_one_shard_may_hold_all_the_rows_that_matter(monkeypatch):
+    monkeypatch.setattr(numpy_backend, "device_count", lambda: 8)
+    x, y = separable(32_000, 40, gap=0.02)
+    assert generation.working_rows(Size.of(x))
+    result = jax.device_get(jd.max_margin(x, y, where=np.arange(len(x)) < 2000))
+    result, x, y = result._replace(witness=result.witness[:2000]), x[:2000], y[:2000]
+    check_margin(result, x, y, largest_margin(x, y))

@@ -149,13 +149,16 @@ def _first_priority(classes: Classes, plane: Hyperplane, luck: Array) -> Array:
 def _dealt(solve: Solver, count: int, few: Classes, *state: Any) -> Finding:
     """Solve with the rows dealt out among the shards, on each of which the hinge draws equally."""
 
-    def dealt(a: Array) -> Array:  # Dealing twice restores the order.
-        return xp.swapaxes(a.reshape(count, -1, count, *a.shape[1:]), 0, 2).reshape(a.shape)
+    def dealt(a: Array, way: int = 1) -> Array:
+        # The compiler would gather the shards for a transpose, but passes each part on for a roll.
+        parts = a.reshape(count, -1, count, *a.shape[1:])
+        moved = [xp.roll(parts[:, :, k], way * k, axis=0) for k in range(count)]
+        return xp.stack(moved, axis=2).reshape(a.shape)
 
     x, sign, kept = (dealt(a) for a in few[:3])
     found = solve(Classes(x, sign, kept, few.fit_intercept), *state)
-    support = found.support and found.support._replace(alpha=dealt(found.support.alpha))
-    dual = found.dual._replace(witness=dealt(found.dual.witness))
+    support = found.support and found.support._replace(alpha=dealt(found.support.alpha, -1))
+    dual = found.dual._replace(witness=dealt(found.dual.witness, -1))
     return found._replace(dual=dual, support=support)
 
 
