@@ -9,7 +9,7 @@ from jaxdisc._runtime.sparse import Sparse
 #: A square of this side takes 1 GB in float32, and factoring it takes several.
 LARGEST_SQUARE = 16_384
 # Sparse x may take a square of this side, or one with as many entries as x.
-_SMALL_SQUARE = 1024
+_SMALL_SQUARE = 2048
 # A sample of this many rows a column gives a Hessian that cuts the error sixfold a step.
 _ROWS_PER_COLUMN = 6
 # A working set has this many rows a column, one row in so many, or so many: whichever is most.
