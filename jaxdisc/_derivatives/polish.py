@@ -1,5 +1,6 @@
 """Take a smooth loss nearer to its optimum than the tolerance asked, for its derivatives."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -78,7 +79,8 @@ def sparse_optimum(
         flat = -descent.slope <= eps ** (2 * power) * problem.loss(descent.it.e)
         return flat & (descent.length <= eps**power * norm(descent.it.u.ravel()))
 
-    limits = Limits(jnp.array(_FORCING, u.dtype), budget, lambda d: is_within(_TOLERANCE / 2, d))
+    forcing, is_done = jnp.array(_FORCING, u.dtype), functools.partial(is_within, _TOLERANCE / 2)
+    limits = Limits(forcing, jnp.array(True), jnp.zeros_like(u), budget, is_done)
 
     def advance(state: tuple[Descent, Array]) -> tuple[Descent, Array]:
         old, new = state[0], proximal_newton.cycle(problem, penalty, state[0], limits)

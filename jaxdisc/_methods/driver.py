@@ -12,6 +12,7 @@ from jax import Array
 from jaxdisc import losses
 from jaxdisc._linalg.preconditioner import cholesky, eigenbasis
 from jaxdisc._methods import proximal_rounds, soft_margin
+from jaxdisc._methods.screening import column_lengths
 from jaxdisc._methods.soft_margin import Outcome
 from jaxdisc._methods.task import Task
 from jaxdisc._model.quadratic import workspace
@@ -103,6 +104,8 @@ def minimise_with_l1(task: Task, batch: Batch, path: int | None) -> Outcome:
     at a time, each of those starts from the last one's plane.
     """
     size, shape, most = task.size, batch.shape, xp.current_plan().coordinates
+    if most == 1:
+        task = task._replace(column_lengths=column_lengths(task.data.original))
 
     def one(problem: Batch) -> Outcome:
         own = task._replace(sign=problem.sign, cost=problem.cost, l1_ratio=problem.l1_ratio)

@@ -20,6 +20,9 @@ _FEWEST_ENTERING = 8
 _TURNS, _PRODUCTS, _TRIALS = 40, 250, 12
 # A search shortens the step by this factor, until it gains this share of what its slope promises.
 _SHORTER, _SUFFICIENT = 0.4, 0.01
+import os
+
+_FAR = float(os.environ.get("FAR", 0.5))
 
 
 class Lasso(NamedTuple):
@@ -42,9 +45,18 @@ class Lasso(NamedTuple):
 
 
 class _Turn(NamedTuple):
+    """The step so far, and the gradient of the quadratic there.
+
+    Attributes:
+        blocked: Whether the last direction left the orthant.
+        barred: Zeros that may not enter, since they spoiled the last direction.
+        failed: Whether no direction gains, as happens where only rounding is left.
+    """
+
     step: Array
     gradient: Array
     blocked: Array
+    barred: Array
     failed: Array
     turns: Array
 
@@ -83,18 +95,20 @@ def minimise(lasso: Lasso, forcing: Array, active: Array) -> tuple[Array, Array]
         free = lasso.movable & ((point != 0) | (lasso.threshold == 0))
         # After a projection, the entries that are left settle before any other is freed.
         settled = ~state.blocked | (xp.sum(xp.where(free, xp.square(r * scale), 0)) <= enough)
-        entering = _entering(xp.where(free, 0, xp.abs(r) * scale), xp.sum(free, dtype=xp.int32))
-        free = free | (entering & settled)
+        violation = xp.where(free | state.barred | ~settled, 0, xp.abs(r) * scale)
+        free = free | _entering(violation, xp.sum(free, dtype=xp.int32))
         r = xp.where(free, r, 0)
-        direction = _newton(lasso, free, r, scale, enough / 2)
         orthant = xp.where(lasso.threshold > 0, xp.sign(xp.where(point == 0, -r, point)), 0)
+        direction = _newton(lasso, free, r, point, enough / 2)
         found = _search(lasso, state.step, orthant, r, direction)
-        blocked = xp.any(orthant * (point + direction) < 0)
-        new = _Turn(found.step, state.gradient + found.curved, blocked, no, state.turns + 1)
-        return xp.select(found.gained, new, state._replace(failed=~no))
+        outside, turns = orthant * (point + direction) < 0, state.turns + 1
+        new = _Turn(found.step, state.gradient + found.curved, xp.any(outside), none, no, turns)
+        wrong = outside & (point == 0)
+        again = state._replace(barred=state.barred | wrong, failed=~xp.any(wrong), turns=turns)
+        return xp.select(found.gained, new, again)
 
-    scale, no = xp.rsqrt(lasso.diagonal), xp.array(False)
-    start = _Turn(xp.zeros_like(lasso.theta), lasso.gradient, no, no, xp.int32(0))
+    scale, no, none = xp.rsqrt(lasso.diagonal), xp.array(False), xp.zeros_like(lasso.movable)
+    start = _Turn(xp.zeros_like(lasso.theta), lasso.gradient, no, none, no, xp.int32(0))
     # The gradient cancels the threshold, so a subgradient is known no better than this.
     rounding = xp.where(lasso.theta == 0, 0, epsilon(scale) * lasso.threshold)
     enough = xp.maximum(forcing * forcing * size(start), xp.sum(xp.square(rounding * scale)))
@@ -115,13 +129,16 @@ def _entering(violation: Array, support: Array) -> Array:
     return (violation > 0) & (violation >= least)
 
 
-def _newton(lasso: Lasso, free: Array, r: Array, scale: Array, enough: Array) -> Array:
+def _newton(lasso: Lasso, free: Array, r: Array, point: Array, enough: Array) -> Array:
     """Return −H⁻¹r on the free entries, by conjugate gradients that may stop anywhere."""
     precondition = lasso.inverse(free)
 
     def going(state: _Solve) -> Array:
-        left = xp.sum(xp.square(state.residual * scale))
-        return ((left > enough) & (state.products < _PRODUCTS)) | (state.products == 0)
+        left = xp.sum(state.residual * (state.residual / lasso.diagonal))
+        # Once the kinks that it has crossed cost more than it gains, a closer solve is wasted.
+        crossed = xp.sum(lasso.threshold * xp.maximum(-xp.sign(point) * (point + state.p), 0))
+        useful = (left > enough) & (2 * crossed < -xp.sum(r * state.p))
+        return (useful & (state.products < _PRODUCTS)) | (state.products == 0)
 
     def step(state: _Solve) -> _Solve:
         newton = precondition(state.residual)
@@ -156,8 +173,8 @@ def _search(lasso: Lasso, step: Array, orthant: Array, r: Array, direction: Arra
         gained = xp.sum((new - step) * curved) / 2 < (_SUFFICIENT - 1) * slope
         # The steps shorten fast enough to end at the first breakpoint with trials to spare.
         shorter = t * xp.minimum(_SHORTER, xp.minimum(first, 1) ** (2 / _TRIALS))
-        t = xp.where(t > first, xp.maximum(shorter, first), _SHORTER**2 * t)
-        return _Trial(t, new, curved, gained, state.trials + 1)
+        trials = xp.where(t > first, state.trials + 1, _TRIALS)
+        return _Trial(xp.maximum(shorter, first), new, curved, gained, trials)
 
     start = _Trial(xp.ones_like(first), step, xp.zeros_like(step), xp.array(False), xp.int32(0))
     return xp.while_loop(lambda state: ~state.gained & (state.trials < _TRIALS), trial, start)

@@ -16,7 +16,7 @@ from jaxdisc._model.elastic_net import ElasticNet
 from jaxdisc._model.problem import Problem
 from jaxdisc._model.quadratic import Quadratic, joined, widest_gram
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import norm, positive_or_one
+from jaxdisc._runtime.numerics import epsilon, norm, positive_or_one
 
 # A working set has room for at least this many features that are not in use.
 _FEWEST_CANDIDATES = 64
@@ -24,6 +24,10 @@ _FEWEST_CANDIDATES = 64
 _COPIED_PART = 2
 # A cycle has at most so many steps, and ends once their slope is down to this share.
 _CYCLE_STEPS, _CYCLE_GAIN = 4, 0.01
+# A product with so few values costs no more than one with their Gram matrix.
+_FEW_VALUES = 2**16
+# Where v is as large as the L1 weight, it is right to no more than this many eps.
+_ROUNDING = 8
 # No row is favoured by more than this in a sample.
 _MOST_LEVERAGE = 100.0
 
@@ -69,9 +73,18 @@ class Descent(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """How closely to solve each subproblem, the step to stop at, and a test for stopping sooner."""
+    """How to step, and for how long.
+
+    Attributes:
+        forcing: The share to which a step cuts its subproblem's subgradient.
+        exact: Whether products with the Hessian must read the rows, even if that is slow.
+        noise: How far rounding moves each entry of v. No feature enters for less.
+        end: The step to stop at, unless `is_done` holds sooner.
+    """
 
     forcing: Array
+    exact: Array
+    noise: Array
     end: Array
     is_done: Callable[[Descent], Array]
 
@@ -105,6 +118,16 @@ def with_margins(problem: Problem, it: Iterate, e: Array) -> Iterate:
         imbalance=xp.where(anew, 0, it.imbalance) + imbalance,
         drift=xp.where(anew, 0, drift),
     )
+
+
+def take_features(a: Array, index: Array) -> Array:
+    """Return some entries of the last axis."""
+    return xp.take(a.T, index).T
+
+
+def put_features(a: Array, index: Array, new: Array) -> Array:
+    """Return `a` with new entries in its last axis."""
+    return xp.put(a.T, index, new.T).T
 
 
 def cycle(problem: Problem, penalty: ElasticNet, descent: Descent, limits: Limits) -> Descent:
@@ -148,15 +171,15 @@ def _on_working_set(
     if size == len(priority):
         return _descend(problem, penalty, descent, limits, factored)
     index, it = xp.top_k(priority, size), descent.it
-    u, v, l1 = (xp.take(a.T, index).T for a in (it.u, it.v, penalty.l1))
+    u, v, l1, noise = (take_features(a, index) for a in (it.u, it.v, penalty.l1, limits.noise))
     end = _descend(
         problem._replace(design=problem.design.columns(index)),
         penalty._replace(l1=l1),
         descent._replace(it=it._replace(u=u, v=v)),
-        limits,
+        limits._replace(noise=noise),
         factored,
     )
-    it = it._replace(u=xp.put(it.u.T, index, end.it.u.T).T, c=end.it.c, leverage=end.it.leverage)
+    it = it._replace(u=put_features(it.u, index, end.it.u), c=end.it.c, leverage=end.it.leverage)
     return end._replace(it=with_margins(problem, it, end.it.e))
 
 
@@ -184,10 +207,11 @@ def _step(
     active: Array,
 ) -> tuple[Descent, Quadratic]:
     it = descent.it
-    subproblem = _subproblem(problem, penalty, it, hessian)
+    subproblem = _subproblem(problem, penalty, it, hessian, limits)
     p, solved = lasso.minimise(subproblem, limits.forcing, active)
     du, dc = hessian.plane(p)
-    de = problem.margins(du, dc)
+    dc = problem.centred(dc)
+    de = problem.margins(problem.centred(du), dc)
 
     theta, gradient, threshold, *_ = subproblem
     leaving = xp.sign(xp.where(theta == 0, p, theta))
@@ -197,14 +221,20 @@ def _step(
     def slope(t: Array) -> Array:
         kinks = xp.sum(xp.where(leaving * (theta + t * p) < 0, 2 * threshold * xp.abs(p), 0))
         loss = xp.sum((it.alpha - problem.multipliers(it.e + t * de)) * de)
-        rate = first + t * stiffness + kinks + loss
+        return first + t * stiffness + kinks + loss
+
+    def guarded(t: Array) -> Array:
+        rate = slope(t)
+        # With no L2 part the slope can level off just above 0, far beyond the least point.
+        level = (rate > 0) & (rate < -first)
+        rate = xp.when(level, lambda: xp.where(slope(t / 2) < -rate, rate, -first), rate)
         # Only the whole step makes zeros, so the search goes no farther.
         return xp.where((t >= 1) & (rate < 0), 0, rate)
 
     def curvature(t: Array) -> Array:
         return xp.sum(de * problem.tangent(it.e + t * de)(de))
 
-    t, _ = line_search(slope, curvature, xp.zeros_like(first), first, -first, active)
+    t, _ = line_search(guarded, curvature, xp.zeros_like(first), first, -first, active)
     t = xp.minimum(t, 1)
     new = it._replace(u=it.u + t * du, c=it.c + t * dc)
     if hessian.gram is not None:
@@ -218,21 +248,25 @@ def _step(
 
 
 def _subproblem(
-    problem: Problem, penalty: ElasticNet, it: Iterate, hessian: Quadratic
+    problem: Problem, penalty: ElasticNet, it: Iterate, hessian: Quadratic, limits: Limits
 ) -> lasso.Lasso:
-    zero, times = xp.zeros_like(it.c), hessian.product(problem, it.e)
-    theta, threshold = joined(it.u, zero), joined(penalty.l1, zero)
+    cheap = problem.size.stored <= _FEW_VALUES or not hessian.is_explicit
+    zero, exact = xp.zeros_like(it.c), cheap or limits.exact
+    # Without this hysteresis, rounding would keep trading one optimum for another of equal worth.
+    noise = xp.minimum(limits.noise, penalty.l1 / 2) + _ROUNDING * epsilon(zero) * penalty.l1
+    theta = joined(it.u, zero)
+    threshold = joined(penalty.l1 + xp.where(it.u == 0, noise, 0), zero)
     l2 = joined(xp.zeros_like(it.u) + penalty.l2, zero)
     gradient = l2 * theta - hessian.covector(it.v, it.imbalance)
     # An entry without curvature gets enough to move it by about its own size.
     flat = positive_or_one(xp.abs(gradient) + threshold) / positive_or_one(xp.abs(theta))
-    ridge = hessian.damped(l2, flat)
+    times, ridge = hessian.product(problem, it.e, exact), hessian.damped(l2, flat, exact)
     return lasso.Lasso(
         theta,
         gradient,
         threshold,
-        movable=joined(xp.ones(it.u.shape, bool), xp.full(it.c.shape, problem.fit_intercept)),
+        movable=joined(xp.ones(it.u.shape, bool), hessian.intercepts(problem.fit_intercept)),
         times=lambda p: times(p) + ridge * p,
-        inverse=lambda free: hessian.inverse(free, ridge),
+        inverse=lambda free: hessian.inverse(free, hessian.damped(l2, flat)),
         diagonal=hessian.diagonal + ridge,
     )

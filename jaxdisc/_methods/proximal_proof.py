@@ -20,12 +20,17 @@ from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
 from jaxdisc._model.duality_gap import Certificate, balanced, fenchel_young, relative_error
 from jaxdisc._model.elastic_net import ElasticNet, soft_threshold
+from jaxdisc._model.pursuit import pursue
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, norm, positive_or_one
 
 # Sums of many terms are right to this many eps, and a score under this many moves no multiplier.
 _ROUNDING, _NEGLIGIBLE = 4, 32
+# Independent roundings add up to at most about this many times their root mean square.
+_DEVIATIONS = 2
+# Each round keeps v this many times farther from the L1 weight.
+_WIDER = 2.0
 
 
 class Proof(NamedTuple):
@@ -34,7 +39,7 @@ class Proof(NamedTuple):
     Attributes:
         it: The iterate, with its sums and margins made exact.
         remainder: The part of `‖w − w*‖` that must be added to an estimate of the rest.
-        noise: How far rounding α usually moves each entry of v.
+        noise: How far rounding α is likely to move each entry of v.
     """
 
     certificate: Certificate
@@ -43,9 +48,15 @@ class Proof(NamedTuple):
     noise: Array
 
 
-def clearance(penalty: ElasticNet, rtol: Array) -> Array:
-    """Return how far below the L1 weight to keep |v|, so that rounding α leaves it feasible."""
-    return 2 * hinges.clearance(rtol) * penalty.l1
+def aimed(task: Task, noise: Array, round_: Array) -> ElasticNet:
+    """Return the penalty for the steps to aim at.
+
+    Rounding α must not carry v past the L1 weight, so large features get a lower one. Their
+    coefficients are small, so that costs the gap next to nothing.
+    """
+    penalty = ElasticNet.of(task.l1_ratio)
+    margin = noise * _WIDER ** round_.astype(noise.dtype) * int(task.rounded_dual)
+    return penalty._replace(l1=penalty.l1 - xp.clip(margin - _clearance(task), 0, penalty.l1 / 2))
 
 
 def strays(penalty: ElasticNet, it: Iterate, rtol: Array, allowance: Array | float = 0.0) -> Array:
@@ -54,14 +65,13 @@ def strays(penalty: ElasticNet, it: Iterate, rtol: Array, allowance: Array | flo
     return xp.sum(low & (it.u != 0), dtype=xp.int32)
 
 
-def prove(task: Task, it: Iterate, round_: Array) -> Proof:
+def prove(task: Task, it: Iterate, noise: Array, round_: Array) -> Proof:
     """Return the proof of an iterate, from one pass of exact sums over the caller's rows."""
     problem, penalty, eps = task.original, ElasticNet.of(task.l1_ratio), epsilon(it.u)
-    dc, alpha = _balanced(task, it)
+    (dc, alpha), aim = _balanced(task, it), aimed(task, noise, round_)
     v, c = it.v + problem.sums(alpha - it.alpha)[0], it.c + dc
-    alpha = alpha * penalty.dual_scale(
-        it.u, v, clearance(penalty, task.rtol), xp.sum(xp.abs(alpha))
-    )
+    v = v + xp.clip(aim.residual(it.u, v), -2 * noise, 2 * noise)
+    alpha = alpha * penalty.dual_scale(it.u, v, _clearance(task), xp.sum(xp.abs(alpha)))
     w, alpha = xp.barrier((it.u, alpha))
     sums = _each_plane(
         lambda common, w, r: exact_sums(common[0], w, r, common[1]),
@@ -92,7 +102,7 @@ def prove(task: Task, it: Iterate, round_: Array) -> Proof:
     if problem.is_rounded_hinge and task.loss.dual_limit < xp.inf:
         c = c + hinges.midpoint_shift(problem, alpha, e, task.loss.softness)
     plane = problem.plane(*xp.barrier((xp.where(zero, 0, w), c)))
-    certificate = _certify(task, plane, alpha, sums, allowance)
+    certificate = _certify(task, plane, alpha, sums, aim, allowance)
 
     per_l2 = 1 / penalty.l2
     proved = norm(residual(w, doubt + allowance).ravel()) * per_l2
@@ -103,7 +113,7 @@ def prove(task: Task, it: Iterate, round_: Array) -> Proof:
         error=relative_error(plane.w, distance, by_gap),
         violations=xp.where(zero, 0, strays(penalty, exact, task.rtol, 2 * allowance)),
     )
-    noise = eps * norm(_kept(task, noisy))[..., None] / mass * sums.spread
+    noise = _DEVIATIONS * eps * norm(_kept(task, noisy))[..., None] / mass * sums.spread
     return Proof(certificate, exact, xp.where(penalty.l2 > 0, remainder, 0), noise)
 
 
@@ -119,7 +129,9 @@ def _balanced(task: Task, it: Iterate) -> tuple[Array, Array]:
     return dc, balanced(problem, it.alpha - curvature * task.sign * dc)
 
 
-def _certify(task: Task, plane: Hyperplane, alpha: Array, sums: Sums, slack: Array) -> Certificate:
+def _certify(
+    task: Task, plane: Hyperplane, alpha: Array, sums: Sums, aim: ElasticNet, slack: Array
+) -> Certificate:
     """Return the objective and the gap. Unrounded multipliers could move v by the `slack`."""
     problem, penalty, eps = task.original, ElasticNet.of(task.l1_ratio), epsilon(alpha)
     design, w, kept = problem.design, plane.w, (task.cost > 0).astype(alpha.dtype)
@@ -131,41 +143,60 @@ def _certify(task: Task, plane: Hyperplane, alpha: Array, sums: Sums, slack: Arr
     )
     m, errors = _margins(task, scores), _kept(task, errors)
     e = m - problem.kink
-    losses = xp.where(task.cost > 0, task.cost * problem.losses(e), 0)
+    losses = _kept(task, task.cost * problem.losses(e))
     objective = exact_sum(penalty.terms(w).ravel()) + exact_sum(losses)
     # A convex loss rises over the margins' errors by no more than its slope at either end.
     slope = xp.maximum(*(xp.abs(problem.multipliers(e + a)) for a in (errors, -errors)))
     rounding = problem.total(slope * errors) + _ROUNDING * eps * objective
-
     share = kept / positive_or_one(xp.sum(kept))
     mean = design.rmatvec(share) if task.fit_intercept else xp.zeros_like(design.offset)
-    mean = xp.broadcast_to_rank(mean, w.ndim)
-    v, shift = sums.rows - sums.total[..., None] * mean, xp.abs(sums.total[..., None] * mean)
-    spread = sums.spread + xp.sum(xp.abs(alpha), axis=-1)[..., None] * xp.abs(mean)
-    if not task.rounded_dual:
-        v = v + xp.clip(penalty.residual(w, v), -slack, slack)
-    error = (sums.rows_error + _ROUNDING * eps * shift) * int(task.rounded_dual) + eps * xp.abs(v)
-    others = xp.sum(xp.abs(sums.total * matmul(_kept(task, scores), share)))
-    others = others + rounding + problem.total(xp.abs(alpha) * errors)
+    mean, mean_score = xp.broadcast_to_rank(mean, w.ndim), matmul(_kept(task, scores), share)
 
-    def with_gap(alpha: Array, v: Array, error: Array) -> tuple[Array, Array]:
-        worst = xp.maximum(*(penalty.fenchel_young(w, v + a) for a in (error, -error)))
-        gap = fenchel_young(problem, m, alpha) + exact_sum(worst.ravel()) + others
-        return alpha, xp.where(gap >= 0, gap, xp.inf)
-
-    def scaled() -> tuple[Array, Array]:
+    def with_gap(alpha: Array, sums: Sums) -> tuple[Array, Array]:
+        v, shift = sums.rows - sums.total[..., None] * mean, xp.abs(sums.total[..., None] * mean)
+        error, mass = sums.rows_error + _ROUNDING * eps * shift, xp.sum(xp.abs(alpha), axis=-1)
         # Scaling rounds α anew, which at worst moves v by half an eps of its terms.
-        wider = error + eps / 2 * spread * int(task.rounded_dual)
-        room = wider + _ROUNDING * eps * xp.abs(v)
-        scale = penalty.dual_scale(w, v, room, xp.sum(xp.abs(alpha)))
-        new = with_gap(scale * alpha, scale * v, scale * wider)
-        return xp.select(new[1] < plain[1], new, plain)
+        anew = eps / 2 * (sums.spread + mass[..., None] * xp.abs(mean))
+        if not task.rounded_dual:
+            v, error, anew = v + xp.clip(penalty.residual(w, v), -slack, slack), 0 * v, 0 * v
+        error, imbalance = error + eps * xp.abs(v), xp.sum(xp.abs(sums.total))
+        others = xp.sum(xp.abs(sums.total * mean_score)) + problem.total(xp.abs(alpha) * errors)
+        others = xp.where(imbalance <= _NEGLIGIBLE * eps * xp.sum(mass), others + rounding, xp.inf)
 
-    is_balanced = xp.sum(xp.abs(sums.total)) <= _NEGLIGIBLE * eps * xp.sum(xp.abs(alpha))
-    plain = with_gap(alpha, v, error)
-    alpha, gap = xp.when(plain[1] > task.rtol * objective, scaled, plain)
-    gap = xp.where(is_balanced, gap, xp.inf)
-    return Certificate(plane, alpha, objective, rounding, gap, gap + xp.inf, xp.int32(0))
+        def at(scale: Array | float, error: Array) -> tuple[Array, Array]:
+            ends = (penalty.fenchel_young(w, scale * (v + a)) for a in (error, -error))
+            gap = fenchel_young(problem, m, scale * alpha) + exact_sum(xp.maximum(*ends).ravel())
+            return scale * alpha, xp.where(gap + others >= 0, gap + others, xp.inf)
+
+        def scaled() -> tuple[Array, Array]:
+            room = error + anew + _ROUNDING * eps * xp.abs(v)
+            return at(penalty.dual_scale(w, v, room, xp.sum(mass)), error + anew)
+
+        return or_else(at(1.0, error), scaled)
+
+    def or_else(found: Any, other: Callable[[], Any]) -> Any:
+        new = xp.when(found[1] > task.rtol * objective, other, found)
+        return xp.select(new[1] < found[1], new, found)
+
+    def pursued() -> tuple[Array, Array]:
+        v, room = sums.rows - sums.total * mean, xp.minimum(xp.abs(alpha), limit - alpha) / 2
+        target = v + aim._replace(l1=aim.l1 - _clearance(task)).residual(w, v)
+        limits = alpha - room, alpha + room
+        new, moved = pursue(design, task.sign, alpha, limits, sums, mean, target, 0 * objective)
+        return with_gap(new, moved._replace(total=moved.total * int(task.fit_intercept)))
+
+    found = with_gap(alpha, sums)
+    if task.size.classes == 1 and task.rounded_dual:
+        limit = problem.curve.limit(task.cost)
+        found = or_else(found, pursued)
+    return Certificate(
+        plane, found[0], objective, rounding, found[1], xp.inf + rounding, xp.int32(0)
+    )
+
+
+def _clearance(task: Task) -> Array:
+    """Return how far below the L1 weight to scale |v|, so that rounding α leaves it feasible."""
+    return 2 * hinges.clearance(task.rtol) * task.l1_ratio
 
 
 def _each_plane(run: Callable[..., Any], shared: Any, w: Array, *own: Any) -> Any:

@@ -12,7 +12,8 @@ from jax import Array
 
 from jaxdisc._methods import proximal_newton, proximal_proof
 from jaxdisc._methods.proximal_newton import Descent, Iterate, Limits
-from jaxdisc._methods.proximal_proof import Proof, clearance, strays
+from jaxdisc._methods.proximal_proof import Proof, strays
+from jaxdisc._methods.screening import screened
 from jaxdisc._methods.soft_margin import Outcome, _conclude
 from jaxdisc._methods.stall import Stall
 from jaxdisc._methods.task import Task
@@ -24,14 +25,18 @@ from jaxdisc._runtime.numerics import epsilon, norm, positive_or_one
 from jaxdisc._status import RUNNING
 
 # A round ends when its own estimates are this share of the tolerance. Each further round aims
-# lower by a factor, and keeps that much farther from the bound on v.
+# lower by a factor.
 _AIM, _TIGHTER = 0.5, 0.25
 # A step cuts its subproblem's subgradient to the first share, or to the second for an estimate.
 _FORCING, _CLOSE_FORCING = 0.1, 1e-3
 # With a sampled Hessian, the distance to the optimum can be this many Newton steps.
 _SAFETY = 2
+# After so many steps, or a failed certificate, a Gram matrix may be what holds a solve back.
+_USUAL_STEPS = 60
 # A cycle gains if it cuts the objective by this share of the tolerance, or an error by this share.
 _OBJECTIVE_GAIN, _ERROR_GAIN = 1 / 64, 0.2
+# Margins and sums are right to about this many eps.
+_ROUNDING = 4
 # A round has stalled after this many cycles without a gain.
 _IDLE_CYCLES = 2
 
@@ -82,10 +87,10 @@ def _is_running(task: Task, state: _State) -> Array:
 
 def _turn(task: Task, state: _State) -> _State:
     """Take a certificate if one is due, and then a cycle if that can still help."""
-    penalty, running = ElasticNet.of(task.l1_ratio), _is_running(task, state)
-    due, it = state.due & running, state.descent.it
+    running, it = _is_running(task, state), state.descent.it
+    due = state.due & running
     proof = Proof(state.outcome.best, it, xp.zeros_like(it.drift), state.noise)
-    proof = xp.when(due, lambda: proximal_proof.prove(task, it, state.rounds), proof)
+    proof = xp.when(due, lambda: _prove(task, state), proof)
     found, descent = proof.certificate, Descent.at(proof.it, state.descent.steps)
 
     def error_after(length: Array | float) -> Array:
@@ -94,16 +99,15 @@ def _turn(task: Task, state: _State) -> _State:
 
     hopeful = found._replace(error=error_after(0.0)).shortfall() <= task.rtol
     estimating = due & hopeful & (found.shortfall() > task.rtol)
-    # Rounding α must not carry v past the L1 weight, so in large features the steps aim below it.
-    margin = state.noise * _TIGHTER ** -state.rounds.astype(it.u.dtype)
-    margin = xp.clip(margin - clearance(penalty, task.rtol), 0, penalty.l1 / 2)
-    margin = xp.where(estimating | (not task.rounded_dual), 0, margin)
     limits = Limits(
         forcing=xp.where(estimating, _CLOSE_FORCING, xp.full_like(it.drift, _FORCING)),
+        exact=(state.rounds > 0) | (descent.steps >= _USUAL_STEPS),
+        noise=proof.noise,
         end=xp.where(estimating, xp.minimum(descent.steps + 1, task.max_steps), task.max_steps),
-        is_done=functools.partial(_meets_aim, task, state.rounds),
+        is_done=lambda new: _is_rounding(new) | _meets_aim(task, state.rounds, new),
     )
-    aimed = penalty._replace(l1=penalty.l1 - margin)
+    noise = xp.where(estimating, 0, state.noise)
+    aimed = proximal_proof.aimed(task, noise, state.rounds)
     cycle = functools.partial(proximal_newton.cycle, task.original, aimed, descent, limits)
     descent = xp.when(running & (estimating | ~due), cycle, descent)
 
@@ -114,15 +118,36 @@ def _turn(task: Task, state: _State) -> _State:
     return xp.select(due, concluded, _after_cycle(task, state._replace(descent=descent)))
 
 
+def _prove(task: Task, state: _State) -> Proof:
+    """Return a proof. After the first, the next rounds need exact sums of every feature."""
+    it = state.descent.it
+
+    def first(task: Task, it: Iterate) -> Proof:
+        return proximal_proof.prove(task, it, xp.zeros_like(it.u), state.rounds)
+
+    return xp.only_if(
+        state.rounds > 0,
+        lambda: proximal_proof.prove(task, it, state.noise, state.rounds),
+        lambda: screened(first, task, it),
+    )
+
+
 def _after_cycle(task: Task, state: _State) -> _State:
     """Decide whether the round is over."""
     descent, it = state.descent, state.descent.it
     now = xp.stack([_objective(task, it.u, it.e), _gap(task, it), -descent.slope])
-    gain = xp.maximum(_OBJECTIVE_GAIN * task.rtol, 4 * epsilon(now))
+    gain = xp.maximum(_OBJECTIVE_GAIN * task.rtol, _ROUNDING * epsilon(now))
     gains = xp.stack([gain, *[xp.full_like(gain, _ERROR_GAIN)] * 2])
-    stall = state.stall.after(now, state.stall.improves(now, gains))
+    counted = (xp.arange(3) == 0) | ~_is_rounding(descent)
+    stall = state.stall.after(now, state.stall.improves(now, gains) & counted)
     spent = (stall.idle >= _IDLE_CYCLES) | (descent.steps >= task.max_steps)
     return state._replace(due=spent | _meets_aim(task, state.rounds, descent), stall=stall)
+
+
+def _is_rounding(descent: Descent) -> Array:
+    """Return whether the last step moved the margins by no more than rounding does."""
+    alpha = descent.it.alpha
+    return -descent.slope <= (_ROUNDING * epsilon(alpha)) ** 2 * xp.sum(xp.abs(alpha))
 
 
 def _objective(task: Task, u: Array, e: Array) -> Array:
@@ -132,7 +157,7 @@ def _objective(task: Task, u: Array, e: Array) -> Array:
 def _gap(task: Task, it: Iterate) -> Array:
     """Estimate the gap from what the steps carry along."""
     penalty, mass = ElasticNet.of(task.l1_ratio), xp.sum(xp.abs(it.alpha))
-    scale = penalty.dual_scale(it.u, it.v, 4 * epsilon(it.v) * penalty.l1, mass)
+    scale = penalty.dual_scale(it.u, it.v, _ROUNDING * epsilon(it.v) * penalty.l1, mass)
     curvature = positive_or_one(xp.sum(task.original.curvature(it.e), axis=-1))
     balancing = xp.sum(it.imbalance * (it.imbalance / curvature))
     return xp.sum(penalty.fenchel_young(it.u, scale * it.v)) + (1 - scale) ** 2 * mass + balancing

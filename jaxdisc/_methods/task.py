@@ -23,6 +23,7 @@ class Task(NamedTuple):
         shared: The Hessian that a batch starts with, if it has one in common.
         fixed: The Hessian of a quadratic loss, which holds at every plane.
         l1_ratio: ρ, if the penalty is an elastic net.
+        column_lengths: What `screening` needs to know of x, if that is used.
     """
 
     data: Data
@@ -36,6 +37,7 @@ class Task(NamedTuple):
     shared: Eigenbasis | None = None
     fixed: Preconditioner | None = None
     l1_ratio: Any = None
+    column_lengths: Array | None = None
 
     @property
     def original(self) -> Any:

@@ -17,7 +17,7 @@ from jaxdisc._linalg.sampling import sample_rows
 from jaxdisc._model.problem import linear_solve_steps
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size, hessian_rows
-from jaxdisc._runtime.numerics import epsilon, matmul
+from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul
 
 # Without conjugate directions a step needs a closer Hessian, from this many times the usual rows.
 _MORE_ROWS = 2
@@ -94,6 +94,13 @@ class Quadratic(NamedTuple):
         """Whether `gram` is the whole Hessian, so that a product reads no rows."""
         return self.gram is not None and self.gram.ndim == 2
 
+    def intercepts(self, fit_intercept: bool) -> Array:
+        """Flag the intercepts to solve for. A softmax holds one, since a common shift is idle."""
+        curvature = self.diagonal[..., -1]
+        if curvature.ndim == 0 or not fit_intercept:
+            return xp.full(curvature.shape, fit_intercept)
+        return ~at_greatest(curvature)
+
     def plane(self, theta: Array) -> tuple[Array, Array]:
         """Return u, and the score at the design's centre."""
         return theta[..., :-1], theta[..., -1] - xp.sum(self.mean * theta[..., :-1], axis=-1)
@@ -102,14 +109,16 @@ class Quadratic(NamedTuple):
         """Return a gradient in u and c as one in θ."""
         return joined(v - self.mean * total[..., None], total)
 
-    def product(self, problem: Any, e: Array) -> Callable[[Array], Array]:
-        """Return the function that multiplies θ by the Hessian."""
-        if self.is_explicit:
-            return lambda theta: matmul(self.gram, theta)
+    def product(self, problem: Any, e: Array, exact: Array | bool) -> Callable[[Array], Array]:
+        """Return the product with the Hessian at e. Unless `exact`, it may come from `gram`."""
         tangent = problem.tangent(e)
-        return lambda theta: self.covector(
-            *problem.sums(tangent(problem.margins(*self.plane(theta))))
-        )
+
+        def by_rows(theta: Array) -> Array:
+            return self.covector(*problem.sums(tangent(problem.margins(*self.plane(theta)))))
+
+        if exact is True or not self.is_explicit:
+            return by_rows
+        return lambda theta: xp.when(exact, lambda: by_rows(theta), matmul(self.gram, theta))
 
     def inverse(self, free: Array, ridge: Array) -> Callable[[Array], Array]:
         """Return a preconditioner of the `free` entries, with `ridge` added to the diagonal."""
@@ -137,9 +146,9 @@ class Quadratic(NamedTuple):
         self, problem: Any, e: Array, support: Array, l2: Array, g: Array, g0: Array
     ) -> tuple[Array, Array]:
         """Return `(H + l2·I)⁻¹(g, g₀)` on the support and g off it, or NaN if that fails."""
-        free = joined(support, xp.full(g0.shape, problem.fit_intercept))
+        free = joined(support, self.intercepts(problem.fit_intercept))
         ridge = joined(xp.zeros_like(g) + l2, xp.zeros_like(g0))
-        times = self._replace(gram=None).product(problem, e)
+        times = self.product(problem, e, True)
         inverse = self.inverse(free, self.damped(ridge, xp.ones_like(ridge)))
 
         def product(theta: Array) -> Array:
@@ -155,9 +164,13 @@ class Quadratic(NamedTuple):
         du, dc = self.plane(theta.reshape(free.shape))
         return xp.where(support, du, g), dc
 
-    def damped(self, ridge: Array, flat: Array) -> Array:
-        """Return a ridge that makes the Hessian definite. It is `flat` where all else is 0."""
-        damping = epsilon(ridge) ** _DAMPING * self.diagonal
+    def damped(self, ridge: Array, flat: Array, exact: Array | bool = False) -> Array:
+        """Return a ridge that makes the Hessian definite. It is `flat` where all else is 0.
+
+        A Gram matrix has lost half of the rows' digits, so `exact` products need far less.
+        """
+        share = xp.full((), epsilon(ridge) ** _DAMPING, ridge.dtype)
+        damping = xp.where(exact, share * share, share) * self.diagonal
         return xp.where(self.diagonal + ridge > 0, xp.maximum(ridge, damping), flat)
 
     def updated(self, step: Array, change: Array) -> "Quadratic":

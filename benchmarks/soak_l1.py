@@ -1,0 +1,208 @@
+"""A reference optimum under an elastic net, which shares no code with jaxdisc, and a result's check.
+
+Both take θ = (w, c) as a matrix with a row for each plane, where c is the score at a central point.
+"""
+
+import exact
+import numpy as np
+from exact import ACCURACY, LONG, NOISE, Uncertified
+from soak_checks import RTOL, SHORT, require
+
+from jaxdisc import Status
+
+_STEPS = 300
+# The reference is done with a support once a step moves w and α by this share.
+_SETTLED = 1e-8
+# A direction is flat if its singular value is under this share of the greatest.
+_FLAT = 1e-11
+# What "to rounding" allows, in eps of the result's dtype.
+_ROUNDING = 32
+
+
+class Binary:
+    """The loss term of one plane, as a function of its `[1, n]` scores."""
+
+    def __init__(self, loss, y, cost):
+        self.loss, self.sign, self.cost = loss, np.where(y > 0, 1.0, -1.0), cost
+
+    def value(self, f):
+        return self.cost @ self.loss.value(self.sign * f[0])
+
+    def pull(self, f):
+        """Return minus the gradient."""
+        return self.cost * self.sign * self.loss.slope(self.sign * f)
+
+    def root(self, f):
+        """Return `[K, K, n]` factors R of each row's Hessian RᵀR."""
+        return np.sqrt(self.cost * self.loss.curvature(self.sign * f))[None]
+
+    def dual(self, alpha):
+        """Return the rows' weights r, how far rounding can move them, and Σ c ψ(α / c)."""
+        low = -np.inf if self.loss.slope(np.array(2.0)) < 0 else 0
+        require(
+            np.all((low <= alpha) & (alpha <= self.loss.limit * self.cost)), "dual outside its box"
+        )
+        return (
+            self.sign * alpha[None],
+            0 * alpha[None],
+            self.cost @ self.loss.psi(alpha / self.cost),
+        )
+
+
+class Multinomial:
+    """The same for a softmax, whose scores are `[K, n]`."""
+
+    def __init__(self, classes, y, cost):
+        self.truth, self.cost = np.arange(classes)[:, None] == y, cost
+
+    def _rivals(self, f):
+        q = np.exp(f - f.max(axis=0))
+        return q / q.sum(axis=0), np.where(self.truth, 0, q) / q.sum(axis=0)
+
+    def value(self, f):
+        behind = np.where(self.truth, -np.inf, f - np.sum(f * self.truth, axis=0))
+        return self.cost @ np.logaddexp(0, np.logaddexp.reduce(behind))
+
+    def pull(self, f):
+        rivals = self._rivals(f)[1]
+        return self.cost * (self.truth * rivals.sum(axis=0) - rivals)
+
+    def root(self, f):
+        q, same = self._rivals(f)[0], np.eye(len(f))[..., None]
+        return np.sqrt(self.cost * q)[:, None] * np.where(same, (1 - same[..., 0]) @ q, -q)
+
+    def dual(self, q, eps=np.finfo(np.float32).eps):
+        require((q >= 0).all() and np.abs(q.sum(axis=0) - 1).max() <= 16 * eps, "not probabilities")
+        rivals = np.where(self.truth, 0, q)
+        wrong = np.minimum(rivals.sum(axis=0), 1)
+        entropy = -np.sum(rivals * np.log(np.where(rivals > 0, rivals, 1)), axis=0)
+        entropy -= (1 - wrong) * np.log1p(-np.where(wrong < 1, wrong, 0))
+        r = self.cost * (self.truth * wrong - rivals)
+        return r, np.abs(r), self.cost @ entropy
+
+
+def _penalty(w, ratio):
+    return np.sum(ratio * np.abs(w) + (1 - ratio) / 2 * w * w)
+
+
+def _augmented(x, fit_intercept):
+    centre = exact.centre_of(x, fit_intercept)
+    return np.c_[x.astype(LONG) - centre, np.full(len(x), float(fit_intercept))], centre
+
+
+def l1_optimum(x, term, ratio, fit_intercept, start, tie=1e-15):
+    """Return the w and b of an optimum. Of many, it is one near the `start`.
+
+    This is Newton's method on the support, which gains or loses one coefficient at a time.
+    Coefficients count as tied if changing their L1 weights by the share `tie` could make them so.
+    """
+    z, centre = _augmented(x, fit_intercept)
+    w, b = (np.asarray(a, LONG) for a in start)
+    theta = np.c_[w, b + w @ centre]
+    penalised = np.broadcast_to(np.arange(z.shape[1]) < x.shape[1], theta.shape)
+    l1, l2 = ratio * penalised, (1 - ratio) * penalised
+
+    def objective(theta):
+        return _penalty(theta[:, :-1], ratio) + term.value(theta @ z.T)
+
+    for _ in range(_STEPS):
+        f = theta @ z.T
+        r, root = term.pull(f), term.root(f)
+        g, sign, free = l2 * theta - r @ z, np.sign(theta), (theta != 0) | (l1 == 0)
+        terms = np.abs(r) + np.sum(root**2, axis=0) * (np.abs(theta) @ np.abs(z.T))
+        noise = 100 * NOISE * terms @ np.abs(z) + tie * l1
+        step = _newton(z, root, l2, free, g + l1 * sign, noise)
+        level = np.abs(step @ z.T) * np.sum(root**2, axis=0) <= _SETTLED * terms.max()
+        if level.all() and np.sum(step[:, :-1] ** 2) <= _SETTLED**2 * np.sum(theta[:, :-1] ** 2):
+            excess = np.where(free, 0, np.abs(g) - l1 - 16 * noise)
+            if excess.max() <= 0:
+                w = theta[:, :-1]
+                return w.astype(float), (theta[:, -1] - w @ centre).astype(float)
+            worst = np.unravel_index(excess.argmax(), excess.shape)
+            free[worst], sign[worst] = True, -np.sign(g[worst])
+            step = _newton(z, root, l2, free, g + l1 * sign, noise)
+        crossing = (l1 > 0) & (sign * step < 0)
+        reach = np.where(crossing, -theta / np.where(crossing, step, 1), np.inf)
+        t, value = min(1, reach.min()), objective(theta)
+        while not objective(new := np.where(reach <= t, 0, theta + t * step)) <= value * (
+            1 + 1e-15
+        ):
+            t /= 2
+            if t == 0:
+                raise Uncertified("no step along the support gains")
+        theta = new
+    raise Uncertified("the support did not settle")
+
+
+def _newton(z, root, l2, free, g, noise):
+    """Return Newton's step in the free entries. It ignores a slope that is only `noise`."""
+    step, (k, j) = np.zeros_like(g), np.nonzero(free)
+    if not len(k):
+        return step
+    rows = (root[:, k] * z.T[j]).transpose(0, 2, 1).reshape(-1, len(k))
+    rows = np.r_[rows, np.diag(np.sqrt(l2[free]))]
+    unit = np.sqrt(np.sum(rows**2, axis=0))
+    unit = np.where(unit > 0, unit, 1)
+    _, spread, axes = np.linalg.svd((rows / unit).astype(float), full_matrices=False)
+    along = axes @ (g[free] / unit)
+    heard = np.abs(along) > np.abs(axes) @ (noise[free] / unit)
+    step[free] = -(np.where(heard, along, 0) / np.maximum(spread, _FLAT) ** 2) @ axes / unit
+    return step
+
+
+def check_l1(x, y, cost, loss_name, ratio, fit_intercept, result):
+    """Raise `FalseClaim` or `Uncertified` unless all that the result says is true."""
+    status, rtol, eps = Status(int(result.status)), RTOL[x.dtype], np.finfo(x.dtype).eps
+    require(status == Status.CONVERGED or status in SHORT, f"good input ended {status.name}")
+    kept, ratio = cost > 0, float(x.dtype.type(ratio))
+    w, b = np.atleast_2d(np.asarray(result.plane.w, float)), np.atleast_1d(result.plane.b)
+    x, y, cost, dual = x[kept].astype(float), y[kept], cost[kept].astype(float), result.dual
+    if loss_name == "softmax":
+        present = np.isin(np.arange(len(w)), y) | (not fit_intercept)
+        require(
+            not w[~present].any() and (b[~present] == -np.inf).all(), "an absent class has a plane"
+        )
+        w, b, dual = w[present], b[present], np.asarray(dual)[present]
+        term = Multinomial(len(w), (np.cumsum(present) - 1)[y.astype(int)], cost)
+    else:
+        require(not np.asarray(dual)[~kept].any(), "dual not 0 on a removed row")
+        term = Binary(exact.LOSSES[loss_name], y, cost)
+    require(np.isfinite(w).all() and np.isfinite(b).all(), "plane not finite")
+    require(fit_intercept or not b.any(), "b not 0 without an intercept")
+
+    (z, centre), (r, loose, conjugate) = (
+        _augmented(x, fit_intercept),
+        term.dual(np.asarray(dual, LONG)[..., kept]),
+    )
+    imbalance = fit_intercept * np.abs(r.sum(axis=1)).max()
+    require(imbalance <= _ROUNDING * eps * np.abs(r).sum(), "dual unbalanced", imbalance=imbalance)
+    centred = z[:, :-1] - fit_intercept * z[:, :-1].mean(axis=0)
+    v, v_noise = r @ centred, (NOISE * np.abs(r) + 2 * eps * loose) @ np.abs(centred)
+    beyond = np.maximum(np.abs(v) - v_noise - ratio, 0)
+    require(ratio < 1 or not beyond.any(), "dual infeasible", excess=beyond.max())
+    f = np.c_[w, b + w.astype(LONG) @ centre] @ z.T
+    f_noise = NOISE * (np.abs(w) @ (np.abs(centre) + np.abs(z[:, :-1])).T)
+    with np.errstate(over="ignore", under="ignore"):
+        primal = _penalty(w.astype(LONG), ratio) + term.value(f)
+        rounding = _ROUNDING * eps * primal + np.sum(np.abs(term.pull(f)) * f_noise)
+    gap = primal - conjugate + (np.sum(beyond**2) / (2 * (1 - ratio)) if ratio < 1 else 0)
+    objective, claimed = float(result.objective), float(result.gap)
+    require(gap - rounding <= claimed, "gap understated", claimed=claimed, true=gap)
+    right = abs(objective - primal) <= rounding + claimed - max(gap, 0)
+    require(right, "objective wrong", claimed=objective, true=primal)
+    if status != Status.CONVERGED:
+        return
+    require(claimed <= rtol * objective * (1 + 2 * eps), "CONVERGED with an open gap", gap=claimed)
+
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        best, best_b = l1_optimum(x, term, ratio, fit_intercept, (w, b), _ROUNDING * eps)
+        r = term.pull(np.c_[best, best_b + best.astype(LONG) @ centre] @ z.T)
+    v, slack = r @ z[:, :-1], _ROUNDING * eps * np.abs(r) @ np.abs(z[:, :-1])
+    stray = (w != 0) & (np.abs(v) + slack < 0.9 * ratio)
+    require(not stray.any(), "w not 0 where v is below the L1 weight", count=stray.sum())
+    if not w.any() and np.max(np.abs(best) @ np.abs(z[:, :-1].T)) <= 4 * _ROUNDING * eps:
+        return  # The optimum is 0 to rounding.
+    error, size = np.linalg.norm(w - best), np.linalg.norm(best)
+    require(
+        error <= (rtol**0.5 + ACCURACY) * size, "w off", relative=error / (size or 1), optimum=size
+    )
