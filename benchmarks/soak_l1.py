@@ -1,4 +1,4 @@
-"""A reference optimum under an elastic net, which shares no code with jaxdisc, and a result's check.
+"""An elastic net's reference optimum, which shares no code with jaxdisc, and a result's check.
 
 Both take θ = (w, c) as a matrix with a row for each plane, where c is the score at a central point.
 """
@@ -18,6 +18,12 @@ _FLAT = 1e-11
 # What "to rounding" allows, in eps of the result's dtype.
 _ROUNDING = 32
 
+LOSSES = exact.LOSSES | {
+    "squared": exact.LOSSES["squared_hinge"]._replace(
+        value=lambda m: (1 - m) ** 2, slope=lambda m: 2 * (1 - m), curvature=lambda m: 2 + 0 * m
+    )
+}
+
 
 class Binary:
     """The loss term of one plane, as a function of its `[1, n]` scores."""
@@ -36,7 +42,7 @@ class Binary:
         """Return `[K, K, n]` factors R of each row's Hessian RᵀR."""
         return np.sqrt(self.cost * self.loss.curvature(self.sign * f))[None]
 
-    def dual(self, alpha):
+    def dual(self, alpha, eps):
         """Return the rows' weights r, how far rounding can move them, and Σ c ψ(α / c)."""
         low = -np.inf if self.loss.slope(np.array(2.0)) < 0 else 0
         require(
@@ -71,14 +77,14 @@ class Multinomial:
         q, same = self._rivals(f)[0], np.eye(len(f))[..., None]
         return np.sqrt(self.cost * q)[:, None] * np.where(same, (1 - same[..., 0]) @ q, -q)
 
-    def dual(self, q, eps=np.finfo(np.float32).eps):
+    def dual(self, q, eps):
         require((q >= 0).all() and np.abs(q.sum(axis=0) - 1).max() <= 16 * eps, "not probabilities")
         rivals = np.where(self.truth, 0, q)
         wrong = np.minimum(rivals.sum(axis=0), 1)
         entropy = -np.sum(rivals * np.log(np.where(rivals > 0, rivals, 1)), axis=0)
         entropy -= (1 - wrong) * np.log1p(-np.where(wrong < 1, wrong, 0))
         r = self.cost * (self.truth * wrong - rivals)
-        return r, np.abs(r), self.cost @ entropy
+        return r, 2 * eps * np.abs(r), self.cost @ entropy
 
 
 def _penalty(w, ratio):
@@ -116,6 +122,7 @@ def l1_optimum(x, term, ratio, fit_intercept, start, tie=1e-15):
         if level.all() and np.sum(step[:, :-1] ** 2) <= _SETTLED**2 * np.sum(theta[:, :-1] ** 2):
             excess = np.where(free, 0, np.abs(g) - l1 - 16 * noise)
             if excess.max() <= 0:
+                theta = theta + step
                 w = theta[:, :-1]
                 return w.astype(float), (theta[:, -1] - w @ centre).astype(float)
             worst = np.unravel_index(excess.argmax(), excess.shape)
@@ -166,18 +173,18 @@ def check_l1(x, y, cost, loss_name, ratio, fit_intercept, result):
         term = Multinomial(len(w), (np.cumsum(present) - 1)[y.astype(int)], cost)
     else:
         require(not np.asarray(dual)[~kept].any(), "dual not 0 on a removed row")
-        term = Binary(exact.LOSSES[loss_name], y, cost)
+        term = Binary(LOSSES[loss_name], y, cost)
     require(np.isfinite(w).all() and np.isfinite(b).all(), "plane not finite")
     require(fit_intercept or not b.any(), "b not 0 without an intercept")
 
     (z, centre), (r, loose, conjugate) = (
         _augmented(x, fit_intercept),
-        term.dual(np.asarray(dual, LONG)[..., kept]),
+        term.dual(np.asarray(dual, LONG)[..., kept], eps),
     )
     imbalance = fit_intercept * np.abs(r.sum(axis=1)).max()
     require(imbalance <= _ROUNDING * eps * np.abs(r).sum(), "dual unbalanced", imbalance=imbalance)
     centred = z[:, :-1] - fit_intercept * z[:, :-1].mean(axis=0)
-    v, v_noise = r @ centred, (NOISE * np.abs(r) + 2 * eps * loose) @ np.abs(centred)
+    v, v_noise = r @ centred, (NOISE * np.abs(r) + loose) @ np.abs(centred)
     beyond = np.maximum(np.abs(v) - v_noise - ratio, 0)
     require(ratio < 1 or not beyond.any(), "dual infeasible", excess=beyond.max())
     f = np.c_[w, b + w.astype(LONG) @ centre] @ z.T

@@ -60,7 +60,7 @@ def minimise(
     """Return the fields of a `Solution`."""
     loss, fit_intercept = options.loss, options.fit_intercept
     dtype, shape = float_dtype(x), batch_shape(rows, batch_of(loss, init), C)
-    shape = np.broadcast_shapes(shape, np.shape(l1_ratio))
+    shape = shape if l1_ratio is None else np.broadcast_shapes(shape, l1_ratio.shape)
     rows, size = batch_rows(rows, len(shape), dtype), Size.of(x)
     if isinstance(loss, CrossEntropy):
         labels, size = rows.y.astype(dtype), size._replace(classes=loss.classes)
@@ -115,7 +115,8 @@ def minimise(
 
     def shown(labels: Array, cost: Array, optimum: Optimum) -> Optimum:
         problem = posed(data.original, loss, labels, cost, fit_intercept)
-        return Optimum(*problem.shown(optimum.plane, optimum.alpha), optimum.objective)
+        plane, dual = problem.shown(optimum.plane, optimum.alpha)
+        return Optimum(plane, dual, optimum.objective)
 
     if size.classes > 1:
         optimum = xp.broadcast_map(shown, shape)(labels, batch.cost, optimum)

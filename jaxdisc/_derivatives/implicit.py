@@ -91,9 +91,8 @@ def _attach_jvp(
 ) -> tuple[Optimum, Optimum]:
     x, cost, data, known, l1_ratio = primals
     optimum = attach(loss, fit_intercept, *primals)
-    dx, dcost, _, _, dratio = (
-        None if isinstance(t, SymbolicZero | Sparse) else t for t in tangents
-    )
+    moving: Any = (None if isinstance(t, SymbolicZero | Sparse) else t for t in tangents)
+    dx, dcost, _, _, dratio = moving
     # Reverse mode needs every part of a linear system's right side to come from some tangent.
     if dcost is None:
         dcost = jnp.broadcast_to(0 * (dratio if dx is None else dx[:, 0]), cost.shape)
@@ -214,7 +213,6 @@ def _smooth_rule(
     direct = problem._replace(cost=jnp.where(task.cost > 0, ease, 1) * dcost).multipliers(e)
     direct -= tangent(dm)
     g, g0 = rows.summed(direct)
-
     g, dobjective = g + dv, jnp.sum(dcost * on(sound, problem.losses(e))) - jnp.sum(alpha * dm)
     if change.l1_ratio is not None:
         g += change.l1_ratio * (w - jnp.sign(it.u))

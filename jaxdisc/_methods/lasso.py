@@ -20,9 +20,6 @@ _FEWEST_ENTERING = 8
 _TURNS, _PRODUCTS, _TRIALS = 40, 250, 12
 # A search shortens the step by this factor, until it gains this share of what its slope promises.
 _SHORTER, _SUFFICIENT = 0.4, 0.01
-import os
-
-_FAR = float(os.environ.get("FAR", 0.5))
 
 
 class Lasso(NamedTuple):

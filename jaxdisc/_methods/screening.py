@@ -22,7 +22,7 @@ _CHANGE = 1e-3
 
 
 def column_lengths(design: Design) -> Array | None:
-    """Return bounds on the length of each column, centred or not, or None if screening won't pay."""
+    """Return bounds on the length of each column, centred or not, or None if it won't pay."""
     (n, d), offset = design.shape, design.offset
     if d < _LONG_ROW or design.size.nonzeros is not None:
         return None

@@ -116,9 +116,9 @@ class Quadratic(NamedTuple):
         def by_rows(theta: Array) -> Array:
             return self.covector(*problem.sums(tangent(problem.margins(*self.plane(theta)))))
 
-        if exact is True or not self.is_explicit:
+        if exact is True or (gram := self.gram) is None or not self.is_explicit:
             return by_rows
-        return lambda theta: xp.when(exact, lambda: by_rows(theta), matmul(self.gram, theta))
+        return lambda theta: xp.when(exact, lambda: by_rows(theta), matmul(gram, theta))
 
     def inverse(self, free: Array, ridge: Array) -> Callable[[Array], Array]:
         """Return a preconditioner of the `free` entries, with `ridge` added to the diagonal."""
