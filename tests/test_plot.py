@@ -222,12 +222,96 @@ def test_names_are_shown_as_written():
     for drawn in (
         ax,
         plot.margins(PLANE, X, Y, class_names=names, ax=axes()),
+        plot.plane((np.eye(2), 0.0), X, Y, class_names=names, ax=axes()),
+        plot.path(([[2.0, 1.0]], 0.0), [1.0], feature_names=names, ax=axes()),
         plot.history(record([[2, 1], [3, 1]]), labels=names, ax=axes()),
         plot.losses(jd.losses.hinge, jd.losses.ramp, labels=names, ax=axes()),
     ):
         drawn.legend(loc="lower left")  # The user's own legend keeps them too.
         drawn.figure.draw_without_rendering()
         assert [shown(text) for text in legend(drawn)[:2]] == names
+
+
+def tints(ax):
+    """Return each class's region, found by the colour of its points."""
+    classes = [c for c in ax.collections if c.get_label().startswith("class")]
+    owner = {to_rgb(c.get_facecolor()[0]): int(c.get_label().split()[1]) for c in classes}
+    assert len(owner) == len(classes)
+    return {owner[to_rgb(p.get_facecolor())]: p.get_path() for p in ax.patches}
+
+
+@pytest.mark.parametrize(
+    ("count", "unit", "offset"), [(2, 1, 0), (10, 1, 0), (4, [1e6, 1e-4], 0), (4, 1, [1e9, -1e10])]
+)
+def test_each_region_is_where_its_plane_scores_highest(ax, count, unit, offset):
+    w, b, z = f64(normal(0, count, 2)), f64(normal(1, count)), f64(normal(2, 500, 2))
+    best, y, x = (z @ w.T + b).argmax(axis=1), np.arange(500) % count, z * unit + offset
+    planes = w / unit, b - (w / unit * offset).sum(axis=1)
+    assert plot.plane(planes, x, y, ax=ax) is ax
+    missed = f"boundary, misses {np.sum(best != y)} of 500"
+    assert legend(ax) == [*(f"class {k}" for k in range(count)), missed]
+    assert tints(ax).keys() >= set(best)
+    for k, region in tints(ax).items():
+        np.testing.assert_array_equal(points(ax, f"class {k}"), x[y == k])
+        np.testing.assert_array_equal(region.contains_points(x), best == k)
+    ends = (np.concatenate(artist(ax, "boundary").get_segments()) - offset) / unit
+    top = np.sort(ends @ w.T + b, axis=1)
+    assert_close(top[:, -1], top[:, -2], atol=1e-4)
+    assert np.ptp(in_view(ax, x), axis=0).min() > 0.8
+
+
+def test_an_absent_class_and_a_repeated_plane_have_no_region(ax):
+    planes = [[0, 0], [1, 0], [-1, 0], [1, 0]], [-np.inf, 0, 0, 0]
+    x, y = [[0, 5], [1, 0], [-1, 1], [2, 2], [NAN, NAN]], [0, 1, 2, 3, -1]
+    plot.plane(planes, x, y, where=np.arange(5) < 4, ax=ax).figure.draw_without_rendering()
+    assert tints(ax).keys() == {1, 2} and legend(ax)[-1] == "boundary, misses 2 of 4"
+    assert np.abs(np.concatenate(artist(ax, "boundary").get_segments())[:, 0]).max() < 1e-12
+
+
+def test_the_regions_of_one_feature_are_intervals(ax):
+    plot.plane(([[-1], [0], [1]], [1, 0, -3]), [[0], [2], [4]], [0, 1, 2], ax=ax)
+    assert_close(points(ax, "class 2"), [[4, 2]])
+    cuts = np.concatenate(artist(ax, "boundary").get_segments())[:, 0]
+    assert_close(np.unique(cuts.round(9)), [1, 3])
+    assert legend(ax)[-1] == "boundary"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"plane": (np.eye(3), 0.0), "x": np.ones((6, 3))}, "one or two features, but x has 3"),
+        ({"plane": (np.eye(3, 2), [0, NAN, 0])}, "holds NaN or inf"),
+        ({"plane": (np.eye(3, 2), [0, np.inf, 0])}, "holds NaN or inf"),
+        ({"plane": (np.eye(3, 2), -np.inf)}, "holds NaN or inf"),
+        ({"y": 2 * Y - 1}, "integers from 0 to 2, but holds -1"),
+        ({"y": Y / 2}, "but holds 0.5"),
+        ({"y": [Y, Y, Y]}, r"batch of shape \(3,\)"),
+        ({"class_names": ["a", "b"]}, "class_names must have length 3"),
+    ],
+)
+def test_bad_regions(change, message):
+    with pytest.raises(ValueError, match=message):
+        plot.plane(**{"plane": (np.eye(3, 2), 0.0), "x": X, "y": Y} | change)
+
+
+def test_path_sorts_C_leaves_gaps_and_drops_what_is_always_zero(ax):
+    w = [[3, 0, -9], [0, 0, 0], [NAN, NAN, NAN], [1, 0, 0], [4, 0, -20]]
+    assert plot.path((w, 0.0), [100, 0.1, 10, 1, np.inf], ax=ax) is ax
+    assert legend(ax) == ["feature 2", "feature 0"] and ax.get_xscale() == "log"
+    np.testing.assert_array_equal(
+        artist(ax, "feature 2").get_xydata(), [[0.1, 0], [1, 0], [10, NAN], [100, -9]]
+    )
+    assert_close(f64(ax.collections[0].get_offsets())[:, 1], [-20, 4])
+    ax.figure.draw_without_rendering()
+    assert ax.get_ylim()[0] < -20 and 0.05 < ax.get_xlim()[0] < 0.1 and ax.get_xlim()[1] < 200
+
+
+def test_path_names_ten_features_and_draws_all(ax):
+    w = np.outer([1, 2], np.arange(15.0))
+    plot.path((w, 0.0), [1, 10], ax=ax)
+    assert legend(ax) == [*(f"feature {j}" for j in range(14, 4, -1)), "4 more"]
+    assert_close(f64(artist(ax, "4 more").get_segments())[..., 1], w.T[4:0:-1])
+    assert plot.path((0 * w, 0.0), [1, 10], ax=axes()).get_legend() is None
 
 
 def test_margins_counts_each_class(ax):
@@ -255,7 +339,11 @@ def test_margins_counts_a_point_on_the_plane_as_missed(ax, where, left):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"plane": (np.ones((3, 2)), 0.0)}, ValueError, r"one plane.*batch of shape \(3,\)"),
+        (
+            {"plane": (np.ones((3, 2)), 0.0), "y": Y > 0},
+            ValueError,
+            r"one plane.*batch of shape \(3,\)",
+        ),
         ({"y": [Y, Y]}, ValueError, r"batch of shape \(2,\)"),
         ({"plane": ([0.0, 0.0], 1.0)}, ValueError, "w is 0"),
         ({"plane": ([NAN, 1.0], 1.0)}, ValueError, "plane holds NaN"),
@@ -320,7 +408,7 @@ def test_losses_follow_their_definitions_in_distinct_styles(ax):
         assert_close(value, definition(m), atol=1e-7)
     assert len({(line.get_color(), line.get_linestyle()) for line in ax.lines}) == len(LOSSES)
     usual = {"hinge", "squared_hinge", "smooth_hinge", "logistic", "exponential", "zero_one"}
-    assert set(legend(plot.losses(ax=axes()))) == usual
+    assert set(legend(plot.losses(ax=axes()))) == usual | {"squared"}
 
 
 def test_users_losses(ax):
@@ -338,6 +426,11 @@ def test_users_losses(ax):
     ("call", "error", "message"),
     [
         (lambda: plot.plane(PLANE, X, Y, feature_names=["a"]), ValueError, "must have length 2"),
+        (lambda: plot.path((X, 0.0), [1, 2]), ValueError, r"they have \(6, 2\) and \(2,\)"),
+        (lambda: plot.path((X[:2], 0.0), [0, 1]), ValueError, "C must be positive"),
+        (lambda: plot.path((X[:1], 0.0), [np.inf]), ValueError, "some must be finite"),
+        (lambda: plot.path((X[:1] * NAN, 0.0), [1]), ValueError, "every plane holds NaN"),
+        (lambda: plot.path(SimpleNamespace(plane=PLANE), [1]), TypeError, r"pass its \.plane"),
         (lambda: plot.margins(PLANE, X, Y, bins=0), ValueError, "positive integer"),
         (lambda: plot.history([1.0, 0.5]), TypeError, "result of fit.*not list"),
         (lambda: plot.history(record(1.0)), ValueError, "axis of steps"),
@@ -362,6 +455,7 @@ def test_each_call_opens_one_labelled_figure_and_changes_no_setting():
         plot.margins(PLANE, X, Y),
         plot.history(record([1])),
         plot.losses(),
+        plot.path(([[1.0]], 0.0), [1.0]),
     )
     assert plt.get_fignums() == [*before, *(ax.figure.number for ax in drawn)]
     assert (dict(mpl.rcParams), dict(jax.config.values)) == settings
