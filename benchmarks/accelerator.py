@@ -103,7 +103,7 @@ JOBS = {
     "L1, 100,000 × 300, 256 labelings": dense(lasso, 100_000, 300, 256),
     "L1, sparse, 64 labelings": on_sparse(lasso, *TEXT, 64),
     "softmax, small, 10 classes, 1024 labelings": dense(softmax(10), *SMALL, 1024),
-    "softmax, 100,000 × 300, 500 classes": dense(softmax(500), 100_000, 300),
+    "softmax, 100,000 × 300, 400 classes": dense(softmax(400), 100_000, 300),
     "separability, 100 × 100,000, 512 labelings": dense(jd.separability, 100, 100_000, 512),
     "separability, 100,000 × 300, 64 folds": dense(on_folds(jd.separability), 100_000, 300, 64),
     "max_margin, wide": dense(jd.max_margin, *WIDE),
