@@ -58,9 +58,9 @@ def test_solvers_pass_the_checks_of_shard_map(solver, n, d, batch):
     assert jax.eval_shape(over_i(solver), spec(n, d), spec(batch, n)).plane.w.shape == (batch, d)
 
 
-@pytest.mark.parametrize("solver", [jd.solve, jd.max_margin])
-def test_gradients_pass_the_checks_of_shard_map(solver):
-    assert jax.eval_shape(over_i(gradient(solver)), spec(20, 400), spec(1, 20)).shape == (20, 400)
+@pytest.mark.parametrize(("solver", "n", "d"), [(jd.solve, 20, 400), (jd.max_margin, 400, 5)])
+def test_gradients_pass_the_checks_of_shard_map(solver, n, d):
+    assert jax.eval_shape(over_i(gradient(solver)), spec(n, d), spec(1, n)).shape == (n, d)
 
 
 def test_a_solve_under_shard_map_finds_the_optimum():

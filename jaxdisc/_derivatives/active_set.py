@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxdisc._linalg.design import Design
 from jaxdisc._linalg.factor import null_space_and_root, r_factor
 from jaxdisc._model.problem import Problem
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul, norm, poison, positive_or_one
 from jaxdisc._runtime.shards import shards, take
 
@@ -77,7 +78,7 @@ def _free_r_factor(z: Array, free: Array, origin: Array, first: float) -> Array:
         return r_factor(rows, jnp.ones(len(rows), z.dtype), zero), done + size
 
     start = jnp.diag(zero), jnp.int32(0)
-    return lax.while_loop(lambda loop: loop[1] < jnp.max(running[:, -1]), add, start)[0]
+    return xp.while_loop(lambda loop: loop[1] < jnp.max(running[:, -1]), add, start)[0]
 
 
 def solve_system(
