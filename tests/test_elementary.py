@@ -33,11 +33,10 @@ from helpers import (
 EPS = float(np.finfo(np.float32).eps)
 #: From the float32 table of https://docs.jax.dev/en/latest/accuracy.html, for TPU v2 to v5e.
 ULPS = {"divide": 198, "exponential": 116, "log": 4031, "log_plus_one": 4034, "logistic": 243}
-NO_DIVISION = {name: ulps for name, ulps in ULPS.items() if name != "divide"}
 OPERATION = re.compile(r" *(%\w+) = stablehlo\.(\w+) (.*) : (?:.* -> )?(tensor<\w*?f32>)")
 
 
-def with_errors(text, ulps):
+def with_errors(text):
     """Multiply results by 1 + δ cos(k), for the low bits k. So a power of two gets all of δ."""
     lines, constants = [], set()
     for line in text.splitlines():
@@ -54,7 +53,7 @@ def with_errors(text, ulps):
         ):
             constants.add(name)
         # The compiler divides by a constant through its exact reciprocal.
-        if operation not in ulps or last[0] in constants or "HIGHEST" in operands:
+        if operation not in ULPS or last[0] in constants or "HIGHEST" in operands:
             lines.append(line)
             continue
         t, bits = f"%t{name[1:]}_", shape.replace("f32", "i32")
@@ -65,7 +64,7 @@ def with_errors(text, ulps):
             f"{t}3 = stablehlo.and {t}1, {t}2 : {bits}",
             f"{t}4 = stablehlo.convert {t}3 : ({bits}) -> {shape}",
             f"{t}5 = stablehlo.cosine {t}4 : {shape}",
-            f"{t}6 = stablehlo.constant dense<{ulps[operation] * EPS:e}> : {shape}",
+            f"{t}6 = stablehlo.constant dense<{ULPS[operation] * EPS:e}> : {shape}",
             f"{t}7 = stablehlo.multiply {t}5, {t}6 : {shape}",
             f"{t}8 = stablehlo.constant dense<1.0> : {shape}",
             f"{t}9 = stablehlo.add {t}7, {t}8 : {shape}",
@@ -74,11 +73,11 @@ def with_errors(text, ulps):
     return "\n".join(lines)
 
 
-def as_on_a_tpu(function, *arguments, ulps=ULPS):
+def as_on_a_tpu(function, *arguments):
     """Return `function`, compiled from its export for a TPU with those errors written in."""
     with jd.plan_for("tpu"):
         exported = jax.export.export(jax.jit(function), platforms=["tpu"])(*arguments)
-    text = with_errors(exported.mlir_module(), ulps)
+    text = with_errors(exported.mlir_module())
     module = mlir.serialize_portable_artifact(text, "1.10.0")
     return jax.jit(
         dataclasses.replace(exported, mlir_module_serialized=module, platforms=("cpu",)).call
@@ -141,9 +140,7 @@ def test_a_tpu_finds_powers_of_two_in_float64_without_a_bitcast(x64):
 
 @pytest.fixture(scope="module")
 def logistic():
-    return as_on_a_tpu(
-        lambda x, y, C: jd.solve(x, y, C=C), spec(200, 10), spec(200), spec(), ulps=NO_DIVISION
-    )
+    return as_on_a_tpu(lambda x, y, C: jd.solve(x, y, C=C), spec(200, 10), spec(200), spec())
 
 
 @pytest.mark.parametrize("C", [1e-4, 1.0, 100.0])
@@ -165,7 +162,7 @@ def test_a_logistic_solve_converges_and_its_gap_holds(logistic, C, scaled):
 
 
 def test_the_largest_margin_is_bracketed():
-    run = as_on_a_tpu(jd.max_margin, spec(200, 10), spec(200), ulps=NO_DIVISION)
+    run = as_on_a_tpu(jd.max_margin, spec(200, 10), spec(200))
     for seed in range(6):
         x, y = separable(200, 10, seed=seed)
         result = run(x, f32(y))

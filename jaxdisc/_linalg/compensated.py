@@ -129,7 +129,8 @@ def _run(w: Array, centre: Array, per_unit: Array, x: Array, r: Array) -> tuple[
     z, lost = two_sum(x, -centre[None])
     # A far row would coarsen the grid of all, so it is scaled down, and its weight up.
     far = power_of_two(xp.maximum(xp.max(xp.abs(z) * per_unit[None], axis=1), 1))
-    z, lost, r = z * (1 / far)[:, None], lost * (1 / far)[:, None], r * far
+    shrink = xp.divide(1, far)[:, None]
+    z, lost, r = z * shrink, lost * shrink, r * far
     size, finer = xp.abs(z), float(_third(z))
     peak = xp.max(size, axis=0)
     coarse, fine, grid = split(z, peak[None])
@@ -139,9 +140,9 @@ def _run(w: Array, centre: Array, per_unit: Array, x: Array, r: Array) -> tuple[
     # A large C or a thin margin multiplies the errors, so a second level of products is exact too.
     in_steps = xp.where(peak > 0, w * grid, 0)
     w_coarse, w_rest, w_grid = split(in_steps, xp.max(xp.abs(in_steps)))
-    w_parts = xp.stack([w_coarse, *on_grid(w_rest, w_grid / finer)]) / grid[None]
+    w_parts = xp.divide(xp.stack([w_coarse, *on_grid(w_rest, w_grid / finer)]), grid[None])
     main, second, small = matmul(w_parts, coarse.T)
-    third, smaller = matmul(xp.stack([w_coarse, w_rest]) / grid[None], middle.T)
+    third, smaller = matmul(xp.divide(xp.stack([w_coarse, w_rest]), grid[None]), middle.T)
     main, lost = two_sum(main, second + third)
     small = small + smaller + matmul(rest, w)
     # Only the small parts' products are rounded, and they are no larger than the row's own.

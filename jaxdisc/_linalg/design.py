@@ -51,7 +51,7 @@ class Design(NamedTuple):
     def centred(self, weight: Array) -> "Design":
         """Return the rows measured from their weighted mean, if they have any weight."""
         total = xp.sum(weight)
-        mean = xp.where(total > 0, xp.row_sum(weight, self.z) / total, self.offset)
+        mean = xp.where(total > 0, xp.divide(xp.row_sum(weight, self.z), total), self.offset)
         return self._replace(offset=mean)
 
     def gram(self, weight: Array) -> Array:

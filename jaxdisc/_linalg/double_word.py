@@ -17,7 +17,7 @@ def split(a: Array, size: Array, parts: int = 3) -> tuple[Array, Array, Array]:
 def on_grid(a: Array, grid: Array) -> tuple[Array, Array]:
     """Return the nearest multiples of a power of two, and the rest."""
     grid = xp.maximum(grid, xp.finfo(a.dtype).tiny)
-    coarse = xp.round(a * (1 / grid)) * grid
+    coarse = xp.round(a * xp.divide(1, grid)) * grid
     return coarse, a - coarse
 
 

@@ -64,7 +64,7 @@ def prove(
     scale = _clearing_scale(task, w, base + it.c, round_ > 0)
     w, alpha = xp.barrier((scale * w, balanced(original, it.alpha)))
     sums = exact_sums(data.original, w, task.sign * alpha, round_ > 0)
-    excess = hinges.excess_of(problem, sums.scores / scale, it.c)
+    excess = hinges.excess_of(problem, xp.divide(sums.scores, scale), it.c)
     total = sums.total if task.fit_intercept else it.imbalance
     it = it._replace(
         alpha=alpha,

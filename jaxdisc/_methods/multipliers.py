@@ -73,7 +73,7 @@ def prove(task: Task, it: Iterate, round_: Array) -> tuple[Certificate, Iterate]
     low = (it.alpha - alpha) + (it.low + balance)
     low = xp.where(xp.abs(low) <= epsilon(low) * alpha, low, 0)
     sums = exact_sums(problem.design, w, task.sign * alpha, round_ > 0)
-    excess = hinges.excess_of(problem, sums.scores / scale, it.c)
+    excess = hinges.excess_of(problem, xp.divide(sums.scores, scale), it.c)
     total = sums.total + xp.sum(task.sign * low)
     last = _balancing(problem, alpha, total)
     refined = with_low_part(problem, sums, low + last)

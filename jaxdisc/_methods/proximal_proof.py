@@ -148,7 +148,7 @@ def _certify(
     # A convex loss rises over the margins' errors by no more than its slope at either end.
     slope = xp.maximum(*(xp.abs(problem.multipliers(e + a)) for a in (errors, -errors)))
     rounding = problem.total(slope * errors) + _ROUNDING * eps * objective
-    share = kept / positive_or_one(xp.sum(kept))
+    share = xp.divide(kept, positive_or_one(xp.sum(kept)))
     mean = design.rmatvec(share) if task.fit_intercept else xp.zeros_like(design.offset)
     mean, mean_score = xp.broadcast_to_rank(mean, w.ndim), matmul(_kept(task, scores), share)
 

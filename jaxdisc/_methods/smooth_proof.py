@@ -32,16 +32,16 @@ def prove(
 
     # The carried margins give the intercept to more digits than c holds.
     level, c = task.sign * it.c - problem.curve.kink, it.c
-    exact = xp.where(task.cost > 0, task.sign * sums.scores / scale + level, it.e)
+    exact = xp.where(task.cost > 0, task.sign * xp.divide(sums.scores, scale) + level, it.e)
     if task.fit_intercept:
-        shift = weighted_mean(task.sign * (it.e / it.kappa - exact), curvature)
+        shift = weighted_mean(task.sign * (xp.divide(it.e, it.kappa) - exact), curvature)
         exact, c = exact + task.sign * shift, c + shift
     # Undoing the scale rounds w anew.
     errors = sums.errors + epsilon(w) * (xp.abs(level) + xp.where(scale > 1, sums.sizes, 0))
     e, drift = it.e + it.kappa * task.sign * dc, xp.abs(exact - it.e) + errors
     if data.basis is not None:  # Off the span of the rows, the Hessian is the identity.
         sensitivity = sensitivity._replace(variance=xp.ones_like(w))
-    distance = smooth_distance(original, w / scale, alpha, refined, e, drift, sensitivity)
+    distance = smooth_distance(original, xp.divide(w, scale), alpha, refined, e, drift, sensitivity)
     zero = vanishes(sums) & is_level(original, alpha)
 
     at_centre = xp.where(zero, c + dc, scale * c)

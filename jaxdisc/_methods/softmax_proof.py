@@ -128,7 +128,9 @@ def _mismatch(problem: Softmax, e: Array, eta: Array) -> tuple[Array, Array]:
     eta = xp.where(problem.present[:, None], eta, 0)
     top = (e == 0) & (xp.sum((e == 0).astype(e.dtype), axis=0) == 1)[None]
     move = xp.where(top, 0, eta + xp.sum(xp.where(top, eta, 0), axis=0)[None])
-    q = xp.minimum(xp.exp(e + move) / xp.maximum(xp.sum(xp.exp(e - move), axis=0), 1)[None], 1)
+    q = xp.minimum(
+        xp.divide(xp.exp(e + move), xp.maximum(xp.sum(xp.exp(e - move), axis=0), 1)[None]), 1
+    )
     pull = xp.where(q > 0, q * move, 0)
     bounds = xp.sum(xp.where(q > 0, pull * move, 0), axis=0) / 2, xp.sum(pull, axis=0)
     mismatch, pull = (xp.where(kept, problem.cost * a, 0) for a in bounds)

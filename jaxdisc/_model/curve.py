@@ -55,7 +55,7 @@ class Logistic(Curve):
         return xp.maximum(-e, 0) + xp.log1p(xp.exp(-xp.abs(e)))
 
     def slope(self, e: Array) -> Array:
-        return 1 / (1 + xp.exp(e))
+        return xp.divide(1, 1 + xp.exp(e))
 
     def curvature(self, e: Array) -> Array:
         odds = xp.exp(e)

@@ -115,6 +115,6 @@ def smooth_distance(
 def is_level(problem: Problem, alpha: Array) -> Array:
     """Return whether each class has one slope, to rounding, as it has at a plane with w = 0."""
     positive, cost = (problem.sign > 0) & problem.fit_intercept, problem.cost
-    slopes = [kept_sum(alpha, rows) / kept_sum(cost, rows) for rows in (positive, ~positive)]
+    slopes = [xp.divide(kept_sum(alpha, a), kept_sum(cost, a)) for a in (positive, ~positive)]
     miss = xp.abs(alpha - cost * xp.where(positive, *slopes))
     return xp.all((cost == 0) | (miss < _AGREEMENT * epsilon(alpha) * xp.abs(alpha)))

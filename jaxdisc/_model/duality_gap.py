@@ -75,7 +75,7 @@ def vanishes(sums: Sums) -> Array:
 
 def fenchel_young(problem: Problem | Softmax, m: Array, alpha: Array) -> Array:
     """Return the loss's part of the gap, `Σ c (φ(m) + u m − ψ(u))` for u = α / c."""
-    u = alpha / xp.broadcast_to_rank(positive_or_one(problem.cost), alpha.ndim)
+    u = xp.divide(alpha, xp.broadcast_to_rank(positive_or_one(problem.cost), alpha.ndim))
     if isinstance(problem, Softmax):
         rivals = xp.where(problem.truth, 0, -u)
         wrong = xp.minimum(xp.sum(rivals, axis=0), 1)
@@ -109,7 +109,7 @@ def certify(
     rise = curve.slope(far - errors) * errors
     rounding = problem.total(cost * rise) + 2 * epsilon(m) * objective
 
-    share = kept.astype(m.dtype) / positive_or_one(xp.sum(kept.astype(m.dtype)))
+    share = xp.divide(kept.astype(m.dtype), positive_or_one(xp.sum(kept.astype(m.dtype))))
     mean = design.centred(share).offset - design.offset if fit_intercept else 0 * plane.w
     # A multiplier on a bound says what kind of row it has, so it stays there. Others stay inside.
     room = xp.minimum(xp.abs(alpha), curve.limit(cost) - alpha) / 2

@@ -52,6 +52,6 @@ class ElasticNet(NamedTuple):
         Scaling the multipliers by s adds about `(1 − s)² stiffness` to the loss's part of the gap.
         """
         largest = xp.max(xp.abs(v) + error)
-        scale = xp.where(largest > self.l1, self.l1 / positive_or_one(largest), 1)
+        scale = xp.where(largest > self.l1, xp.divide(self.l1, positive_or_one(largest)), 1)
         scaled = xp.sum(self.fenchel_young(w, scale * v)) + xp.square(1 - scale) * stiffness
         return xp.where((self.l2 == 0) | (scaled < xp.sum(self.fenchel_young(w, v))), scale, 1)

@@ -105,7 +105,7 @@ def as_witness(classes: Classes, alpha: Array) -> Array:
         weight = xp.where(member, alpha, 0)
         total = xp.sum(weight)
         weight = xp.where((total > 0) & xp.isfinite(total), weight, member.astype(alpha.dtype))
-        return weight / positive_or_one(xp.sum(weight))
+        return xp.divide(weight, positive_or_one(xp.sum(weight)))
 
     if not classes.fit_intercept:
         return normalised(classes.kept)
@@ -133,7 +133,7 @@ def examine(
     lower, separates = xp.fmax(lower, plain), plain > 0
     if rtol is not None:
         # At the optimum the class means differ along w alone.
-        target = plane.w / norm(plane.w) * lower * (1 + int(fit_intercept))
+        target = xp.divide(plane.w, norm(plane.w)) * lower * (1 + int(fit_intercept))
         limits = xp.zeros_like(witness), kept.astype(x.dtype)
         enough = xp.where(separates, xp.sqrt(rtol / 2) * norm(target), xp.inf)
         witness, sums = pursue(design, sign, witness, limits, sums, 0 * centre, target, enough)
@@ -171,7 +171,9 @@ def examine_nearest(classes: Classes, plane: Hyperplane, size: int) -> tuple[Pri
     others = _least_of(put(places, sure, xp.full(places.size, xp.inf, sure.dtype)), plane)
     lower = xp.when(~(others >= lower), lambda: exact(classes), lower)
     lower = xp.fmax(lower, _least_of(sure, plane))
-    return Primal(plane, lower, xp.min(sure) > 0), sure * (norm(plane.w) / rescaled(plane)[1])
+    return Primal(plane, lower, xp.min(sure) > 0), sure * xp.divide(
+        norm(plane.w), rescaled(plane)[1]
+    )
 
 
 def _centre(x: Array, witness: Array) -> Array:
@@ -179,7 +181,7 @@ def _centre(x: Array, witness: Array) -> Array:
 
     A mean that is one digit off would give such a feature a spread that the rows don't have.
     """
-    mean = xp.row_sum(witness / positive_or_one(xp.sum(witness)), x)
+    mean = xp.row_sum(xp.divide(witness, positive_or_one(xp.sum(witness))), x)
     heaviest = xp.row_sum(at_greatest(witness).astype(x.dtype), x)
     return xp.where(
         xp.abs(mean - heaviest) <= dot_rounding(x, len(x)) * xp.abs(mean), heaviest, mean
@@ -196,13 +198,13 @@ def divided(plane: Hyperplane, lowest: Array, rtol: Array | float) -> Hyperplane
     rounding = 2 * epsilon(lowest) * xp.abs(plane.b)
     # Scaling rounds the plane anew, which far from the origin costs more than it mends.
     lowest = xp.where((rounding > rtol / 8) & (xp.abs(lowest - 1) < rounding + rtol / 2), 1, lowest)
-    return Hyperplane(plane.w / lowest, plane.b / lowest)
+    return Hyperplane(xp.divide(plane.w, lowest), xp.divide(plane.b, lowest))
 
 
 def _exact_margin(classes: Classes, plane: Hyperplane, centre: Array, sums: Sums) -> Array:
     """Return a plane's margin, rounded down, from its exact sums about a centre."""
     scores, errors = plane_scores(plane, centre, sums)
-    lower = least(classes.sign * scores - errors, classes.kept) / norm(plane.w)
+    lower = xp.divide(least(classes.sign * scores - errors, classes.kept), norm(plane.w))
     return xp.where(xp.isnan(lower), -xp.inf, _rounded_down(lower))
 
 
@@ -226,7 +228,7 @@ def _sure_margins(classes: Classes, plane: Hyperplane) -> Array:
 
 def _least_of(sure: Array, plane: Hyperplane) -> Array:
     """Return the least of a plane's `_sure_margins` as a distance, rounded down."""
-    return _rounded_down(xp.min(sure) / rescaled(plane)[1])
+    return _rounded_down(xp.divide(xp.min(sure), rescaled(plane)[1]))
 
 
 def tightest(first: tuple[Primal, Dual], second: tuple[Primal, Dual]) -> tuple[Primal, Dual]:

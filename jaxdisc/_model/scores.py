@@ -37,9 +37,9 @@ def rescaled(plane: Hyperplane) -> tuple[Hyperplane, Array]:
     The factor is a power of two, so every f(x) keeps its digits and its sign.
     """
     unit = power_of_two(xp.max(xp.abs(plane.w), axis=-1))
-    w = plane.w / unit[..., None]
+    w = xp.divide(plane.w, unit[..., None])
     length = xp.sqrt(xp.sum(w * w, axis=-1))
-    return Hyperplane(w, plane.b / unit), poison(length, (length == 0) | xp.isinf(length))
+    return Hyperplane(w, xp.divide(plane.b, unit)), poison(length, (length == 0) | xp.isinf(length))
 
 
 def score_rounding(plane: Hyperplane, x: Array) -> Array:

@@ -85,7 +85,9 @@ class Softmax(NamedTuple):
     def centred(self, a: Array) -> Array:
         """Return `[K, ...]` values less their mean over the classes, and 0 for an absent one."""
         present = trailing(self.present, a.ndim)
-        mean = xp.sum(xp.where(present, a, 0), axis=0) / xp.sum(self.present.astype(a.dtype))
+        mean = xp.divide(
+            xp.sum(xp.where(present, a, 0), axis=0), xp.sum(self.present.astype(a.dtype))
+        )
         return xp.where(present, a - mean[None], 0)
 
     def total(self, terms: Array) -> Array:
@@ -99,7 +101,7 @@ class Softmax(NamedTuple):
 
     def probabilities(self, e: Array) -> Array:
         odds = xp.exp(self.shifted(e))
-        return odds * (1 / xp.sum(odds, axis=0))[None]
+        return odds * xp.divide(1, xp.sum(odds, axis=0))[None]
 
     def losses(self, e: Array) -> Array:
         """Return each row's loss, without its cost."""
@@ -165,7 +167,7 @@ class Softmax(NamedTuple):
 
     def shown(self, plane: Hyperplane, alpha: Array) -> tuple[Hyperplane, Array]:
         """Return a solution as users get it: b = −inf for an absent class, and probabilities."""
-        q = self.truth.astype(alpha.dtype) - alpha / positive_or_one(self.cost)[None]
+        q = self.truth.astype(alpha.dtype) - xp.divide(alpha, positive_or_one(self.cost)[None])
         return plane._replace(b=xp.where(self.present, plane.b, -xp.inf)), xp.where(q < 0, 0, q)
 
     def plane(self, w: Array, c: Array) -> Hyperplane:
