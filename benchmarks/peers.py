@@ -1,6 +1,8 @@
 """The other solvers: how each is set up for our objective, and how its plane is read.
 
-All minimise ½‖w‖² + C Σ loss, or ‖w‖₁ + C Σ loss, with Snap ML's `regularizer` as 1 / C. LinearSVC, Snap ML and the
+All minimise ½‖w‖² + C Σ loss or ‖w‖₁ + C Σ loss, with Snap ML's `regularizer` as 1 / C.
+
+LinearSVC, Snap ML and the
 dual solvers of LIBLINEAR penalise the intercept as the weight of a constant column, so they also
 run with that column at 10, which cuts the penalty a hundredfold. Snap ML's primal logistic solver
 is left out, because it returns 0 for the intercept that it fitted.

@@ -1,4 +1,4 @@
-"""`solve` on each form of the design matrix: sparse, matrix-free, and in the basis of a Gram matrix.
+"""`solve` on each form of the design: sparse, matrix-free, and in the basis of a Gram matrix.
 
 Limits are lowered so that small data takes each form. `exact` shares no code with jaxdisc.
 """

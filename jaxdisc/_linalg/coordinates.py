@@ -12,6 +12,7 @@ from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import dot_rounding, matmul, positive_or_one, power_of_two
+from jaxdisc._runtime.sparse import Sparse
 
 # A row this many times farther out than the median row is an outlier.
 _OUTLIER = 10
@@ -80,6 +81,16 @@ def sample_centre(
     sample = x[spread_rows(len(x), kept) if rows is None else rows].astype(dtype)
     sample = xp.where(xp.isfinite(sample), sample, 0)
     return rough_median(sample) if centred else xp.zeros(x.shape[1], dtype), sample
+
+
+def central_point(x: Array, kept: Array | None, centred: bool) -> Array:
+    """Return a point near the kept rows. In sparse x only nearly full columns can be far from 0."""
+    if not isinstance(x, Sparse):
+        return sample_centre(x, kept, centred, x.dtype)[0]
+    if not centred:
+        return xp.zeros(x.width, x.dtype)
+    sample = x[xp.asarray(spread_rows(len(x), kept))[1::3]]
+    return xp.where(xp.all((sample != 0) & xp.isfinite(sample), axis=0), rough_median(sample), 0)
 
 
 def _rows_by_size(x: Array, kept: Array, dtype: jnp.dtype) -> Array:

@@ -7,16 +7,17 @@ from jaxdisc._linalg.coordinates import (
     LARGEST,
     Columns,
     Coordinates,
+    central_point,
     outlier_weights,
-    sample_centre,
 )
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import dot_rounding, positive_or_one, power_of_two
 from jaxdisc._runtime.sparse import Sparse, kept_rows
 
 
 def column_peaks(x: Sparse) -> Array:
     """Return the largest size of an entry in each column."""
-    return jnp.zeros(x.width, x.dtype).at[x.columns].max(jnp.abs(x.values))
+    return xp.segment_max(xp.abs(x.values), x.columns, x.width)
 
 
 def centred_columns(
@@ -27,13 +28,13 @@ def centred_columns(
     Any other lies within √n deviations of 0, so products can leave its centring until the end.
     """
     x = kept_rows(x.astype(dtype), kept)
-    full = _column_sums(x, (x.values != 0).astype(jnp.int32)) == jnp.sum(kept, dtype=jnp.int32)
-    centre = jnp.where(full, sample_centre(x, kept, centred, dtype)[0], 0)
-    x = x.with_values(jnp.where(x.values != 0, x.values - centre[x.columns], 0))
+    full = _column_sums(x, (x.values != 0).astype(xp.int32)) == xp.sum(kept, dtype=xp.int32)
+    centre = xp.where(full, central_point(x, kept, centred), 0)
+    x = x.with_values(xp.where(x.values != 0, x.values - xp.take(centre, x.columns), 0))
     # Most medians would be 0. The geometric mean of the other entries also resists an outlier.
-    logs = _column_sums(x, jnp.log(positive_or_one(jnp.abs(x.values))))
+    logs = _column_sums(x, xp.log(positive_or_one(xp.abs(x.values))))
     count, peak = _column_sums(x, (x.values != 0).astype(dtype)), column_peaks(x)
-    usual = jnp.clip(jnp.exp(logs / positive_or_one(count)), peak / LARGEST, peak)
+    usual = xp.clip(xp.exp(logs / positive_or_one(count)), peak / LARGEST, peak)
     return x, Columns(centre, usual, peak)
 
 
@@ -44,17 +45,23 @@ def sparse_coordinates(
 
     If it doesn't, they drop the columns whose spread is only rounding.
     """
-    x, (centre, usual, peak) = centred_columns(x, kept, centred, dtype)
+    x, columns = centred_columns(x, kept, centred, dtype)
+    centre, usual, peak = columns
     if metric:  # Scaling small features up would only make their penalty overflow.
-        unit = power_of_two(jnp.maximum(usual, 1))
+        unit = power_of_two(xp.maximum(usual, 1))
     else:
-        varying = peak > dot_rounding(peak, x.size // len(x)) * jnp.abs(centre)
-        unit = jnp.where(varying, power_of_two(usual), jnp.inf)
-    sizes = jnp.abs(x.values) / positive_or_one(usual)[x.columns]
-    distance = jnp.ones(len(x), dtype).at[x.rows].max(sizes)
-    z = x.with_values(x.values / unit[x.columns])
-    return Coordinates(z, centre, unit, None, outlier_weights(distance, kept))
+        varying = peak > dot_rounding(peak, x.size // len(x)) * xp.abs(centre)
+        unit = xp.where(varying, power_of_two(usual), xp.inf)
+    return in_units(x, kept, columns, unit)
+
+
+def in_units(x: Sparse, kept: Array, columns: Columns, unit: Array) -> Coordinates:
+    """Return the coordinates of `centred_columns` that are divided by `unit`."""
+    sizes = xp.abs(x.values) / xp.take(positive_or_one(columns.usual), x.columns)
+    distance = xp.maximum(xp.segment_max(sizes, x.rows, len(x)), 1)
+    z = x.with_values(x.values / xp.take(unit, x.columns))
+    return Coordinates(z, columns.centre, unit, None, outlier_weights(distance, kept))
 
 
 def _column_sums(x: Sparse, terms: Array) -> Array:
-    return jnp.zeros(x.width, terms.dtype).at[x.columns].add(terms)
+    return xp.segment_sum(terms, x.columns, x.width)

@@ -19,25 +19,25 @@ from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._linalg.coordinates import (
     Coordinates,
     affine_coordinates,
-    outlier_weights,
     scaled_coordinates,
 )
 from jaxdisc._linalg.design import Design
 from jaxdisc._linalg.double_word import score_at
 from jaxdisc._linalg.matrix_free import matrix_free
 from jaxdisc._linalg.preconditioner import Preconditioner, cholesky
+from jaxdisc._linalg.sparse_coordinates import centred_columns, in_units
 from jaxdisc._methods import nonlinear_cg
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.stall import Stall
 from jaxdisc._model.curve import curve_of
 from jaxdisc._model.margin_bounds import Classes, Dual, Finding, examine, tightest, with_unit_margin
-from jaxdisc._model.problem import Problem, central_point
+from jaxdisc._model.problem import Problem
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import epsilon, least, positive_or_one, power_of_two, weighted_mean
-from jaxdisc._runtime.sparse import Sparse, kept_rows
+from jaxdisc._runtime.sparse import Sparse
 
 # Each round asks for this margin, and for a decrement of this many eps of the loss. The first asks
 # for little, since that nearly always decides.
@@ -104,28 +104,11 @@ Case = tuple[Classes, Coordinates, Hyperplane]
 def prepare(x: Array, kept: Array, fit_intercept: bool) -> Coordinates:
     """Return the coordinates of all problems that keep these rows."""
     if isinstance(x, Sparse):
-        return _sparse_coordinates(x, kept, fit_intercept)
+        z, columns = centred_columns(x, kept, fit_intercept, x.dtype)
+        return in_units(z, kept, columns, power_of_two(columns.usual))
     # The span of wide data may have directions of mere rounding, which would seem to separate.
     in_span = x.shape[1] > len(x) and Size.of(x).factored
     return (affine_coordinates if in_span else scaled_coordinates)(x, kept, fit_intercept, x.dtype)
-
-
-def _sparse_coordinates(x: Sparse, kept: Array, fit_intercept: bool) -> Coordinates:
-    """Return coordinates whose z is sparse: full columns are centred, and all are scaled."""
-    x, ones = kept_rows(x, kept), kept.astype(x.dtype)
-
-    def column_sums(terms: Array) -> Array:
-        return xp.row_sum(ones, x.with_values(terms.astype(x.dtype)))
-
-    full = column_sums(x.values != 0) == xp.sum(ones)
-    centre = xp.where(full, central_point(x, kept, fit_intercept), 0)
-    values = xp.where(x.values != 0, x.values - xp.take(centre, x.columns), 0)
-    # Most medians would be 0. The geometric mean of the other entries also resists an outlier.
-    logs = column_sums(xp.log(positive_or_one(xp.abs(values))))
-    unit = power_of_two(xp.exp(logs / positive_or_one(column_sums(values != 0))))
-    z = x.with_values(values / xp.take(unit, x.columns))
-    distance = xp.maximum(xp.products(xp.ones_like(unit), abs(z)), 1)
-    return Coordinates(z, centre, unit, None, outlier_weights(distance, kept))
 
 
 def decide(

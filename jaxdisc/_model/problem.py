@@ -6,18 +6,16 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
-from jaxdisc._linalg.coordinates import sample_centre
+from jaxdisc._linalg.coordinates import central_point
 from jaxdisc._linalg.design import Design, MatrixFree
 from jaxdisc._linalg.double_word import score_at
 from jaxdisc._linalg.preconditioner import Preconditioner
 from jaxdisc._linalg.row_space import RowSpace, by_gram, by_householder
-from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._model.curve import Curve
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size, gram_pays
 from jaxdisc._runtime.numerics import kept_sum, matmul
-from jaxdisc._runtime.sparse import Sparse
 
 _FACTORED_STEPS, _MATRIX_FREE_STEPS = 200, 2000
 
@@ -210,13 +208,3 @@ def prepare(
     else:
         centre, z, basis = by_householder(x, mask, fit_intercept)
     return Data(Design(x, centre), Design(z, xp.zeros_like(z[0])), basis, kept)
-
-
-def central_point(x: Array, kept: Array | None, centred: bool) -> Array:
-    """Return a point near the kept rows. In sparse x only nearly full columns can be far from 0."""
-    if not isinstance(x, Sparse):
-        return sample_centre(x, kept, centred, x.dtype)[0]
-    if not centred:
-        return xp.zeros(x.width, x.dtype)
-    sample = x[xp.asarray(spread_rows(len(x), kept))[1::3]]
-    return xp.where(xp.all((sample != 0) & xp.isfinite(sample), axis=0), rough_median(sample), 0)

@@ -1,7 +1,6 @@
 """The scores of planes on rows, and how far rounding can move them."""
 
 from jax import Array
-from jax.export import is_symbolic_dim
 from jax.lax import PrecisionLike
 
 from jaxdisc._plane import Hyperplane
@@ -13,10 +12,7 @@ from jaxdisc._runtime.sparse import Sparse
 
 def scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
     """Return f(x) for a plane of floats."""
-    if is_symbolic_dim(x.size):  # `products` picks a kernel by size.
-        f = xp.tensordot(plane.w, x.astype(plane.w.dtype), (-1, -1), precision=precision)
-    else:
-        f = products(plane.w, x, precision)
+    f = products(plane.w, x, precision)
     if isinstance(x, Sparse):  # The zeros that it leaves out would pass on a NaN, in both modes.
         f = f + xp.sum(0 * plane.w, axis=-1, keepdims=True)
     return f + trailing(plane.b, f.ndim)

@@ -78,7 +78,7 @@ class Softmax(NamedTuple):
         return a
 
     def sums(self, alpha: Array) -> tuple[Array, Array]:
-        """Return `Σ αₖᵢzᵢ` and `Σ αₖᵢ`, which is 0 without an intercept: the adjoint of `margins`."""
+        """Return Σ αₖᵢzᵢ and Σ αₖᵢ, which is 0 without an intercept: the adjoint of `margins`."""
         total = xp.sum(alpha, axis=1) * int(self.fit_intercept)
         return xp.per_class(Design.rmatvec, self.design, alpha), total
 
@@ -156,7 +156,7 @@ class Softmax(NamedTuple):
         return xp.where(self.truth, alpha >= 0, alpha <= 0) & (xp.abs(alpha) <= self.cost[None])
 
     def conserved(self, alpha: Array, low: Array) -> tuple[Array, Array]:
-        """Return multipliers in two parts, with each row's own class minus the sum of the others."""
+        """Return two-part multipliers, with each row's own class minus the sum of the others."""
         own = two_sum(*xp.compensated_sum(*(xp.where(self.truth, 0, -a) for a in (alpha, low))))
         alpha, low = (
             xp.where(self.truth, a[None], b) for a, b in zip(own, (alpha, low), strict=True)

@@ -20,7 +20,7 @@ _STEP_COST = 18
 _SHORT_SIDE = 200
 # In a batch, the work on each margin takes as long as this many multiplications.
 _ROW_COST = 400
-# A matrix-free preconditioner is built from this many dense rows, or from this part of the short side.
+# A matrix-free preconditioner takes this many dense rows, or this part of the short side.
 _RANK, _RANK_PART = 512, 16
 # A solve builds about this many Hessians, or takes about so many matrix-free steps. A square with
 # a side under the last is quick in any case.

@@ -24,7 +24,7 @@ from jaxdisc._runtime.batching import (  # noqa: F401
 from jaxdisc._runtime.control_flow import by_platform, fori_loop, scan, varying_alike, while_loop  # noqa: F401
 from jaxdisc._runtime.elementary import divide, exp, floor_to_power_of_two, log, log1p  # noqa: F401
 from jaxdisc._runtime.jax_factor import eigh, inverse_cholesky, principal_axes, qr, qr_r  # noqa: F401
-from jaxdisc._runtime.jax_sparse import dense_rows, segment_sum  # noqa: F401
+from jaxdisc._runtime.jax_sparse import dense_rows, segment_max, segment_sum  # noqa: F401
 from jaxdisc._runtime.numerics import HIGHEST, two_sum
 from jaxdisc._runtime.products import products, row_sum  # noqa: F401
 from jaxdisc._runtime.row_blocks import sum_rows, sweep_rows  # noqa: F401

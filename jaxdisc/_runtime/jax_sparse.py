@@ -66,6 +66,10 @@ def segment_sum(terms: Array, segments: Array, count: int) -> Array:
     return jax.ops.segment_sum(terms, segments, count, mode="promise_in_bounds")
 
 
+def segment_max(terms: Array, segments: Array, count: int) -> Array:
+    return jnp.zeros(count, terms.dtype).at[segments].max(terms, mode="promise_in_bounds")
+
+
 def dense_rows(x: Sparse, rows: Array) -> Array:
     """Return some rows as a dense array, in time that follows its size and not that of x."""
     shape, rows = (*rows.shape, x.width), rows.ravel()

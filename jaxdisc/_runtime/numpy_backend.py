@@ -25,7 +25,7 @@ from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     when,
     while_loop,
 )
-from jaxdisc._runtime.numpy_sparse import dense_rows, segment_sum  # noqa: F401
+from jaxdisc._runtime.numpy_sparse import dense_rows, segment_max, segment_sum  # noqa: F401
 from jaxdisc._runtime.sparse import Sparse, from_scipy, to_scipy
 
 # From this size on, it pays to see whether a condition is the same everywhere.

@@ -69,6 +69,14 @@ def segment_sum(terms: Any, segments: Any, count: int) -> Any:
 
 
 @in_turn
+def segment_max(terms: Any, segments: Any, count: int) -> Any:
+    """Return the greatest term of each segment, or 0 if that is greater."""
+    greatest = np.zeros(count, terms.dtype)
+    np.maximum.at(greatest, segments, terms)
+    return greatest
+
+
+@in_turn
 def dense_rows(x: Sparse, rows: Any) -> Any:
     """Return the rows at a vector of indices, as a dense array."""
     return to_scipy(x)[rows].toarray()

@@ -26,7 +26,8 @@ def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
         return jax_sparse.products(w, x)
     x, d = x.astype(w.dtype), w.shape[-1]
     plain = functools.partial(_dot, precision)
-    if not (w.size == d and x.size >= _MANY_VALUES and w.dtype == jnp.float32):
+    large = not jax.export.is_symbolic_dim(x.size) and x.size >= _MANY_VALUES
+    if not (w.size == d and large and w.dtype == jnp.float32):
         return plain(w, x)
     return _alone_on_cpu(_streamed, plain, w, x)
 

@@ -21,8 +21,8 @@ _BLOCK_ROWS = 2048
 class Sparse:
     """An `[n, width]` matrix in compressed rows, with no entry stored twice.
 
-    Row i holds the entries from `starts[i]` up to `starts[i + 1]`, in any order. Any past `starts[n]`
-    are padding, with the value 0, the last row and the first column.
+    Row i holds the entries from `starts[i]` up to `starts[i + 1]`, in any order. Any past
+    `starts[n]` are padding, with the value 0, the last row and the first column.
     """
 
     values: Array
