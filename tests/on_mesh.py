@@ -20,6 +20,7 @@ from helpers import coins, f32, normal, overlapping, separable
 
 PLANES = jd.Hyperplane(normal(5, 8, 6), normal(6, 8))
 X, Y = overlapping(4000, 6)
+CLASSES = Y + (X[:, 0] > 1)
 APART = separable(4000, 6)
 CS = f32(np.logspace(-3, 0, 8))
 MASKS = coins(1, 2, 4000, p=0.8)
@@ -51,6 +52,10 @@ def solve(x, y, C=0.1):
     return jd.solve(x, y, C=C)
 
 
+def softmax(x, y):
+    return jd.solve_softmax(x, y, n_classes=3)
+
+
 def svm_gradient(x, y):
     def value(x):
         result = jd.solve(x, y, loss=jd.losses.hinge, C=0.1)
@@ -67,9 +72,9 @@ def sharded(kind, tree):
     return jax.device_put(tree, sharding)
 
 
-def traffic(kind, function):
+def traffic(kind, function, rows=MANY_ROWS):
     """Return how many values cross devices. A loop over blocks counts every trip."""
-    return crossing(jax.jit(function).lower(*sharded(kind, MANY_ROWS)).compile().as_text())
+    return crossing(jax.jit(function).lower(*sharded(kind, rows)).compile().as_text())
 
 
 def crossing(program):
@@ -149,6 +154,8 @@ CASES = {
     "fit traffic": (traffic, "Auto", fit),
     "max_margin traffic": (traffic, "Auto", jd.max_margin),
     "solve and gradient traffic": (traffic, "Explicit", svm_gradient),
+    "softmax rows": (by_rows, "Explicit", softmax, (X, CLASSES)),
+    "softmax traffic": (traffic, "Auto", softmax, 400_000_008),
     "fit problems": (by_problem, "Auto", fit),
     "solve problems": (by_problem, "Explicit", solve),
     "vmap problems": (by_problem, "Explicit", mapped),

@@ -58,7 +58,14 @@ def test_solvers_pass_the_checks_of_shard_map(solver, n, d, batch):
     assert jax.eval_shape(over_i(solver), spec(n, d), spec(batch, n)).plane.w.shape == (batch, d)
 
 
-@pytest.mark.parametrize(("solver", "n", "d"), [(jd.solve, 20, 400), (jd.max_margin, 400, 5)])
+@pytest.mark.parametrize(
+    ("solver", "n", "d"),
+    [
+        (jd.solve, 20, 400),
+        (jd.max_margin, 400, 5),
+        (functools.partial(jd.solve_softmax, n_classes=3, C=np.inf), 400, 5),
+    ],
+)
 def test_gradients_pass_the_checks_of_shard_map(solver, n, d):
     assert jax.eval_shape(over_i(gradient(solver)), spec(n, d), spec(1, n)).shape == (n, d)
 

@@ -13,7 +13,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from on_mesh import APART, CS, MASKS, PLANES, X, Y
+from on_mesh import APART, CLASSES, CS, MASKS, PLANES, X, Y
+from soak_softmax import check_softmax
 
 import jaxdisc as jd
 
@@ -89,6 +90,11 @@ def test_solve_on_sharded_rows_gives_the_optimum_and_its_gradient(outcome):
     assert_close(gradient, expected, 0, 1e-3 * np.abs(expected).max())
 
 
+def test_a_softmax_on_sharded_rows_gives_the_optimum(outcome):
+    assert outcome("softmax rows").status == jd.Status.CONVERGED
+    check_softmax(X, CLASSES, np.ones(len(X)), True, outcome("softmax rows"))
+
+
 def test_rows_and_problems_sharded_together_give_the_largest_margins(outcome):
     results, held = outcome("max_margin on two axes")
     assert held == (1, 1000)
@@ -106,7 +112,7 @@ def test_sharded_problems_stay_sharded_and_reach_their_optima(outcome, how):
         assert_optimal(pick(results, i), C)
 
 
-@pytest.mark.parametrize("name", ["evaluate", "fit", "max_margin", "solve and gradient"])
+@pytest.mark.parametrize("name", ["evaluate", "fit", "max_margin", "solve and gradient", "softmax"])
 def test_the_messages_between_devices_do_not_grow_with_the_rows(outcome, name):
     # One value for each block of rows would be more than this.
     assert 0 < outcome(f"{name} traffic") < 5000

@@ -71,6 +71,9 @@ def lots(n: int, draw: Array, dtype: jnp.dtype) -> Array:
 
 def noise(like: Array, draw: Array) -> Array:
     """Return errors of mean 0 that look random, and whose deviations are the entries of `like`."""
+    if like.ndim > 1:
+        draws = draw * len(like) + xp.arange(len(like), dtype=xp.int32)
+        return xp.per_class(lambda _, *own: noise(*own), None, like, draws)
     return 12**0.5 * like * (lots(len(like), draw, like.dtype) - 0.5)
 
 

@@ -54,7 +54,7 @@ class Sensitivity(NamedTuple):
         problem = problem._replace(cost=problem.cost * kappa)
 
         def probe(draw: Array) -> tuple[Array, Array]:
-            r = noise(xp.sqrt(problem.curvature(e)).ravel(), draw).reshape(*e.shape)
+            r = noise(xp.sqrt(problem.curvature(e)), draw)
             return problem.sums(problem.from_rivals(r))
 
         if isinstance(inverse, Preconditioner) and isinstance(inverse.inverse, Root):

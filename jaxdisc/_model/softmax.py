@@ -85,9 +85,8 @@ class Softmax(NamedTuple):
     def centred(self, a: Array) -> Array:
         """Return `[K, ...]` values less their mean over the classes, and 0 for an absent one."""
         present = trailing(self.present, a.ndim)
-        mean = xp.divide(
-            xp.sum(xp.where(present, a, 0), axis=0), xp.sum(self.present.astype(a.dtype))
-        )
+        share = xp.divide(1, xp.sum(self.present.astype(a.dtype)))
+        mean = share * xp.sum(xp.where(present, a, 0), axis=0)
         return xp.where(present, a - mean[None], 0)
 
     def total(self, terms: Array) -> Array:
