@@ -90,7 +90,8 @@ def central_point(x: Array, kept: Array | None, centred: bool) -> Array:
     if not centred:
         return xp.zeros(x.width, x.dtype)
     sample = x[xp.asarray(spread_rows(len(x), kept))[1::3]]
-    return xp.where(xp.all((sample != 0) & xp.isfinite(sample), axis=0), rough_median(sample), 0)
+    full, origin = xp.all((sample != 0) & xp.isfinite(sample), axis=0), xp.zeros(x.width, x.dtype)
+    return xp.only_if(xp.any(full), lambda: xp.where(full, rough_median(sample), 0), lambda: origin)
 
 
 def _rows_by_size(x: Array, kept: Array, dtype: jnp.dtype) -> Array:

@@ -41,5 +41,9 @@ def product(a: Array, b: Array) -> tuple[Array, Array]:
 
 def score_at(plane: Hyperplane, point: Array) -> Array:
     """Return `f(point)`, where `b` may cancel nearly all of `w·point`."""
-    main, small = xp.compensated_sum(*product(plane.w, point))
-    return (main + plane.b) + small
+
+    def exact() -> Array:
+        main, small = xp.compensated_sum(*product(plane.w, point))
+        return (main + plane.b) + small
+
+    return xp.only_if(xp.any(point != 0), exact, lambda: xp.sum(plane.w * point) + plane.b)

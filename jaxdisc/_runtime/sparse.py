@@ -1,6 +1,7 @@
 """Sparse x: one record for SciPy's formats and JAX's, which both backends can multiply."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import scipy.sparse
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.threads import threaded_map
 
 # Padding reaches a power of two up to this size, and a multiple of an eighth of one beyond it.
 _FINER_BUCKETS = 2**17
@@ -95,9 +97,13 @@ def from_scipy(matrix: Any) -> Sparse:
 
 def _may_repeat(x: Sparse) -> bool:
     """Return False only if no entry is stored twice. It is far quicker than sorting the rows."""
-    keys = x.rows.view(np.uint32) * np.uint32(x.width) + x.columns.view(np.uint32)
-    blocks = map(np.sort, np.split(keys, x.starts[_BLOCK_ROWS::_BLOCK_ROWS]))
-    return any((block[1:] == block[:-1]).any() for block in blocks)
+
+    def repeats(ends: tuple[int, int]) -> bool:
+        rows, columns = (a[slice(*ends)].view(np.uint32) for a in (x.rows, x.columns))
+        keys = np.sort(rows * np.uint32(x.width) + columns)
+        return bool(np.any(keys[1:] == keys[:-1]))
+
+    return any(threaded_map(repeats, itertools.pairwise([*x.starts[::_BLOCK_ROWS], x.size])))
 
 
 def _from_csr(csr: Any) -> Sparse:
