@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
-from scipy.special import expit
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_iris, load_wine
 from sklearn.exceptions import ConvergenceWarning
@@ -87,7 +86,7 @@ each_estimator = pytest.mark.parametrize(
 # scikit-learn's own checks
 
 
-@parametrize_with_checks([MarginClassifier(), search(Cs=3)])
+@parametrize_with_checks([MarginClassifier(), search(Cs=3), MarginClassifier(l1_ratio=0.5)])
 def test_estimator_check(estimator, check):
     check(estimator)
 
@@ -226,13 +225,11 @@ def test_the_intercept_is_not_penalised():
     assert_close(plane(model), ([1.0], -100.0), 1e-4)
 
 
-def test_many_classes_are_each_against_the_rest():
-    x, y = IRIS
-    model = MarginClassifier(tol=TIGHT).fit(x, y)
-    for k in range(3):
-        assert_close(plane(model, k), logistic_optimum(x, y == k, C=1.0), 0, 1e-5)
-    chances = expit(x @ model.coef_.T + model.intercept_)
-    assert_close(model.predict_proba(x), chances / chances.sum(axis=1, keepdims=True), 1e-12)
+def test_with_other_losses_many_classes_are_each_against_the_rest():
+    options = {"fit_intercept": False, "tol": TIGHT}
+    model = MarginClassifier("squared_hinge", **options).fit(*IRIS)
+    assert_close(model.coef_, LinearSVC(dual=False, **options).fit(*IRIS).coef_, 0, 1e-5)
+    assert model.gap_.shape == model.objective_.shape == (3,)
 
 
 @pytest.mark.parametrize("tol", [None, 1e-2])
@@ -607,10 +604,15 @@ def test_bad_data(model, change, error, message):
         (MarginClassifier("log_loss"), "loss must be one of 'hinge', .* but is 'log_loss'"),
         (MarginClassifier("ramp"), "loss must be"),
         (MarginClassifier(jd.losses.ramp), "loss must be"),
-        (MarginClassifier(C=0), "C must be a positive, finite number, but is 0$"),
+        (MarginClassifier(C=0), "C must be a positive number or inf, but is 0$"),
         (MarginClassifier(C="1"), "C must be"),
         (MarginClassifier(C=np.ones(2)), "C must be"),
-        (MarginClassifier(C=np.inf), "use MaxMarginClassifier"),
+        (MarginClassifier(C=np.nan), "C must be"),
+        (MarginClassifier("hinge", C=np.inf), "hard margin use MaxMarginClassifier"),
+        (search(loss="exponential", Cs=[1, np.inf]), "pass a finite C, or use jaxdisc.fit"),
+        (MarginClassifier(l1_ratio=1.5), "l1_ratio must be None or one number from 0 to 1"),
+        (search(l1_ratio=[0.5, 1]), "l1_ratio must be None or one number"),
+        (MarginClassifier("hinge", l1_ratio=1), "l1_ratio needs a smooth loss"),
         (MarginClassifier(C=1e308), "beyond the range of float64"),
         (MarginClassifier(fit_intercept="no"), "fit_intercept must be True or False"),
         (MarginClassifier(warm_start=1), "warm_start must be True or False"),

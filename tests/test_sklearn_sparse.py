@@ -17,11 +17,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from jaxdisc._runtime import convert
-from jaxdisc.sklearn import MarginClassifier, MarginClassifierCV
+from jaxdisc.sklearn import MarginClassifier, MarginClassifierCV, MaxMarginClassifier
 from jaxdisc.sklearn._data import Sample
 
 from helpers import assert_close, coins, compilations, f32, f64, logistic_optimum, normal
 
+TOL = 1e-8
 X = f64(normal(0, 90, 120) * coins(1, 90, 120, p=0.1))
 Y = X @ normal(2, 120) + normal(3, 90) > 0
 
@@ -32,7 +33,7 @@ def stays_sparse(monkeypatch):
 
 
 def assert_optimal(model, x, y, C=1.0):
-    """The default `tol` proves w to 1e-4 of its length."""
+    """`TOL` proves w to 1e-4 of its length."""
     w, b = logistic_optimum(x, y, C=C)
     assert np.linalg.norm(model.coef_[0] - w) <= 1e-4 * np.linalg.norm(w)
     assert_close(model.intercept_[0], b, atol=1e-4)
@@ -51,12 +52,41 @@ def assert_optimal(model, x, y, C=1.0):
 def test_sparse_x_is_fitted_and_scored_without_compiling(form):
     x = form(X)
     with compilations() as compiled:
-        model = MarginClassifier().fit(x, Y)
+        model = MarginClassifier(tol=TOL).fit(x, Y)
         scores = model.decision_function(x)
     assert not compiled and type(scores) is np.ndarray
     assert_optimal(model, X, Y)
     assert_close(scores, X @ model.coef_[0] + model.intercept_[0], 1e-12)
     assert model.score(x, Y) == np.mean((scores > 0) == Y)
+
+
+@pytest.mark.parametrize("kind", [MarginClassifier, MaxMarginClassifier])
+def test_the_default_tolerance_is_looser_only_where_no_hessian_is_factored(kind):
+    for x, tol in [(sparse.csr_array(X), 1e-4), (X, 1e-8)]:
+        np.testing.assert_array_equal(kind().fit(x, Y).coef_, kind(tol=tol).fit(x, Y).coef_)
+
+
+def test_a_sparse_softmax_matches_logistic_regression():
+    x, y = sparse.csr_array(X), np.argmax(X @ normal(4, 120, 4), axis=1)
+    peer = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(X, y)
+    model = MarginClassifier(tol=1e-14).fit(x, y)
+    assert_close(
+        (model.coef_, model.predict_proba(x)), (peer.coef_, peer.predict_proba(X)), 0, 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("loss", "form", "highest"),
+    [("hinge", sparse.csr_array, 1), ("logistic", sparse.csr_array, 4), ("hinge", np.array, 4)],
+)
+def test_a_grid_ends_where_the_steps_can_reach(loss, form, highest):
+    model = MarginClassifierCV(Cs=3, cv=2, loss=loss).fit(form(X), Y)
+    assert_close(model.Cs_, np.logspace(-4, highest, 3))
+
+
+def test_no_penalty_needs_dense_x():
+    with pytest.raises(ValueError, match="C=inf needs dense x"):
+        MarginClassifierCV(Cs=[1.0, np.inf]).fit(sparse.csr_array(X[:, :20]), Y)
 
 
 def test_a_default_pipeline_turns_sparse():
@@ -73,7 +103,7 @@ def test_a_default_pipeline_turns_sparse():
 @pytest.mark.filterwarnings("ignore:.*was deprecated:FutureWarning")
 def test_a_path_of_warm_starts_keeps_the_order_of_Cs():
     Cs, x = [10.0, 0.1, 1.0], sparse.csr_array(X)
-    model = MarginClassifierCV(Cs=Cs, cv=3, scoring="neg_log_loss").fit(x, Y)
+    model = MarginClassifierCV(Cs=Cs, cv=3, scoring="neg_log_loss", tol=TOL).fit(x, Y)
     for fold, (train, test) in enumerate(StratifiedKFold(3).split(X, Y)):
         for j, C in enumerate(Cs):
             peer = LogisticRegression(C=C, solver="newton-cholesky", tol=1e-12)
@@ -84,7 +114,7 @@ def test_a_path_of_warm_starts_keeps_the_order_of_Cs():
 
 
 def test_a_warm_start_halves_the_steps():
-    model = MarginClassifier(C=10, warm_start=True).fit(sparse.csr_array(X), Y)
+    model = MarginClassifier(C=10, tol=TOL, warm_start=True).fit(sparse.csr_array(X), Y)
     cold = model.n_iter_
     model.set_params(C=10.01).fit(sparse.csr_array(X), Y)
     assert model.n_iter_ <= cold / 2

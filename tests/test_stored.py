@@ -8,6 +8,9 @@ import numpy as np
 import optax
 import pytest
 from sklearn.base import clone
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
 
 import jaxdisc as jd
 
@@ -67,16 +70,41 @@ def test_a_search_goes_on_from_a_stored_state():
     assert_close(search.step(load("search_state"), X, Y)[0].plane, search.step(fresh, X, Y)[0][0])
 
 
+@pytest.mark.parametrize("again", [False, True], ids=["as stored", "pickled again"])
 @pytest.mark.parametrize(
     "name", ["logistic", "hinge", "three_classes", "cross_validated", "max_margin"]
 )
-def test_an_estimator_prints_clones_and_predicts_as_it_did(name):
+def test_an_estimator_prints_clones_and_predicts_as_it_did(name, again):
     model, outputs = load(name), stored(name)
+    model = pickle.loads(pickle.dumps(model)) if again else model
     x = outputs.pop(".x")
     assert repr(clone(model)) == repr(model)
     np.testing.assert_array_equal(model.predict(x), outputs.pop(".predict"))
     for method, expected in outputs.items():
         assert_close(getattr(model, method[1:])(x), expected, 1e-12)
+
+
+def test_a_refit_turns_planes_against_the_rest_into_a_softmax():
+    model, (x, y) = load("three_classes"), load_iris(return_X_y=True)
+    assert model.get_params()["l1_ratio"] is None
+    peer = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(x, y)
+    model.set_params(warm_start=True, tol=1e-14).fit(x, y)
+    assert_close(model.predict_proba(x), peer.predict_proba(x), 0, 1e-6)
+
+
+def test_one_vs_rest_gives_what_three_classes_did():
+    outputs = stored("three_classes")
+    model = OneVsRestClassifier(clone(load("three_classes"))).fit(*load_iris(return_X_y=True))
+    assert_close(model.predict_proba(outputs[".x"]), outputs[".predict_proba"], 0, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["three_classes", "lasso", "three_classes_cross_validated"])
+def test_a_softmax_or_an_l1_estimator_predicts_as_it_did(name):
+    folder = FOLDER.with_name("version_2")
+    model = pickle.loads((folder / f"{name}.pickle").read_bytes())
+    assert repr(clone(model)) == repr(model)
+    with np.load(folder / "expected.npz") as file:
+        assert_close(model.predict_proba(file[f"{name}.x"]), file[f"{name}.predict_proba"], 1e-12)
 
 
 def test_losses():

@@ -11,10 +11,10 @@ from jaxdisc.losses import Loss
 from jaxdisc.sklearn._data import Sample, as_sample, readable
 from jaxdisc.sklearn._folds import Fold, as_folds, ranked
 from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
-from jaxdisc.sklearn._parameters import as_Cs, as_flag, as_loss, as_options
+from jaxdisc.sklearn._parameters import Objective, as_Cs, as_flag, as_objective, as_options
 from jaxdisc.sklearn._scoring import Metadata, as_scorer, of_rows, routed, with_classes
 from jaxdisc.sklearn._soft_margin import MarginClassifier
-from jaxdisc.sklearn._solvers import Planes, solve, solve_path
+from jaxdisc.sklearn._solvers import Planes, highest_C, solve, solve_path
 
 # The intercept of a class that a fold lacks tends to −∞, but scorers refuse infinite scores.
 _NEVER = -1e30
@@ -23,11 +23,13 @@ _NEVER = -1e30
 class MarginClassifierCV(LossClassifier):
     """A `MarginClassifier` that chooses C by cross-validation, solving all folds at once.
 
-    One C serves all classes. `loss`, `fit_intercept`, `class_weight`, `tol` and `max_iter` are as
-    in `MarginClassifier`, and `"balanced"` weights are counted within each fold.
+    One C serves all classes. `loss`, `fit_intercept`, `class_weight`, `tol`, `l1_ratio` and
+    `max_iter` are as in `MarginClassifier`, and `"balanced"` weights are counted within each fold.
 
     Args:
-        Cs: The values of C to try, or how many to space logarithmically from 1e-4 to 1e4.
+        Cs: The values of C to try, which may include inf, or how many to space logarithmically
+            from 1e-4 to 1e4. Where X is too large for a Hessian, as text is, that grid ends at 10
+            for every loss but the logistic.
         cv: A number of stratified folds (5 if None), a splitter, or pairs of row indices.
         scoring: The name of a scorer, or a function `(estimator, X, y)` that also takes
             `sample_weight` if `fit` does. The default is accuracy. `score` uses it too.
@@ -40,7 +42,7 @@ class MarginClassifierCV(LossClassifier):
         Cs_: The values tried.
         scores_: `[folds, Cs]` held-out scores.
         coefs_paths_: `[folds, Cs, planes, d]` coefficients, then the intercept if there is one.
-        n_iter_: The most steps that any plane took, the folds' included.
+        n_iter_: The most steps that any problem took, the folds' included.
 
     It also has the other attributes of `MarginClassifier`.
 
@@ -66,6 +68,7 @@ class MarginClassifierCV(LossClassifier):
         scoring: Any = None,
         refit: bool = True,
         tol: float | None = None,
+        l1_ratio: float | None = None,
         max_iter: int = 2000,
     ) -> None:
         self.Cs = Cs
@@ -76,6 +79,7 @@ class MarginClassifierCV(LossClassifier):
         self.scoring = scoring
         self.refit = refit
         self.tol = tol
+        self.l1_ratio = l1_ratio
         self.max_iter = max_iter
 
     def fit(
@@ -86,25 +90,26 @@ class MarginClassifierCV(LossClassifier):
         With metadata routing enabled, `cv` and the scorer get what they request, of those two and
         of `params`.
         """
-        loss, Cs, options = as_loss(self.loss), as_Cs(self.Cs), as_options(self)
+        objective, options = as_objective(self), as_options(self)
         refit = as_flag("refit", self.refit)
         sample = as_sample(self, X, y, sample_weight, self.class_weight)
+        Cs = as_Cs(self.Cs, highest_C(sample, objective))
         scorer = with_classes(as_scorer(self.scoring), sample.classes)
         weight = None if sample_weight is None else sample.weight
         to_split, to_score = routed(self, "fit", sample_weight=weight, groups=groups, **params)
         folds = as_folds(self.cv, sample, **to_split)
 
-        paths = solve_path(sample, np.stack([fold.weight for fold in folds]), Cs, loss, options)
-        paths = _with_constants(paths, sample, folds)
-        scores = self._scores(scorer, paths, Cs, sample, folds, to_score)
+        weights = np.stack([fold.weight for fold in folds])
+        paths = _with_constants(solve_path(sample, weights, Cs, objective, options), sample, folds)
+        scores = self._scores(scorer, paths, Cs, objective, sample, folds, to_score)
 
         scored, merit = ranked(scores)
         if refit:
             best = merit.mean(axis=0).argmax()
             whole = sample.with_class_weight(sample.weight)[None]
             mean = _averaged(paths.pick(best))
-            start = (mean.w, mean.b) if loss.smooth else None  # It saves the hinge no steps.
-            final = solve(sample, whole, Cs[[best]], loss, options, start).pick(0, 0)
+            start = (mean.w, mean.b) if objective.loss.smooth else None  # A hinge gains nothing.
+            final = solve(sample, whole, Cs[[best]], objective, options, start).pick(0, 0)
         else:
             best = merit.argmax(axis=1)
             final = _averaged(paths.pick(best, scored))
@@ -112,12 +117,10 @@ class MarginClassifierCV(LossClassifier):
         self.C_, self.Cs_, self.scores_ = float(np.mean(Cs[best])), Cs, scores
         columns = [paths.w, paths.b[..., None]] if options.fit_intercept else [paths.w]
         self.coefs_paths_ = np.concatenate(columns, axis=-1).swapaxes(0, 1)
-        self.classes_, self.coef_, self.intercept_ = sample.classes, final.w, final.b
-        self.objective_, self.gap_ = final.objective, final.gap
-        self._set_support(loss, final.support)
+        self._keep(final, sample.classes, objective)
         used = Planes._make(map(np.append, paths, final)) if refit else paths
         self.n_iter_ = int(used.steps.max())
-        warn_if_short(self, used.status, used.gap / used.objective)
+        warn_if_short(self, used.status, used.relative_gap)
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
@@ -144,19 +147,23 @@ class MarginClassifierCV(LossClassifier):
         scorer: Any,
         paths: Planes,
         Cs: np.ndarray,
+        objective: Objective,
         sample: Sample,
         folds: list[Fold],
         metadata: Metadata,
     ) -> np.ndarray:
         """Return `[folds, Cs]` scores, showing the scorer each fold's own `MarginClassifier`."""
-        model = MarginClassifier(self.loss, fit_intercept=self.fit_intercept)
-        model.classes_, model.n_features_in_ = sample.classes, self.n_features_in_
+        model = MarginClassifier(
+            self.loss, fit_intercept=self.fit_intercept, l1_ratio=self.l1_ratio
+        )
+        model.n_features_in_ = self.n_features_in_
         scores = np.empty((len(folds), len(Cs)))
         for i, (_, test) in enumerate(folds):
             x, y = sample.x[test], sample.y[test]
             held_out = of_rows(metadata, test, len(sample.y))
             for j, C in enumerate(Cs):
-                model.C, model.coef_, model.intercept_ = C, paths.w[j, i], paths.b[j, i]
+                model.C = C
+                model._keep(paths.pick(j, i), sample.classes, objective)
                 scores[i, j] = scorer(model, x, y, **held_out)
         return scores
 
@@ -164,7 +171,7 @@ class MarginClassifierCV(LossClassifier):
 def _with_constants(paths: Planes, sample: Sample, folds: list[Fold]) -> Planes:
     """Where a fold trains on only one side of a plane, always predict that side."""
     seen = np.array([sample.positive[:, fold.weight > 0].any(axis=1) for fold in folds])
-    constant = paths.status == Status.ONE_CLASS
+    constant = (paths.status == Status.ONE_CLASS) | ~seen
     return paths._replace(
         w=np.where(constant[..., None], 0, paths.w),
         b=np.where(constant, np.where(seen, -_NEVER, _NEVER), paths.b),
@@ -173,9 +180,12 @@ def _with_constants(paths: Planes, sample: Sample, folds: list[Fold]) -> Planes:
 
 def _averaged(planes: Planes) -> Planes:
     """Return the mean over folds, leaving out constants wherever some fold has a real plane."""
-    real = planes.status != Status.ONE_CLASS
+    real, problems = np.abs(planes.b) != -_NEVER, planes.status.shape[1]
+    whole = real.all(axis=1, keepdims=True)
+    # A softmax's planes mean something only beside each other, so whole folds count or none.
+    real = real & whole if problems == 1 and whole.any() else real
     counts = real | ~real.any(axis=0)
-    unproved = np.full(real.shape[1], np.nan)
+    unproved = np.full(problems, np.nan)
     return planes._replace(
         w=planes.w.mean(axis=0, where=counts[..., None]),
         b=planes.b.mean(axis=0, where=counts),

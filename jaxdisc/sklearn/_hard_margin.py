@@ -22,7 +22,8 @@ class MaxMarginClassifier(LinearClassifier):
 
     Args:
         fit_intercept: If false, only planes through the origin count.
-        tol: The fit ends once the bounds agree to this share of the upper. The default is 1e-8.
+        tol: The fit ends once the bounds agree to this share of the upper. The default is 1e-8,
+            or 1e-4 where X is too large for a Hessian, as text is.
         max_iter: The most steps to take for each plane.
 
     Attributes:

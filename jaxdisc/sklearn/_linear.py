@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, gen_batches
@@ -11,8 +12,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxdisc as jd
-from jaxdisc.losses import Loss
 from jaxdisc.sklearn._data import readable
+from jaxdisc.sklearn._parameters import Objective
+from jaxdisc.sklearn._solvers import Planes
 
 # NumPy converts the whole of a narrower operand to float64, so it gets this many entries at a time.
 _BLOCK = 2**20
@@ -66,10 +68,17 @@ def _is_logistic(estimator: Any) -> bool:
 class LossClassifier(LinearClassifier):
     """A linear classifier with a `loss`, which gives probabilities if that is the logistic."""
 
-    def _set_support(self, loss: Loss, support: np.ndarray) -> None:
-        """Keep the rows that any of `[planes, n]` flags marks, if the loss is the hinge."""
-        if not loss.smooth:
-            self.support_ = np.flatnonzero(support.any(axis=0))
+    # Pickles from before L1 and the softmax lack these. Their planes are each against the rest.
+    l1_ratio: float | None = None
+    _softmax = False
+
+    def _keep(self, planes: Planes, classes: np.ndarray, objective: Objective) -> None:
+        """Set the attributes that describe the planes of one C and one set of rows."""
+        self.classes_, self.coef_, self.intercept_ = classes, planes.w, planes.b
+        self.objective_, self.gap_ = planes.objective, planes.gap
+        self.n_iter_, self._softmax = int(planes.steps.max()), objective.is_softmax(classes)
+        if not objective.loss.smooth:
+            self.support_ = np.flatnonzero(planes.support.any(axis=0))
         elif hasattr(self, "support_"):
             del self.support_
 
@@ -79,31 +88,41 @@ class LossClassifier(LinearClassifier):
         scores = self.decision_function(X)
         if scores.ndim == 1:
             return -np.logaddexp(0, np.column_stack([scores, -scores]))
-        logs = -np.logaddexp(0, -scores)
-        logs -= logs.max(axis=1, keepdims=True)
-        return logs - np.logaddexp.reduce(logs, axis=1, keepdims=True)
+        return log_softmax(scores if self._softmax else -np.logaddexp(0, -scores), axis=1)
 
     @available_if(_is_logistic)
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Return `[n, classes]` probabilities: the sigmoids of the scores, scaled to sum to 1."""
+        """Return `[n, classes]` probabilities: the sigmoid of one score, or the softmax of more."""
         return np.exp(self.predict_log_proba(X))
 
 
 def warn_if_short(estimator: Any, status: np.ndarray, proved: np.ndarray) -> None:
     """Warn the caller of `fit` if any solve ended short, having `proved` only so much of `tol`."""
+    name, unbounded = type(estimator).__name__, status == jd.Status.UNBOUNDED
+    if unbounded.any():
+        warnings.warn(
+            f"{name} has no optimum at C=inf{_among(unbounded)}: some direction raises a margin "
+            "and lowers none, so coef_ could grow without end; use only finite values of C, or "
+            "MaxMarginClassifier if planes separate the classes",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
     ran_out, stalled = status == jd.Status.MAX_STEPS, status == jd.Status.STALLED
     short = ran_out | stalled
     if not short.any():
         return
-    which = f" on {short.sum()} of {short.size} planes" if short.size > 1 else ""
     advice = (
         f"the steps ran out; raise max_iter from {estimator.max_iter}"
         if ran_out.any()
         else "rounding stopped its progress; raise tol, or centre and scale X"
     )
     warnings.warn(
-        f"{type(estimator).__name__} did not converge{which}, so coef_ is not proved to be near "
+        f"{name} did not converge{_among(short)}, so coef_ is not proved to be near "
         f"the optimum, and its relative gap is {proved[short].max():.2g}: {advice}",
         ConvergenceWarning,
         stacklevel=3,
     )
+
+
+def _among(flags: np.ndarray) -> str:
+    return f" in {flags.sum()} of {flags.size} problems" if flags.size > 1 else ""

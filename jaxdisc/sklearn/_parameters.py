@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdisc import losses
+from jaxdisc._inputs.l1_ratio import refuse_l1
 from jaxdisc._inputs.loss_check import check_solvable
 
 _SOLVABLE = {
@@ -24,6 +25,27 @@ class Options(NamedTuple):
     fit_intercept: bool
     tol: float | None
     max_iter: int
+
+
+class Objective(NamedTuple):
+    """What a soft-margin estimator minimises, C apart. `l1_ratio` is None for ½‖w‖²."""
+
+    loss: losses.Loss
+    l1_ratio: float | None
+
+    def is_softmax(self, classes: np.ndarray) -> bool:
+        """Return whether the planes of these classes make one problem, and not one each."""
+        return self.loss == losses.logistic and len(classes) > 2
+
+
+def as_objective(estimator: Any) -> Objective:
+    """Return the estimator's loss and penalty."""
+    loss, ratio = _as_loss(estimator.loss), estimator.l1_ratio
+    if ratio is not None and not (_is_a(Real, ratio) and 0 <= ratio <= 1):
+        raise ValueError(f"l1_ratio must be None or one number from 0 to 1, but is {ratio!r}")
+    if ratio:
+        refuse_l1(loss, C=1.0)
+    return Objective(loss, float(ratio) if ratio else None)
 
 
 def as_options(estimator: Any) -> Options:
@@ -47,7 +69,7 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def as_loss(loss: Any) -> losses.Loss:
+def _as_loss(loss: Any) -> losses.Loss:
     """Return the loss that a name or an object stands for."""
     found = _SOLVABLE.get(loss) if isinstance(loss, str) else loss
     if not isinstance(found, losses.Loss) or found.conjugate is None:
@@ -61,16 +83,15 @@ def as_loss(loss: Any) -> losses.Loss:
 
 def as_C(C: Any, name: str = "C") -> float:
     """Return one value of C."""
-    if not (_is_a(Real, C) and 0 < C < math.inf):
-        hint = "; for a hard margin use MaxMarginClassifier" if np.array_equal(C, math.inf) else ""
-        raise ValueError(f"{name} must be a positive, finite number, but is {C!r}{hint}")
+    if not (_is_a(Real, C) and C > 0):
+        raise ValueError(f"{name} must be a positive number or inf, but is {C!r}")
     return float(C)
 
 
-def as_Cs(Cs: Any) -> np.ndarray:
-    """Return the values of C to try. A count stands for `LogisticRegressionCV`'s grid."""
+def as_Cs(Cs: Any, highest: float) -> np.ndarray:
+    """Return the values of C to try. A count stands for a logarithmic grid up to the `highest`."""
     if _is_a(Integral, Cs) and Cs >= 1:
-        return np.logspace(-4, 4, Cs)
+        return np.logspace(-4, math.log10(highest), Cs)
     values = np.asarray(Cs, dtype=object)
     if values.ndim != 1 or not values.size:
         raise ValueError(f"Cs must be a count of at least 1 or a list of values, but is {Cs!r}")

@@ -1,4 +1,4 @@
-"""`MarginClassifier`: `solve` as an estimator."""
+"""`MarginClassifier`: `solve` and `solve_softmax` as an estimator."""
 
 from typing import Any, Self
 
@@ -7,27 +7,30 @@ import numpy as np
 from jaxdisc.losses import Loss
 from jaxdisc.sklearn._data import Sample, as_sample
 from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
-from jaxdisc.sklearn._parameters import as_C, as_flag, as_loss, as_options
+from jaxdisc.sklearn._parameters import as_C, as_flag, as_objective, as_options
 from jaxdisc.sklearn._solvers import Start, solve
 
 
 class MarginClassifier(LossClassifier):
     """A logistic regression or linear SVM that proves how near the optimum it is.
 
-    It minimises `½‖w‖² + C Σ sᵢ loss(mᵢ)`. More than two classes get a plane each, against the
-    rest, from one batched solve.
+    It minimises `½‖w‖² + C Σ sᵢ loss(mᵢ)`. More than two classes get a plane each: a softmax with
+    the logistic loss, as in `LogisticRegression`, and otherwise each class against the rest.
 
     Args:
-        loss: `"logistic"`, `"hinge"`, `"squared_hinge"`, `"smooth_hinge"` or `"exponential"`, or
-            the object from `jaxdisc.losses`. Only the logistic has `predict_proba`.
-        C: The weight of the loss against the penalty, as in `SVC` and `LogisticRegression`.
+        loss: `"logistic"`, `"hinge"`, `"squared_hinge"`, `"smooth_hinge"`, `"exponential"` or
+            `"squared"`, or the object from `jaxdisc.losses`. Only the logistic has `predict_proba`.
+        C: The weight of the loss against the penalty, as in `SVC` and `LogisticRegression`. With
+            inf there is no penalty, which needs the logistic or the squared loss and dense, tall X.
         fit_intercept: If false, the planes go through the origin. `b` is never penalised.
         class_weight: A dict from labels to weights, or `"balanced"` to give every class the same
             total weight.
-        tol: The fit ends once `gap_ ≤ tol · objective_`, and each row of `coef_` is right to a
-            share √tol of its length. The default is 1e-8, or 1e-4 where large float32 data is
-            solved in float32.
-        max_iter: The most steps to take for each plane.
+        tol: The fit ends once `gap_ ≤ tol · objective_`, and each problem's `coef_` is right to a
+            share √tol of its length. The default is 1e-8. It is 1e-4 where X is too large for a
+            Hessian, as text is, or where large float32 data is solved in float32.
+        l1_ratio: ρ from 0 to 1, which makes the penalty `½(1 − ρ)‖w‖² + ρ‖w‖₁` and sets
+            coefficients to exactly 0. None means 0, which is all that the hinge takes.
+        max_iter: The most steps to take for each problem.
         warm_start: If true, start from the last fit's planes, where the classes and the number of
             features are the same. That changes the steps taken, and the answer only within `tol`.
 
@@ -35,10 +38,10 @@ class MarginClassifier(LossClassifier):
         classes_: The sorted labels, less any whose rows all have weight 0.
         coef_: `[planes, d]`, with one plane for two classes.
         intercept_: `[planes]`.
-        objective_: `[planes]`: the objective at each plane.
-        gap_: `[planes]`: each objective is at most this far above its optimum.
+        objective_: `[problems]`: the objective of each plane, or the one of a softmax.
+        gap_: `[problems]`: each objective is at most this far above its optimum.
         support_: With the hinge, the sorted indices of the rows that support any plane.
-        n_iter_: The most steps that any plane took.
+        n_iter_: The most steps that any problem took.
         n_features_in_: The number of features, d.
         feature_names_in_: The names of the features, if X had any.
 
@@ -59,6 +62,7 @@ class MarginClassifier(LossClassifier):
         class_weight: Any = None,
         tol: float | None = None,
         *,
+        l1_ratio: float | None = None,
         max_iter: int = 2000,
         warm_start: bool = False,
     ) -> None:
@@ -67,22 +71,20 @@ class MarginClassifier(LossClassifier):
         self.fit_intercept = fit_intercept
         self.class_weight = class_weight
         self.tol = tol
+        self.l1_ratio = l1_ratio
         self.max_iter = max_iter
         self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit `[n, d]` features to `[n]` labels. A weight of 0 removes its row."""
-        loss, C, options = as_loss(self.loss), as_C(self.C), as_options(self)
+        objective, C, options = as_objective(self), as_C(self.C), as_options(self)
         warm = as_flag("warm_start", self.warm_start)
         sample = as_sample(self, X, y, sample_weight, self.class_weight)
         weights = sample.with_class_weight(sample.weight)[None]
         init = self._last_planes(sample) if warm else None
-        planes = solve(sample, weights, np.array([C]), loss, options, init).pick(0, 0)
-        self.classes_, self.coef_, self.intercept_ = sample.classes, planes.w, planes.b
-        self.objective_, self.gap_ = planes.objective, planes.gap
-        self._set_support(loss, planes.support)
-        self.n_iter_ = int(planes.steps.max())
-        warn_if_short(self, planes.status, planes.gap / planes.objective)
+        planes = solve(sample, weights, np.array([C]), objective, options, init).pick(0, 0)
+        self._keep(planes, sample.classes, objective)
+        warn_if_short(self, planes.status, planes.relative_gap)
         return self
 
     def _last_planes(self, sample: Sample) -> Start | None:

@@ -6,21 +6,28 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdisc import Hyperplane, Status, _max_margin, _solve
+from jaxdisc import Hyperplane, Status, _max_margin, _solve, losses
 from jaxdisc._inputs.data import as_rtol
 from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.rows import Rows
+from jaxdisc._model.softmax import CrossEntropy
 from jaxdisc._runtime.convert import as_matrix
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.direct import on_host
-from jaxdisc.losses import Loss
+from jaxdisc._unpenalised import drops_penalty
 from jaxdisc.sklearn._data import Sample
-from jaxdisc.sklearn._parameters import Options
+from jaxdisc.sklearn._parameters import Objective, Options
 
 # Float32 seldom proves a smaller gap than this.
 _FINEST_SINGLE_TOL = 1e-5
 # Up to this many entries, float32 would save no time that anyone notices.
 _SMALL = 2**19
+# With no Hessian to factor, each further digit costs as many steps as the last, and the steps run
+# out long before float64's digits do.
+_MATRIX_FREE_TOL = 1e-4
+# Those steps also grow with C, unless the loss flattens as the logistic does. On TF-IDF rows the
+# hinges take a hundred at C = 10, and thousands at 1000.
+_HIGHEST_C, _HIGHEST_MATRIX_FREE_C = 1e4, 10.0
 
 #: The w and b to start from, whose leading axes broadcast to `[Cs, folds, planes]`.
 Start = tuple[np.ndarray, np.ndarray]
@@ -29,6 +36,7 @@ Start = tuple[np.ndarray, np.ndarray]
 class Planes(NamedTuple):
     """The results of `jd.solve` that estimators keep. Each leads with `[Cs, folds, planes]`.
 
+    A softmax is one problem, so its objective, gap, steps and status have 1 in place of `planes`.
     `support` marks the rows whose multiplier is not 0.
     """
 
@@ -40,6 +48,11 @@ class Planes(NamedTuple):
     status: Any
     support: Any
 
+    @property
+    def relative_gap(self) -> np.ndarray:
+        """The gap as a share of the objective, which is 0 for a perfect fit with no penalty."""
+        return self.gap / np.where(self.objective > 0, self.objective, 1)
+
     def pick(self, *index: Any) -> "Planes":
         """Return a part of the batch."""
         return Planes._make(field[index].copy() for field in self)
@@ -49,60 +62,80 @@ def solve(
     sample: Sample,
     weights: np.ndarray,
     Cs: np.ndarray,
-    loss: Loss,
+    objective: Objective,
     options: Options,
     start: Start | None = None,
 ) -> Planes:
     """Solve for every C, every row of `weights` and every plane of the sample, as one batch.
 
-    Where the weights leave a plane only one class, the status is `ONE_CLASS`.
+    The Cs are all finite or all inf. Where the weights leave a problem only one class, the status
+    is `ONE_CLASS`. A class that they take out of a softmax with an intercept has b = −inf.
     """
-    kept, positive = weights > 0, sample.positive
-    two_sided = (kept @ positive.T) & (kept @ ~positive.T)
-    given = as_matrix(sample.x)
-    static = _solve.Options(loss, options.fit_intercept, rounded_dual=False)
+    given, softmax = as_matrix(sample.x), objective.is_softmax(sample.classes)
+    kept, labels = weights > 0, sample.positive
+    loss: Any = objective.loss
+    if softmax:
+        two_sided = (kept @ labels.T).sum(axis=1) > 1
+        loss, labels, Cs = CrossEntropy(len(labels)), labels.argmax(axis=0), Cs[:, None]
+    else:
+        two_sided = (kept @ labels.T) & (kept @ ~labels.T)
+        weights, Cs = weights[:, None], Cs[:, None, None]
+    unpenalised = _unpenalised(loss, given, Cs)
+    static = _solve.Options(loss, options.fit_intercept, False, unpenalised)
+    l1_ratio = () if unpenalised or objective.l1_ratio is None else (objective.l1_ratio,)
+
     for dtype in _precisions(given, options.tol):
         # A value too large for float32 becomes inf, which the solver reports.
         with np.errstate(over="ignore"):
             init = start and Hyperplane._make(np.asarray(a, dtype) for a in start)
-            x, weight, C = (
-                _as_floats(given, dtype),
-                weights[:, None].astype(dtype),
-                Cs.astype(dtype),
-            )
-        limits = as_rtol(options.tol, x), options.max_iter
-        arrays = Rows(positive, weight), C[:, None, None], *limits, init
+            x, weight, C = _as_floats(given, dtype), weights.astype(dtype), Cs.astype(dtype)
+        arrays = Rows(labels, weight), C, *_limits(options, x), init, *l1_ratio
         device = sample.device if dtype == np.float32 else None
-        if device is None and is_built_in(loss):
+        if device is None and is_built_in(objective.loss):
             result = on_host(functools.partial(_solve.minimise, static), x, *arrays)
         else:
             result = _compiled(static, device or _host_device(), x, *arrays)
         if (result.status[:, two_sided] == Status.CONVERGED).all():
             break
-    w, b, objective, gap = (a.astype(float) for a in (*result.plane, result.objective, result.gap))
-    if not np.isfinite(objective[:, two_sided]).all():
+
+    w, b, value, gap = (a.astype(float) for a in (*result.plane, result.objective, result.gap))
+    if not np.isfinite(value[:, two_sided]).all():
         raise ValueError(
             "the objective is beyond the range of float64; bring C, the weights and X nearer to 1"
         )
-    status = np.where(two_sided, result.status, Status.ONE_CLASS)
-    return Planes(w, b, objective, gap, result.steps, status, result.dual > 0)
+    ending = value, gap, result.steps, np.where(two_sided, result.status, Status.ONE_CLASS)
+    return Planes._make([w, b, *map(np.atleast_3d, ending), result.dual > 0])
 
 
 def solve_path(
-    sample: Sample, weights: np.ndarray, Cs: np.ndarray, loss: Loss, options: Options
+    sample: Sample, weights: np.ndarray, Cs: np.ndarray, objective: Objective, options: Options
 ) -> Planes:
-    """Return what `solve` does. Where it is faster, each C starts from the planes of the one below.
+    """Return what `solve` does, for any Cs. Where it is faster, each starts from the one below.
 
     That saves a smooth loss a quarter of its steps or more. One batch saves more if it can share a
     Hessian, and spreads the overhead of small problems.
     """
-    if not loss.smooth or Size.of(as_matrix(sample.x)).factored:
-        return solve(sample, weights, Cs, loss, options)
-    path, start = {}, None
-    for i in np.argsort(Cs):
-        path[i] = solve(sample, weights, Cs[[i]], loss, options, start)
-        start = path[i].w, path[i].b
-    return Planes._make(map(np.concatenate, zip(*(path[i] for i in sorted(path)), strict=True)))
+    x, infinite = as_matrix(sample.x), np.isinf(Cs)
+    _unpenalised(objective.loss, x, Cs)  # A refusal should not wait for the finite Cs.
+    shares = Size.of(x).factored and not (
+        objective.l1_ratio or objective.is_softmax(sample.classes)
+    )
+    if shares or not objective.loss.smooth:
+        groups = [np.flatnonzero(flags) for flags in (~infinite, infinite) if flags.any()]
+    else:
+        groups = list(np.argsort(Cs)[:, None])
+    parts, start = [], None
+    for group in groups:
+        parts.append(solve(sample, weights, Cs[group], objective, options, start))
+        start = parts[-1].w[-1], parts[-1].b[-1]
+    joined = Planes._make(map(np.concatenate, zip(*parts, strict=True)))
+    return joined.pick(np.argsort(np.concatenate(groups)))
+
+
+def highest_C(sample: Sample, objective: Objective) -> float:
+    """Return where a grid of Cs ends: as in `LogisticRegressionCV`, if the steps allow."""
+    easy = objective.loss == losses.logistic or Size.of(as_matrix(sample.x)).factored
+    return _HIGHEST_C if easy else _HIGHEST_MATRIX_FREE_C
 
 
 def max_margin(sample: Sample, options: Options) -> Any:
@@ -112,7 +145,22 @@ def max_margin(sample: Sample, options: Options) -> Any:
     """
     x, rows = _as_floats(as_matrix(sample.x), float), Rows(sample.positive, None, sample.weight > 0)
     run = functools.partial(_max_margin.bracket, options.fit_intercept)
-    return on_host(run, x, rows, as_rtol(options.tol, x), options.max_iter)
+    return on_host(run, x, rows, *_limits(options, x))
+
+
+def _limits(options: Options, x: Any) -> tuple[float, int]:
+    """Return the tolerance, whose default suits the method and the dtype, and the most steps."""
+    loose = options.tol is None and not Size.of(x).factored
+    return _MATRIX_FREE_TOL if loose else as_rtol(options.tol, x), options.max_iter
+
+
+def _unpenalised(loss: Any, x: Any, Cs: np.ndarray) -> str | None:
+    """Return what `drops_penalty` does, with advice that suits the user of an estimator."""
+    try:
+        return drops_penalty(loss, x, Cs)
+    except ValueError as error:
+        advice = str(error).replace("max_margin", "MaxMarginClassifier")
+        raise ValueError(advice.replace("use fit", "use jaxdisc.fit")) from None
 
 
 def _as_floats(x: Any, dtype: Any) -> Any:

@@ -1,7 +1,7 @@
 """Write a sample of everything that users can store: `python tests/stored/write.py FOLDER`.
 
-Run it when a format changes, into a new folder. `test_stored.py` opens the folders of all earlier
-versions, so those never change.
+Run it when a format changes, into a new folder, and delete the samples whose format is as before.
+`test_stored.py` opens the folders of all earlier versions, so those never change.
 """
 
 import pickle
@@ -27,6 +27,8 @@ def estimators():
         "hinge": (MarginClassifier(jd.losses.hinge, C=10).fit(X, np.where(Y, "yes", "no")), X),
         "three_classes": (MarginClassifier().fit(x, y), x[::10]),
         "cross_validated": (MarginClassifierCV(Cs=[0.1, 10], cv=3).fit(X, Y), X),
+        "three_classes_cross_validated": (MarginClassifierCV(Cs=2, cv=2).fit(x, y), x[::10]),
+        "lasso": (MarginClassifier(l1_ratio=1.0).fit(X, Y), X),
         "max_margin": (MaxMarginClassifier().fit(X, Y), X),
     }
 
