@@ -1,4 +1,4 @@
-"""Find which layers of DistilBERT know that two words were swapped, then erase that knowledge.
+"""Find which layers of DistilBERT know that two words were swapped, in which neurons, and erase it.
 
 It needs the extra `probes`, and downloads the model on its first run.
 """
@@ -17,11 +17,14 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 import jaxdisc as jd
+from jaxdisc import plot
 
 MODEL = "distilbert/distilbert-base-uncased"
 PHRASES, FOLDS, SHUFFLES, ROUNDS, CHANCE = 1000, 5, 19, 10, 0.5
 # A strong penalty turns w towards the difference of the class means, so erasing takes few rounds.
 PROBE_C, ERASER_C = 1.0, 0.03
+# Neurons suffice if they keep this share of the dense probe's lead over chance.
+SPARSE_CS, ENOUGH = np.geomspace(0.005, 0.2, 12), 0.8
 
 
 def phrases(rng):
@@ -120,16 +123,46 @@ def erase(x, y, train):
     return jax.lax.scan(one_round, x, length=ROUNDS + 1)[1]
 
 
-def draw(accuracy, best, erased):
-    """Return a figure of the probes by layer, and of the erasure."""
-    figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
+def sparse_probes(x, y, train):
+    """Return an L1 probe of all rows for each C, and the held-out accuracy of the folds' probes."""
+    # The penalty should not favour a neuron for its scale.
+    spread = x.std(axis=0)
+    x = (x - x.mean(axis=0)) / np.where(spread > 0, spread, 1)
+    folds = jd.solve(x, y, C=SPARSE_CS[:, None], l1_ratio=1.0, where=train)
+    accuracy = jd.accuracy(folds.plane, x, y, where=~train).mean(axis=-1)
+    # A fold has fewer rows, so this C weighs the mean loss against the penalty as the folds' does.
+    return jd.solve(x, y, C=SPARSE_CS * train.mean(), l1_ratio=1.0).plane, np.asarray(accuracy)
+
+
+def name_neurons(w, accuracy, dense):
+    """Print the size and accuracy of each sparse probe, and the neurons of the first to suffice."""
+    counts, goal = np.count_nonzero(w, axis=1), CHANCE + ENOUGH * (dense - CHANCE)
+    for C, count, value in zip(SPARSE_CS, counts, accuracy, strict=True):
+        print(f"{C:7.4f} {count:8} {value:9.3f}")
+    if (enough := (accuracy >= goal) & (counts > 0)).any():
+        k = enough.argmax()
+        neurons = np.argsort(-np.abs(w[k]))[: counts[k]]
+        print(f"{counts[k]} neurons reach {accuracy[k]:.3f}, the strongest first:", *neurons)
+    else:
+        print(f"No sparse probe reaches {goal:.3f}.")
+
+
+def draw(accuracy, best, sparse, erased):
+    """Return a figure of the probes by layer, of the sparse probes, and of the erasure."""
+    figure, (left, middle, right) = plt.subplots(1, 3, figsize=(12, 3.2), layout="constrained")
     layer, controls = np.arange(len(accuracy)), accuracy[:, 1:]
     left.plot(layer, accuracy[:, 0], "o-", label="true labels")
     band = controls.min(axis=1), controls.max(axis=1)
     left.fill_between(layer, *band, color="0.85", label=f"range of {SHUFFLES} shuffles")
     left.set(title="Were two words swapped?", xlabel="layer", ylabel="held-out accuracy")
+    names = [f"neuron {j}" for j in range(sparse.w.shape[1])]
+    plot.path(sparse, SPARSE_CS, feature_names=names, ax=middle)
+    middle.set(title=f"Sparse probes of layer {best}")
+    right.sharey(left)
     right.plot(erased, "o-")
-    right.set(title=f"Erasing that from layer {best}", xlabel="projections")
+    right.set(
+        title=f"Erasing that from layer {best}", xlabel="projections", ylabel="held-out accuracy"
+    )
     for ax in (left, right):
         ax.axhline(CHANCE, color="black", linestyle="--", linewidth=1, label="chance")
     left.legend(loc="center right")
@@ -137,7 +170,7 @@ def draw(accuracy, best, erased):
 
 
 def study(layers, y, rng):
-    """Probe `[layers, n, d]` activations for y, erase it from the best layer, and draw both."""
+    """Probe `[layers, n, d]` activations for y, find it in the best layer, erase it, and draw."""
     train = np.arange(len(y)) % FOLDS != np.arange(FOLDS)[:, None]
     labels = np.stack([y, *(rng.permutation(y) for _ in range(SHUFFLES))])
     accuracy, theirs = compare(layers, labels, train)
@@ -147,11 +180,15 @@ def study(layers, y, rng):
         print(f"{np.mean(controls):15.3f} {max(controls):8.3f} {CHANCE:7.3f}")
 
     best = accuracy[:, 0].argmax()
+    sparse, held_out = sparse_probes(layers[best], y, train)
+    print(f"\nSparse probes of layer {best}\n      C  neurons  accuracy")
+    name_neurons(np.asarray(sparse.w), held_out, accuracy[best, 0])
+
     erased = np.mean([erase(layers[best], y, rows) for rows in train], axis=0)
     print(f"\nErasing from layer {best}\nprojections  accuracy  chance")
     for count, value in enumerate(erased):
         print(f"{count:11} {value:9.3f} {CHANCE:7.3f}")
-    return draw(accuracy, best, erased)
+    return draw(accuracy, best, sparse, erased)
 
 
 if __name__ == "__main__":

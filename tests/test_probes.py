@@ -38,7 +38,7 @@ def study():
     ):
         figure = example.study(layers, y, rng)
         timing, *tables = printed.getvalue().split("\n\n")
-        probes, erasure = (np.loadtxt(re.findall(r"(?m)^ +\d.*", table)) for table in tables)
+        probes, _, erasure = (np.loadtxt(re.findall(r"(?m)^ +\d.*", table)) for table in tables)
         yield SimpleNamespace(
             layers=layers, y=y, timing=timing, probes=probes, erasure=erasure, figure=figure
         )
@@ -71,8 +71,22 @@ def test_held_out_labels_do_not_reach_the_eraser(study):
     np.testing.assert_allclose(np.add(honest, flipped), 1, atol=1e-6)
 
 
+def test_a_sparse_probe_names_the_neurons_that_hold_the_label(study, capsys):
+    x, train = np.random.default_rng(1).normal(size=(N, D)), np.arange(N) % 5 != np.c_[:5]
+    x[:, [7, 2]] += np.outer(2 * study.y - 1, [0.6, 0.6])
+    x[:, 2], x[:, 5] = x[:, 2] / 1000, 3.0
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        planes, accuracy = example.sparse_probes(np.float32(x), study.y, train)
+    best = norm.cdf(np.hypot(0.6, 0.6))  # Either neuron alone keeps only 74% of this lead.
+    assert accuracy[-1] == pytest.approx(best, abs=NOISE)
+    example.name_neurons(np.asarray(planes.w), accuracy, best)
+    assert sorted(capsys.readouterr().out.split("the strongest first:")[1].split()) == ["2", "7"]
+    example.name_neurons(np.asarray(planes.w), np.full_like(accuracy, 0.5), best)
+    assert "No sparse probe reaches" in capsys.readouterr().out
+
+
 def test_the_figure_shows_the_printed_values(study):
-    for ax, table in zip(study.figure.axes, (study.probes, study.erasure), strict=True):
+    for ax, table in zip(study.figure.axes[::2], (study.probes, study.erasure), strict=True):
         np.testing.assert_allclose(ax.lines[0].get_xydata(), table[:, :2], atol=1e-3)
 
 
