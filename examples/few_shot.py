@@ -1,8 +1,10 @@
-"""Train a feature map through an SVM, so that three images of each of two digits are enough.
+"""Train a feature map through a solver, so that three images of each digit are enough.
 
-An episode fits the SVM to its support images and is scored on its queries. The gradient of that
-score goes back through the SVM's optimum. Held-out episodes use images that training never saw.
+An episode fits a head to its support images and is scored on its queries. The gradient of that
+score goes back through the head's optimum. Held-out episodes use images that training never saw.
 """
+
+import argparse
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +15,42 @@ from sklearn.datasets import load_digits
 import jaxdisc as jd
 
 SHOTS, QUERIES, EPISODES, WIDTH, STEPS = 3, 10, 16, 8, 150
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--head", choices=["svm", "softmax", "ridge"], default="svm")
+parser.add_argument("--ways", type=int, choices=range(2, 11), default=2, help="digits an episode")
+options = parser.parse_args()
+ways = options.ways
+
 images, digits = load_digits(return_X_y=True)
 images = np.float32(images / 16)
 held_out = np.arange(len(images)) >= 1200
 rng = np.random.default_rng(0)
-# An episode alternates between its two digits, and its support images come first.
-y = np.arange(2 * (SHOTS + QUERIES)) % 2
-support, query = slice(2 * SHOTS), slice(2 * SHOTS, None)
+# An episode takes its digits in turn, and its support images come first.
+y = np.arange(ways * (SHOTS + QUERIES)) % ways
+support, query = slice(ways * SHOTS), slice(ways * SHOTS, None)
 
 
 def episodes(pool):
     def draw(digit):
         return rng.choice(np.flatnonzero(pool & (digits == digit)), SHOTS + QUERIES, replace=False)
 
-    pairs = (rng.choice(10, 2, replace=False) for _ in range(EPISODES))
-    return images[np.array([np.column_stack([draw(a), draw(b)]).ravel() for a, b in pairs])]
+    choices = (rng.choice(10, ways, replace=False) for _ in range(EPISODES))
+    return images[np.array([np.column_stack([draw(k) for k in ks]).ravel() for ks in choices])]
+
+
+def head(z, y):
+    """Return a plane for each digit: a softmax, or each digit against the rest."""
+    if options.head == "softmax":
+        return jd.solve_softmax(z, y, n_classes=ways).plane
+    loss = jd.losses.hinge if options.head == "svm" else jd.losses.squared
+    return jd.solve(z, y == np.arange(ways)[:, None], loss=loss).plane
 
 
 def score(weight, episode):
     z = jnp.tanh(episode @ weight)
-    plane = jd.solve(z[support], y[support], loss=jd.losses.hinge).plane
-    return jd.margin_loss(plane, z[query], y[query]), jd.accuracy(plane, z[query], y[query])
+    logits = jd.decision(head(z[support], y[support]), z[query]).T
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, y[query])
+    return loss.mean(), jnp.mean(logits.argmax(axis=1) == y[query])
 
 
 optimizer = optax.adam(0.02)
