@@ -51,7 +51,7 @@ def examine(problem: Any, u: Array, c: Array, basis: Array, rtol: Array) -> Verd
     e = m - problem.kink
     alpha, loss = problem.multipliers(e), problem.loss(e)
     rough = preconditioner(problem, problem.curvature(e), None, xp.int32(0), xp.array(True))
-    v, total = problem.sums(alpha)
+    v, total = map(problem.centred, problem.sums(alpha))
     du, dc = problem.solve_hessian(e, rough, v, total)
     change = problem.tangent(e)(problem.margins(du, dc))
     gap = _SAFETY * xp.abs(inner(du, v) + inner(dc, total)) / 2 + 4 * eps * loss
