@@ -24,12 +24,25 @@ import jax
 import numpy as np
 from soak_checks import SHORT, FalseClaim, check_bounds, check_solution
 from soak_families import FAMILIES, Problem, draw
+from soak_l1 import check_l1
 
 import jaxdisc as jd
 
 SMOOTH = ("logistic", "squared_hinge", "smooth_hinge", "exponential")
+#: The loss and the `l1_ratio` of each job that has one.
+L1 = {
+    "l1_logistic": ("logistic", 1.0),
+    "l1_smooth_hinge": ("smooth_hinge", 1.0),
+    "l1_exponential": ("exponential", 1.0),
+    "l1_squared": ("squared", 1.0),
+    "l1_softmax": ("softmax", 1.0),
+    "net_logistic": ("logistic", 0.5),
+    "net_squared_hinge": ("squared_hinge", 0.9),
+    "net_softmax": ("softmax", 0.5),
+}
 #: The jobs behind each column of the table.
 GROUPS = {"smooth": SMOOTH, **{job: (job,) for job in ("hinge", "max_margin", "separability")}}
+GROUPS["l1"] = tuple(L1)
 JOBS = [job for jobs in GROUPS.values() for job in jobs]
 # Problems in one call. Few, since all wait for the slowest.
 BATCH = 8
@@ -81,6 +94,15 @@ PROGRAMS = [
     Program("separability", 90, 9, 5),
     Program("separability", 20, 36, 3),
     Program("separability", 5000, 16, 0.5, fit_intercept=False),
+    Program("l1_logistic", 120, 10, 2),
+    Program("l1_logistic", 16, 40, 2),
+    Program("l1_smooth_hinge", 60, 5, 1),
+    Program("l1_exponential", 50, 6, 1, fit_intercept=False),
+    Program("l1_squared", 60, 8, 1),
+    Program("l1_softmax", 60, 5, 1),
+    Program("net_logistic", 80, 12, 2, shared_x=True),
+    Program("net_squared_hinge", 20, 30, 1, fit_intercept=False),
+    Program("net_softmax", 20, 24, 1),
 ]
 
 
@@ -97,10 +119,21 @@ class Record(NamedTuple):
     unchecked: str
 
 
+def three_classes(problem):
+    """Return labels that part the positive rows by their first two features."""
+    return (problem.y > 0) * (1 + (problem.x[:, 0] > problem.x[:, 1]))
+
+
 def call(job, fit_intercept, problem):
     """Run a job on a problem, or on a batch that shares x."""
     x, y, where, weight, C = problem
     options = {"where": where, "fit_intercept": fit_intercept}
+    if job in L1:
+        loss, ratio = L1[job]
+        options |= {"C": C, "l1_ratio": ratio, "sample_weight": weight}
+        if loss == "softmax":
+            return jd.solve_softmax(x, three_classes(problem), n_classes=3, **options)
+        return jd.solve(x, y, loss=getattr(jd.losses, loss), **options)
     if job in exact.LOSSES:
         return jd.solve(x, y, loss=getattr(jd.losses, job), C=C, sample_weight=weight, **options)
     return getattr(jd, job)(x, y, **options)
@@ -108,7 +141,11 @@ def call(job, fit_intercept, problem):
 
 def check(job, fit_intercept, problem, result):
     """Raise `FalseClaim` or `exact.Uncertified` unless all that the result says is true."""
-    if job in exact.LOSSES:
+    if job in L1:
+        y = three_classes(problem) if L1[job][0] == "softmax" else problem.y
+        cost = np.where(problem.where, problem.C * problem.weight, 0)
+        check_l1(problem.x, y, cost, *L1[job], fit_intercept, result)
+    elif job in exact.LOSSES:
         check_solution(problem, result, job, fit_intercept)
     else:
         check_bounds(problem, result, job == "max_margin", fit_intercept)

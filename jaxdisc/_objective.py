@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxdisc import losses
 from jaxdisc._inputs.arguments import as_labelled, as_loss, as_parameter, batch_shape
+from jaxdisc._inputs.l1_ratio import as_l1_ratio
 from jaxdisc._margins import evaluate
 from jaxdisc._model.reductions import weighted_sum
 from jaxdisc._model.rows import Rows
@@ -57,23 +58,34 @@ def objective(
     *,
     loss: LossLike = losses.logistic,
     C: ArrayLike = 1.0,
+    l1_ratio: ArrayLike = None,
     sample_weight: ArrayLike = None,
     where: ArrayLike = None,
 ) -> Array:
     """Return `P = ½‖w‖² + C Σ sᵢ loss(mᵢ)`. `C` broadcasts with the planes, and `b` is free.
+
+    With an `l1_ratio` ρ, which broadcasts too, the penalty is `½(1 − ρ)‖w‖² + ρ‖w‖₁`.
 
     >>> jd.objective(([1.0], 0.0), [[-2.0], [0.5]], [0, 1], loss=jd.losses.hinge, C=10)
     Array(5.5, dtype=float32)
     """
     plane, x, rows = as_labelled(plane, x, y, sample_weight, where)
     C = as_parameter("C", C)
-    batch_shape(rows, plane.w, C)
+    shape = batch_shape(rows, plane.w, C)
+    ratios = () if l1_ratio is None else (as_l1_ratio(l1_ratio, shape),)
     if not is_traced(C) and not np.all(np.isfinite(C) & (np.asarray(C) >= 0)):
         raise ValueError(f"C must be finite and not negative, but is {C}")
-    return evaluate(_objective, (plane, x, rows), C, loss=as_loss(loss))
+    return evaluate(_objective, (plane, x, rows), C, *ratios, loss=as_loss(loss))
 
 
-def _objective(plane: Hyperplane, x: Array, rows: Rows, C: Array, loss: LossLike) -> Array:
+def _objective(
+    plane: Hyperplane, x: Array, rows: Rows, C: Array, ratio: Array | None = None, *, loss: LossLike
+) -> Array:
     total = weighted_sum(loss, plane, x, rows)[0]
-    penalty, C, total = same_rank((jnp.sum(plane.w**2, axis=-1) / 2, C.astype(total.dtype), total))
+    penalty = jnp.sum(plane.w**2, axis=-1) / 2
+    if ratio is not None:
+        l1 = jnp.sum(jnp.sign(plane.w) * plane.w, axis=-1)  # Unlike abs, this has slope 0 at 0.
+        ratio, l1, l2 = same_rank((ratio.astype(total.dtype), l1, penalty))
+        penalty = poison(ratio * l1 + (1 - ratio) * l2, (ratio < 0) | (ratio > 1))
+    penalty, C, total = same_rank((penalty, C.astype(total.dtype), total))
     return poison(penalty + C * total, ~(C >= 0) | jnp.isinf(C))
