@@ -84,37 +84,55 @@ def prove(task: Task, it: Iterate, noise: Array, round_: Array) -> Proof:
     e = _margins(task, sums.scores + c[..., None]) - problem.kink
     exact = it._replace(c=c, alpha=alpha, v=problem.centred(sums.rows), imbalance=sums.total)
     exact = with_margins(problem, exact._replace(drift=xp.zeros_like(it.drift)), e)
-    mass = positive_or_one(xp.sum(xp.abs(alpha), axis=-1))[..., None]
-    noisy = problem.sensitivity(e, alpha)
-    moved = noisy + problem.curvature(e) * (sums.sizes + xp.abs(c)[..., None])
-    allowance = (
-        _ROUNDING * eps * xp.sum(_kept(task, moved), axis=-1)[..., None] / mass * sums.spread
-    )
-    # The best intercept would change α by its imbalance, in all.
-    doubt = 2 * xp.abs(exact.imbalance)[..., None] / mass * sums.spread
-
-    def residual(w: Array, error: Array) -> Array:
-        shifted = (penalty.residual(w, exact.v + a) for a in (error, -error))
-        return xp.maximum(*map(xp.abs, shifted))
-
+    rounding = _Rounding.of(task, exact, sums)
     level = xp.all(_kept(task, sums.sizes) <= _NEGLIGIBLE * eps * (1 + xp.max(xp.abs(c))))
-    zero = level & xp.all(residual(0 * w, doubt) <= allowance) & xp.isfinite(xp.sum(allowance))
+    stationary = _residual(penalty, 0 * w, exact.v, rounding.unbalanced) <= rounding.worst
+    zero = level & xp.all(stationary & xp.isfinite(rounding.worst))
     if problem.is_rounded_hinge and task.loss.dual_limit < xp.inf:
         c = c + hinges.midpoint_shift(problem, alpha, e, task.loss.softness)
     plane = problem.plane(*xp.barrier((xp.where(zero, 0, w), c)))
-    certificate = _certify(task, plane, alpha, sums, aim, allowance)
+    found = _certify(task, plane, alpha, sums, aim, rounding.worst)
 
-    per_l2 = 1 / penalty.l2
-    proved = norm(residual(w, doubt + allowance).ravel()) * per_l2
-    distance = xp.where(zero, 0, xp.where(penalty.l2 > 0, proved, xp.inf))
-    remainder = norm(soft_threshold(residual(w, doubt), 2 * allowance).ravel()) * per_l2
-    by_gap = xp.where(penalty.l2 > 0, certificate.gap * per_l2, xp.inf)
-    certificate = certificate._replace(
-        error=relative_error(plane.w, distance, by_gap),
-        violations=xp.where(zero, 0, strays(penalty, exact, task.rtol, 2 * allowance)),
+    def over_l2(a: Array, otherwise: float) -> Array:
+        return xp.where(penalty.l2 > 0, a / penalty.l2, otherwise)
+
+    r = _residual(penalty, w, exact.v, rounding.unbalanced + rounding.worst)
+    distance = xp.where(zero, 0, over_l2(norm(r.ravel()), xp.inf))
+    found = found._replace(
+        error=relative_error(plane.w, distance, over_l2(found.gap, xp.inf)),
+        violations=xp.where(zero, 0, strays(penalty, exact, task.rtol, 2 * rounding.worst)),
     )
-    noise = _DEVIATIONS * eps * norm(_kept(task, noisy))[..., None] / mass * sums.spread
-    return Proof(certificate, exact, xp.where(penalty.l2 > 0, remainder, 0), noise)
+    # That residual holds the rounding of v, the allowance for it, and as much again from the steps.
+    remainder = over_l2(norm(soft_threshold(r, 3 * rounding.worst).ravel()), 0)
+    return Proof(found, exact, remainder, rounding.likely)
+
+
+class _Rounding(NamedTuple):
+    """How far each entry of v may be from that of the exact multipliers at the best intercept.
+
+    Attributes:
+        worst: If the roundings of w and of α all add up.
+        likely: If those of α are independent.
+        unbalanced: Through the intercept, which would change α by its imbalance in all.
+    """
+
+    worst: Array
+    likely: Array
+    unbalanced: Array
+
+    @classmethod
+    def of(cls, task: Task, it: Iterate, sums: Sums) -> "_Rounding":
+        problem, eps = task.original, epsilon(it.u)
+        feature = sums.spread / positive_or_one(xp.sum(xp.abs(it.alpha), axis=-1))[..., None]
+        own = _kept(task, problem.sensitivity(it.e, it.alpha))
+        moved = own + _kept(task, problem.curvature(it.e) * (sums.sizes + xp.abs(it.c)[..., None]))
+        worst, likely = _ROUNDING * eps * xp.sum(moved, axis=-1), _DEVIATIONS * eps * norm(own)
+        return cls(*(a[..., None] * feature for a in (worst, likely, 2 * xp.abs(it.imbalance))))
+
+
+def _residual(penalty: ElasticNet, w: Array, v: Array, error: Array) -> Array:
+    """Bound each entry of the shortest subgradient, if v may be off by the `error`."""
+    return xp.maximum(*(xp.abs(penalty.residual(w, v + a)) for a in (error, -error)))
 
 
 def _balanced(task: Task, it: Iterate) -> tuple[Array, Array]:

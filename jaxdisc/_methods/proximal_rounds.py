@@ -95,7 +95,7 @@ def _turn(task: Task, state: _State) -> _State:
 
     def error_after(length: Array | float) -> Array:
         distance = proof.remainder + _SAFETY * length
-        return xp.fmin(found.error, relative_error(found.plane.w, distance, xp.inf))
+        return xp.fmin(found.error, relative_error(found.plane.w, distance, found.gap + xp.inf))
 
     hopeful = found._replace(error=error_after(0.0)).shortfall() <= task.rtol
     estimating = due & hopeful & (found.shortfall() > task.rtol)
