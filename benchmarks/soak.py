@@ -25,8 +25,11 @@ import numpy as np
 from soak_checks import SHORT, FalseClaim, check_bounds, check_solution
 from soak_families import FAMILIES, Problem, draw
 from soak_l1 import check_l1
+from soak_softmax import check_softmax
+from soak_unpenalised import check_unpenalised
 
 import jaxdisc as jd
+from jaxdisc._runtime.sparse import Sparse
 
 SMOOTH = ("logistic", "squared_hinge", "smooth_hinge", "exponential")
 #: The loss and the `l1_ratio` of each job that has one.
@@ -42,7 +45,7 @@ L1 = {
 }
 #: The jobs behind each column of the table.
 GROUPS = {"smooth": SMOOTH, **{job: (job,) for job in ("hinge", "max_margin", "separability")}}
-GROUPS["l1"] = tuple(L1)
+GROUPS |= {"l1": tuple(L1), "softmax": ("softmax",), "ridge": ("squared",), "C=inf": ("inf",)}
 JOBS = [job for jobs in GROUPS.values() for job in jobs]
 # Problems in one call. Few, since all wait for the slowest.
 BATCH = 8
@@ -59,6 +62,7 @@ class Program(NamedTuple):
     share: float = 1
     fit_intercept: bool = True
     shared_x: bool = False
+    sparse: bool = False
 
     @property
     def shape(self):
@@ -67,7 +71,7 @@ class Program(NamedTuple):
     @property
     def name(self):
         tags = [self.job, self.shape] + ["origin"] * (not self.fit_intercept)
-        return ".".join(tags + ["shared"] * self.shared_x)
+        return ".".join(tags + ["shared"] * self.shared_x + ["sparse"] * self.sparse)
 
 
 PROGRAMS = [
@@ -103,6 +107,15 @@ PROGRAMS = [
     Program("net_logistic", 80, 12, 2, shared_x=True),
     Program("net_squared_hinge", 20, 30, 1, fit_intercept=False),
     Program("net_softmax", 20, 24, 1),
+    Program("softmax", 80, 6, 2),
+    Program("softmax", 16, 24, 1, fit_intercept=False),
+    Program("squared", 60, 8, 1, shared_x=True),
+    Program("squared", 16, 40, 1),
+    Program("inf", 200, 5, 1),
+    Program("logistic", 150, 10, 1, sparse=True),
+    Program("logistic", 20, 40, 0.5, sparse=True),
+    Program("hinge", 20, 40, 0.25, sparse=True),
+    Program("separability", 20, 40, 0.25, sparse=True),
 ]
 
 
@@ -124,12 +137,22 @@ def three_classes(problem):
     return (problem.y > 0) * (1 + (problem.x[:, 0] > problem.x[:, 1]))
 
 
-def call(job, fit_intercept, problem):
+def as_sparse(x):
+    """Return x as the solvers hold a sparse matrix. SciPy's or JAX's would be made dense."""
+    n, d = x.shape
+    rows, columns = np.divmod(np.arange(n * d, dtype=np.int32), np.int32(d))
+    return Sparse(x.ravel(), rows, columns, d * np.arange(n + 1, dtype=np.int32), d)
+
+
+def call(job, fit_intercept, problem, sparse=False):
     """Run a job on a problem, or on a batch that shares x."""
     x, y, where, weight, C = problem
+    x = as_sparse(x) if sparse else x
     options = {"where": where, "fit_intercept": fit_intercept}
-    if job in L1:
-        loss, ratio = L1[job]
+    if job == "inf":
+        return jd.solve(x, y, C=np.inf, sample_weight=weight, **options)
+    if job in L1 or job in ("softmax", "squared"):
+        loss, ratio = L1.get(job, (job, None))
         options |= {"C": C, "l1_ratio": ratio, "sample_weight": weight}
         if loss == "softmax":
             return jd.solve_softmax(x, three_classes(problem), n_classes=3, **options)
@@ -141,10 +164,14 @@ def call(job, fit_intercept, problem):
 
 def check(job, fit_intercept, problem, result):
     """Raise `FalseClaim` or `exact.Uncertified` unless all that the result says is true."""
-    if job in L1:
-        y = three_classes(problem) if L1[job][0] == "softmax" else problem.y
-        cost = np.where(problem.where, problem.C * problem.weight, 0)
-        check_l1(problem.x, y, cost, *L1[job], fit_intercept, result)
+    y = three_classes(problem) if "softmax" in job else problem.y
+    cost = np.where(problem.where, problem.C * problem.weight, 0)
+    if job in L1 or job == "squared":
+        check_l1(problem.x, y, cost, *L1.get(job, (job, 0.0)), fit_intercept, result)
+    elif job == "softmax":
+        check_softmax(problem.x, y, cost, fit_intercept, result)
+    elif job == "inf":
+        check_unpenalised(problem.x, y, np.where(problem.where, problem.weight, 0), result)
     elif job in exact.LOSSES:
         check_solution(problem, result, job, fit_intercept)
     else:
@@ -153,7 +180,7 @@ def check(job, fit_intercept, problem, result):
 
 @functools.cache
 def compiled(program):
-    one = functools.partial(call, program.job, program.fit_intercept)
+    one = functools.partial(call, program.job, program.fit_intercept, sparse=program.sparse)
     return jax.jit(one if program.shared_x else jax.vmap(one))
 
 
@@ -207,7 +234,7 @@ def save(folder, record, program, problem):
 
 def solved_directly(program, batch):
     """Return the results of direct calls, which NumPy runs."""
-    one = functools.partial(call, program.job, program.fit_intercept)
+    one = functools.partial(call, program.job, program.fit_intercept, sparse=program.sparse)
     with warnings.catch_warnings(action="ignore", category=jd.ConvergenceWarning):
         if program.shared_x:
             return one(batch)

@@ -11,7 +11,7 @@ from jaxdisc._derivatives.implicit import Known, Optimum, attach
 from jaxdisc._inputs.arguments import batch_shape
 from jaxdisc._inputs.data import batch_plane, batch_rows, cleaned, input_status, kept_weights
 from jaxdisc._methods.driver import Batch, minimise_all, minimise_with_l1
-from jaxdisc._methods.soft_margin import Outcome
+from jaxdisc._methods.outcome import Outcome
 from jaxdisc._methods.task import Task, posed
 from jaxdisc._model.problem import Data, prepare
 from jaxdisc._model.rows import Rows
@@ -32,7 +32,7 @@ class Options:
 
     Attributes:
         loss: A `Loss` or a `CrossEntropy`.
-        rounded_dual: As in `Task`.
+        rounded_dual, rough: As in `Task`.
         unpenalised: "all" or "some", if that many of the problems have C = inf.
     """
 
@@ -40,6 +40,7 @@ class Options:
     fit_intercept: bool
     rounded_dual: bool = True
     unpenalised: str | None = None
+    rough: bool = False
 
 
 def batch_of(loss: Any, init: Hyperplane | None) -> Any:
@@ -94,7 +95,7 @@ def minimise(
         (data, rtol, max_steps), unset = common, batch.status
         task = Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, options.rounded_dual)
         if batch.l1_ratio is None:
-            return minimise_all(task, batch)
+            return minimise_all(task._replace(rough=options.rough), batch)
         return minimise_with_l1(task, batch, path)
 
     run_all = xp.grouped(run, lambda batch: plan.queue_capacity(size, batch.shape), batches=True)

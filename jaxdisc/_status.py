@@ -51,7 +51,8 @@ ADVICE = {
     Status.BAD_WEIGHTS: "sample_weight must be finite and not negative",
     Status.NO_ROWS: "every row is masked or has weight 0, so there are no rows to fit",
     Status.BAD_C: (
-        "C must be positive, and finite unless it is a constant given to solve or solve_softmax"
+        "C must be positive, and finite unless it is a constant given to solve or solve_softmax; "
+        "l1_ratio must lie in [0, 1]"
     ),
     Status.UNBOUNDED: (
         "some direction raises a margin and lowers none, so with no penalty there is no optimum; "

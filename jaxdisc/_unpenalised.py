@@ -104,7 +104,9 @@ def _minimise_one(
         init = Hyperplane(matmul(init.w, inverse.T), init.b + matmul(init.w, centre))
     C = epsilon(x) ** _TOTAL_COST / positive_or_one(xp.sum(weight))
     spoiled = xp.where(finite[:, None], z, xp.nan)
-    found = _penalised.minimise(options, spoiled, rows, C, rtol, max_steps, init)
+    found = _penalised.minimise(
+        dataclasses.replace(options, rough=True), spoiled, rows, C, rtol, max_steps, init
+    )
     (u, c), dual, objective, _, steps, status = found
 
     labels = rows.y.astype(x.dtype) if u.ndim == 2 else rows.signs(x.dtype)

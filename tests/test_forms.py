@@ -149,7 +149,7 @@ def no_room(monkeypatch):
 @pytest.mark.parametrize("shape", [(200, 60), (70, 70), (50, 300)])
 def test_dense_x_past_the_largest_square(loss, shape, no_room, rtol):
     x, y = overlapping(*shape)
-    assert_proved(solve(working(x), y, loss, C=0.1), x, y, loss, 0.1)
+    assert_proved(solve(working(x), y, loss), x, y, loss)
 
 
 @pytest.mark.parametrize("loss", ["logistic", "squared_hinge"])

@@ -12,7 +12,7 @@ from helpers import coins, compilations, normal
 
 IMPORT = """
 import os, sys
-import jax, optax, scipy.linalg
+import jax, optax, scipy.linalg, scipy.sparse
 
 before = dict(jax.config.values), dict(os.environ)
 loaded = set(sys.modules)

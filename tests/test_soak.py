@@ -25,6 +25,14 @@ def test_no_claim_is_false(name, direct):
     assert {r.name: r.false or r.unchecked for r in records if r.false or r.unchecked} == {}
 
 
+@pytest.mark.parametrize(
+    "name", ["softmax.80x6", "squared.16x40", "inf.200x5", "logistic.150x10.sparse"]
+)
+def test_no_claim_of_the_other_models_is_false_in_numpy(name):
+    records = soak.run(PROGRAMS[name], batches=1, direct=True)
+    assert {r.name: r.false or r.unchecked for r in records if r.false or r.unchecked} == {}
+
+
 @pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
 def test_rows_whose_side_the_intercept_hides_give_no_false_plane():
     # The classes balance and w is 1e-7, so ten margins differ only in the last digit of b.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import epsilon, matmul, norm, poison, positive_or_one
+from jaxdisc._runtime.numerics import epsilon, norm, poison, positive_or_one
 
 # The steps stop once the residual is down to this power of eps.
 _ACCURACY = 0.45
@@ -14,7 +14,12 @@ _ACCURACY = 0.45
 _FAILURE = 0.25
 
 
-class _State(NamedTuple):
+Preconditioning = Callable[[Array], tuple[Array, Array]]
+
+
+class Krylov(NamedTuple):
+    """An estimate u, its residual r, the next direction, rᵀM⁻¹r, and the steps so far."""
+
     u: Array
     residual: Array
     direction: Array
@@ -22,35 +27,49 @@ class _State(NamedTuple):
     steps: Array
 
 
+def iterate(
+    times: Callable[[Array], Array],
+    precondition: Preconditioning,
+    g: Array,
+    going: Callable[[Krylov, Array], Array],
+) -> Krylov:
+    """Step towards `times(u) = g` while `going(state, gᵀM⁻¹g)`, or until rounding breaks a step.
+
+    `precondition(r)` returns M⁻¹r and rᵀM⁻¹r.
+    """
+
+    def step(loop: tuple[Krylov, Array]) -> tuple[Krylov, Array]:
+        state = loop[0]
+        curved = times(state.direction)
+        t = state.square / xp.sum(state.direction * curved)
+        residual = state.residual - t * curved
+        newton, square = precondition(residual)
+        direction = newton + square / state.square * state.direction
+        new = Krylov(state.u + t * state.direction, residual, direction, square, state.steps + 1)
+        sound = (t > 0) & (t < xp.inf)
+        return xp.select(sound, new, state), sound
+
+    first = Krylov(xp.zeros_like(g), g, *precondition(g), xp.int32(0))
+    start = first, xp.array(True)
+    return xp.while_loop(lambda loop: loop[1] & going(loop[0], first.square), step, start)[0]
+
+
 def conjugate_gradients(
     times: Callable[[Array], Array],
-    precondition: Callable[[Array], tuple[Array, Array]],
+    precondition: Preconditioning,
     g: Array,
     most_steps: int,
     checked: bool = True,
 ) -> Array:
-    """Return the u with `times(u) = g`, or if it is `checked`, NaN where the steps don't find it.
-
-    `precondition(r)` returns M⁻¹r and rᵀM⁻¹r, in which norm the residual is measured.
-    """
+    """Return the u with `times(u) = g`. If `checked`, it is NaN where the steps don't find it."""
     size, eps = norm(g), epsilon(g)
     g = g / positive_or_one(size)
 
-    def going(state: _State) -> Array:
-        return (state.square > eps ** (2 * _ACCURACY) * first.square) & (state.steps < most_steps)
+    def going(state: Krylov, first: Array) -> Array:
+        return (state.square > eps ** (2 * _ACCURACY) * first) & (state.steps < most_steps)
 
-    def step(state: _State) -> _State:
-        curved = times(state.direction)
-        t = state.square / matmul(state.direction, curved)
-        residual = state.residual - t * curved
-        newton, square = precondition(residual)
-        direction = newton + square / state.square * state.direction
-        return _State(state.u + t * state.direction, residual, direction, square, state.steps + 1)
-
-    first = _State(xp.zeros_like(g), g, *precondition(g), xp.int32(0))
-    u = xp.while_loop(going, step, first).u
+    u = iterate(times, precondition, g, going).u
     if not checked:
         return u * size
-    return poison(
-        u * size, ~(precondition(times(u) - g)[1] <= eps ** (2 * _FAILURE) * first.square)
-    )
+    left, first = (precondition(r)[1] for r in (times(u) - g, g))
+    return poison(u * size, ~(left <= eps ** (2 * _FAILURE) * first))

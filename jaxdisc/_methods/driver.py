@@ -12,8 +12,8 @@ from jax import Array
 from jaxdisc import losses
 from jaxdisc._linalg.preconditioner import cholesky, eigenbasis
 from jaxdisc._methods import proximal_rounds, soft_margin
+from jaxdisc._methods.outcome import Outcome
 from jaxdisc._methods.screening import column_lengths
-from jaxdisc._methods.soft_margin import Outcome
 from jaxdisc._methods.task import Task
 from jaxdisc._model.quadratic import workspace
 from jaxdisc._plane import Hyperplane

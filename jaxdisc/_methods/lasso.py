@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jax import Array
 
+from jaxdisc._linalg.conjugate_gradients import Krylov, iterate
 from jaxdisc._model.elastic_net import least_subgradient
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon
@@ -56,14 +57,6 @@ class _Turn(NamedTuple):
     barred: Array
     failed: Array
     turns: Array
-
-
-class _Solve(NamedTuple):
-    p: Array
-    residual: Array
-    direction: Array
-    square: Array
-    products: Array
 
 
 class _Trial(NamedTuple):
@@ -128,32 +121,20 @@ def _entering(violation: Array, support: Array) -> Array:
 
 def _newton(lasso: Lasso, free: Array, r: Array, point: Array, enough: Array) -> Array:
     """Return −H⁻¹r on the free entries, by conjugate gradients that may stop anywhere."""
-    precondition = lasso.inverse(free)
+    inverse = lasso.inverse(free)
 
-    def going(state: _Solve) -> Array:
+    def precondition(residual: Array) -> tuple[Array, Array]:
+        newton = inverse(residual)
+        return newton, xp.sum(residual * newton)
+
+    def going(state: Krylov, _: Array) -> Array:
         left = xp.sum(state.residual * (state.residual / lasso.diagonal))
         # Once the kinks that it has crossed cost more than it gains, a closer solve is wasted.
-        crossed = xp.sum(lasso.threshold * xp.maximum(-xp.sign(point) * (point + state.p), 0))
-        useful = (left > enough) & (2 * crossed < -xp.sum(r * state.p))
-        return (useful & (state.products < _PRODUCTS)) | (state.products == 0)
+        crossed = xp.sum(lasso.threshold * xp.maximum(-xp.sign(point) * (point + state.u), 0))
+        useful = (left > enough) & (2 * crossed < -xp.sum(r * state.u))
+        return (useful & (state.steps < _PRODUCTS)) | (state.steps == 0)
 
-    def step(state: _Solve) -> _Solve:
-        newton = precondition(state.residual)
-        square = xp.sum(state.residual * newton)
-        direction = newton + square / state.square * state.direction
-        curved = xp.where(free, lasso.times(direction), 0)
-        t = square / xp.sum(direction * curved)
-        new = _Solve(
-            state.p + t * direction,
-            state.residual - t * curved,
-            direction,
-            square,
-            state.products + 1,
-        )
-        return xp.select((t > 0) & (t < xp.inf), new, state._replace(products=xp.int32(_PRODUCTS)))
-
-    zeros = xp.zeros_like(r)
-    return xp.while_loop(going, step, _Solve(zeros, -r, zeros, xp.ones_like(enough), xp.int32(0))).p
+    return iterate(lambda p: xp.where(free, lasso.times(p), 0), precondition, -r, going).u
 
 
 def _search(lasso: Lasso, step: Array, orthant: Array, r: Array, direction: Array) -> _Trial:

@@ -19,11 +19,11 @@ from jaxdisc._runtime.numerics import epsilon, matmul, norm, positive_or_one
 
 # At the first κ, a row of usual length has this many times the penalty's curvature.
 _FIRST = 4.0
-# A stage is solved once its gap is this share of its move, or of the tolerance.
+# A stage is solved once its gap is this share of its move.
 _SOLVED = 0.2
 # Unless a stage cuts the violation to this share, κ grows by this factor.
 _GAIN, _GROWTH = 0.5, 3.0
-# Against the scale of the scores, κ stays under this.
+# Against the scale of the scores, κ stops growing past this.
 _SHARPEST = 1000.0
 
 
@@ -41,7 +41,7 @@ def assess(problem: Problem, it: Iterate, inner_gap: Array, enough: Array) -> St
     mismatch = xp.sum(hinges.fenchel_young(problem, it.alpha, it.excess))
     # Rockafellar's test: solve each stage about as closely as it moves the multipliers.
     moved = it.kappa * _violation(problem, it) / 2
-    over = (inner_gap <= _SOLVED * xp.maximum(moved, enough)) & (mismatch > enough)
+    over = (inner_gap <= _SOLVED * moved) & (mismatch > enough)
     return Stage(loss, mismatch, over, xp.array(False))
 
 
@@ -58,7 +58,7 @@ def next_stage(problem: Problem, it: Iterate, schedule: Schedule) -> tuple[Itera
     violation = _violation(problem, it)
     slow = schedule.later & (violation > _GAIN * schedule.violation)
     most = _SHARPEST / hinges.score_scale(problem.design.matvec(it.u), it.alpha)
-    kappa = xp.where(slow, xp.fmin(_GROWTH * it.kappa, most), it.kappa)
+    kappa = xp.where(slow & ~(it.kappa > most), _GROWTH * it.kappa, it.kappa)
     it = it._replace(e=xp.clip(it.e, -1, 0) + kappa * it.excess, kappa=kappa)
     return it, schedule._replace(later=xp.array(True), violation=violation)
 

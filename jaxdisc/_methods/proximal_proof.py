@@ -140,7 +140,7 @@ def _balanced(task: Task, it: Iterate) -> tuple[Array, Array]:
     problem = task.original
     if task.size.classes > 1:
         carried = nonlinear_cg.iterate_at(problem, it.u, it.c, it.e, low=True)
-        dc, alpha, _ = softmax_proof._balanced(problem, carried)
+        dc, alpha, _ = softmax_proof.balanced(problem, carried)
         return dc, problem.from_rivals(xp.maximum(-alpha, 0))
     curvature, imbalance = problem.curvature(it.e), exact_sum(task.sign * it.alpha)
     dc = xp.where((xp.sum(curvature) > 0) & task.fit_intercept, imbalance / xp.sum(curvature), 0)

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdisc._methods import proximal_newton, proximal_proof
+from jaxdisc._methods.outcome import Outcome, conclude
 from jaxdisc._methods.proximal_newton import Descent, Iterate, Limits
 from jaxdisc._methods.proximal_proof import Proof, strays
 from jaxdisc._methods.screening import screened
-from jaxdisc._methods.soft_margin import Outcome, _conclude
 from jaxdisc._methods.stall import Stall
 from jaxdisc._methods.task import Task
-from jaxdisc._model.duality_gap import Certificate, relative_error
+from jaxdisc._model.duality_gap import relative_error
 from jaxdisc._model.elastic_net import ElasticNet
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
@@ -73,9 +73,7 @@ def start_at(task: Task, plane: Hyperplane | None) -> Iterate:
 def minimise(task: Task, start: Iterate, status: Array, lanes: int) -> Outcome:
     """Solve the problem, unless `status` is already that of bad input."""
     descent, inf = Descent.at(start), xp.full_like(start.drift, xp.inf)
-    plane, none = Hyperplane(*task.original.zero()), xp.int32(0)
-    blank = Certificate(plane, xp.zeros_like(start.e), inf, inf, inf, inf, xp.int32(2**31 - 1))
-    outcome = Outcome(blank, none, xp.where(status == 0, RUNNING, status), none)
+    outcome = Outcome.blank(task, start.e, none := xp.int32(0), status)
     stall, noise = Stall.fresh(xp.zeros(3, inf.dtype)), xp.zeros_like(start.u)
     state = _State(descent, xp.array(False), stall, none, noise, outcome)
     return xp.queued(_is_running, _turn, task, state, lanes).outcome
@@ -112,7 +110,7 @@ def _turn(task: Task, state: _State) -> _State:
     descent = xp.when(running & (estimating | ~due), cycle, descent)
 
     found = found._replace(error=error_after(descent.length))
-    outcome = _conclude(task, state.outcome._replace(steps=descent.steps), found)
+    outcome = conclude(task, state.outcome._replace(steps=descent.steps), found)
     fresh, rounds = Stall.fresh(state.stall.best), state.rounds + 1
     concluded = _State(descent, xp.array(False), fresh, rounds, proof.noise, outcome)
     return xp.select(due, concluded, _after_cycle(task, state._replace(descent=descent)))

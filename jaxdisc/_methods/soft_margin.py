@@ -20,17 +20,17 @@ from jaxdisc._methods import (
 )
 from jaxdisc._methods.continuation import Schedule
 from jaxdisc._methods.nonlinear_cg import Direction, Iterate
+from jaxdisc._methods.outcome import Outcome, conclude
 from jaxdisc._methods.stall import Stall
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
 from jaxdisc._model.distance import Sensitivity
-from jaxdisc._model.duality_gap import Certificate
 from jaxdisc._model.problem import inner
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon
-from jaxdisc._status import RUNNING, Status
+from jaxdisc._status import RUNNING
 
 # A round ends when its own estimates are this share of the tolerance. Each further round aims
 # lower by a factor.
@@ -41,12 +41,12 @@ _NOISE = 1.75
 _LONGEST_CYCLE = 24
 # Matrix-free cycles start with this many steps, and each multiplies the total by this.
 _FIRST_CYCLE, _CYCLE_GROWTH = 4, 3
-# A round has stalled after this many cycles without progress, and a solve after so many rounds.
-_IDLE_CYCLES, _IDLE_ROUNDS = 8, 2
+# A round has stalled after this many cycles without progress.
+_IDLE_CYCLES = 8
 # A cycle gains if it cuts the objective by this share of the tolerance, or the gap by this share.
 _OBJECTIVE_GAIN, _GAP_GAIN = 1 / 64, 0.1
-# A round gains if it cuts the gap or the error in w to this share.
-_ROUND_GAIN = 0.7
+# A rough solve ends at a decrement of this power of eps, against the objective.
+_ROUGH = 1.2
 # A batch's Hessian is fitted to a problem again after this many steps.
 _LEG = 5
 # It is given up after so many such legs with the gap standing still, or at this part of the steps.
@@ -83,15 +83,6 @@ class Progress(NamedTuple):
     schedule: Schedule
     rounds: Array
     sensitivity: Sensitivity
-
-
-class Outcome(NamedTuple):
-    """The best certificate, the steps taken, the status, and the rounds since the last gain."""
-
-    best: Certificate
-    steps: Array
-    status: Array
-    idle: Array
 
 
 class _Rounds(NamedTuple):
@@ -137,9 +128,7 @@ def minimise(task: Task, start: Start, status: Array) -> Outcome:
         )
 
     state = begin(task, start)._replace(done=status != 0)
-    inf, plane = state.gap, Hyperplane(*task.original.zero())
-    blank = Certificate(plane, xp.zeros_like(start.e), inf, inf, inf, inf, xp.int32(2**31 - 1))
-    outcome = Outcome(blank, start.steps, xp.where(status == 0, RUNNING, status), xp.int32(0))
+    outcome = Outcome.blank(task, start.e, start.steps, status)
     return xp.while_loop(
         lambda loop: xp.batch_max(loop.outcome.status == RUNNING), round_, _Rounds(state, outcome)
     ).outcome
@@ -283,7 +272,8 @@ def _test(task: Task, state: Progress, inverse: Preconditioner, decrement: Array
     penalty = inner(it.u, it.u) / 2
     aim = xp.maximum(_AIM * task.rtol * _TIGHTER ** state.rounds.astype(g.dtype), 4 * eps * eps)
     if task.by_multipliers:
-        stage = multipliers.assess(task.problem, it, inner(g, g) / 2, aim * penalty / 2)
+        own_gap = xp.where(xp.isinf(decrement), xp.inf, inner(g, g) / 2)
+        stage = multipliers.assess(task.problem, it, own_gap, aim * penalty / 2)
     else:
         stage = continuation.assess(task.problem, it, penalty, decrement, state.schedule)
     # This bounds ½‖w − w*‖². Its last term is the second-order part of that balancing.
@@ -292,6 +282,8 @@ def _test(task: Task, state: Progress, inverse: Preconditioner, decrement: Array
     met = (error <= aim * penalty) & (gap <= aim * (penalty + stage.loss)) & ~xp.isinf(decrement)
     # Until a certificate has made the sums exact, steps this small only follow their rounding.
     met = met | ((state.rounds == 0) & (decrement + stage.mismatch <= eps**_NOISE * penalty))
+    if task.rough:
+        met = met | (decrement <= eps**_ROUGH * (penalty + stage.loss))
     return state._replace(
         done=state.done | (met if task.loss.smooth or task.by_multipliers else stage.final),
         # Inf marks stale sums, and an idle step that is always due would never end a cycle.
@@ -318,7 +310,7 @@ def _end_round(task: Task, loop: _Rounds) -> _Rounds:
             task, state.it, state.rounds, outcome.idle > 0, budget
         )
         steps = state.steps + steps
-    outcome = _conclude(task, outcome._replace(steps=steps), new)
+    outcome = conclude(task, outcome._replace(steps=steps), new)
     state = state._replace(
         it=it,
         steps=steps,
@@ -330,21 +322,3 @@ def _end_round(task: Task, loop: _Rounds) -> _Rounds:
         rounds=state.rounds + 1,
     )
     return _Rounds(state, outcome)
-
-
-def _conclude(task: Task, outcome: Outcome, new: Certificate) -> Outcome:
-    """Keep the better certificate, and set the status."""
-    best, proves = outcome.best, new.shortfall() <= task.rtol
-    lower = new.objective < best.objective * (1 - task.rtol)
-    gained = lower | (new.violations < best.violations)
-    gained |= (new.gap < _ROUND_GAIN * best.gap) | (new.error < _ROUND_GAIN * best.error)
-    # While w is unknown, the gap counts. Among proofs, support points that hold count.
-    nearer = (new.error < 1) | (new.gap <= best.gap)
-    nearer = xp.where(best.error < 1, new.shortfall() <= best.shortfall(), nearer)
-    surer = proves & (new.violations <= best.violations)
-    better = xp.where(best.shortfall() <= task.rtol, surer, lower | nearer | proves)
-    best, idle = xp.select(better, new, best), xp.where(gained & better, 0, outcome.idle + 1)
-    status = xp.where(idle >= _IDLE_ROUNDS, int(Status.STALLED), xp.int32(RUNNING))
-    status = xp.where(outcome.steps >= task.max_steps, int(Status.MAX_STEPS), status)
-    proved = (best.shortfall() <= task.rtol) & ((best.violations == 0) | (status != RUNNING))
-    return Outcome(best, outcome.steps, xp.where(proved, int(Status.CONVERGED), status), idle)

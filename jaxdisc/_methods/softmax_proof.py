@@ -28,7 +28,7 @@ def prove(
 ) -> tuple[Certificate, Iterate]:
     """Return the certificate, and the iterate with its sums and scores made exact."""
     data, original, problem, eps = task.data, task.original, task.problem, epsilon(it.u)
-    dc, alpha, low = _balanced(problem, it)
+    dc, alpha, low = balanced(problem, it)
     w, alpha = xp.barrier((data.lift(it.u), alpha))
     sums = xp.per_class(
         lambda common, w, r: exact_sums(common[0], w, r, common[1]),
@@ -91,7 +91,7 @@ def prove(
     )
 
 
-def _balanced(problem: Softmax, it: Iterate) -> tuple[Array, Array, Array]:
+def balanced(problem: Softmax, it: Iterate) -> tuple[Array, Array, Array]:
     """Return a Newton step in the intercepts, and the multipliers it leads to, in two parts.
 
     They sum to 0 over the rows by that step, and over the classes by construction.

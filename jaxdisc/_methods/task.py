@@ -24,6 +24,7 @@ class Task(NamedTuple):
         fixed: The Hessian of a quadratic loss, which holds at every plane.
         l1_ratio: ρ, if the penalty is an elastic net.
         column_lengths: What `screening` needs to know of x, if that is used.
+        rough: Whether one round will do, to a small Newton decrement. The caller judges its plane.
     """
 
     data: Data
@@ -38,6 +39,7 @@ class Task(NamedTuple):
     fixed: Preconditioner | None = None
     l1_ratio: Any = None
     column_lengths: Array | None = None
+    rough: bool = False
 
     @property
     def original(self) -> Any:
