@@ -109,8 +109,6 @@ def _limits(tol):
 def estimator_plane(peer, loss, x, sign, C, tol, threads):
     """Fit one of scikit-learn's or Snap ML's estimators. A `tol` of None means its defaults."""
     options = {"intercept_scaling": float(peer.column), "random_state": 0, **_limits(tol)}
-    if peer.library == "skglm":
-        return skglm_planes(x, sign, [C], tol)[0]
     if peer.library == "Snap ML":
         import snapml
 

@@ -91,6 +91,12 @@ def _load(folder, name):
     return array
 
 
+@functools.lru_cache(1)
+def _by_columns(folder, dtype):
+    """Return x in the order that skglm needs to be fast."""
+    return np.asfortranarray(_load(folder, dtype))
+
+
 def _problem(folder, dtype, i):
     x, sign = _load(folder, dtype), _load(folder, "sign")[i]
     x, C = x if x.ndim == 2 else x[i], float(_load(folder, "C")[i])
@@ -113,6 +119,10 @@ def _answers(folder, loss, setting, count, indices, threads):
     if peer.library == "LIBLINEAR":
         converted = _converted(folder, peer, count)
         return [peers.liblinear_plane(peer, *converted[i], tol, threads) for i in indices]
+    if peer.library == "skglm":
+        (i,) = indices
+        _, sign, C = _problem(folder, dtype, i)
+        return peers.skglm_planes(_by_columns(folder, dtype), sign, [C], tol)
     problems = (_problem(folder, dtype, i) for i in indices)
     if peer.library == "SciPy":
         return [peers.is_separable(peer, x, sign) for x, sign, _ in problems]
@@ -128,9 +138,11 @@ def _warm(folder, peer, dtype):
     }
     for module in [modules[peer.library]] if peer.library in modules else ["sklearn.svm"]:
         __import__(module)
-    x, sign, C = _problem(folder, dtype, 0)
+    _, sign, C = _problem(folder, dtype, 0)
     if peer.library == "skglm":  # This compiles its kernels.
-        peers.skglm_planes(np.array(x[:200, :50]), sign[:200], [100 * C, 200 * C], None)
+        peers.skglm_planes(
+            _by_columns(folder, dtype)[:200, :50].copy("F"), sign[:200], [100 * C, 200 * C], None
+        )
     time.sleep(0.02)
 
 
@@ -147,7 +159,7 @@ def _prepared(folder, loss, setting, count):
 
     def run():
         if peer == peers.SKGLM_PATH:
-            x, sign, _ = _problem(folder, dtype, 0)
+            x, sign = _by_columns(folder, dtype), _load(folder, "sign")[0]
             return peers.skglm_planes(x, sign, _load(folder, "C"), tol)
         if peer in peers.PATHS:
             arrays = (_load(folder, name) for name in (dtype, "sign", "C"))
