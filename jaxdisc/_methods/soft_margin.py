@@ -229,7 +229,7 @@ def _cycle_length(task: Task, steps: Array) -> tuple[Array | int, float]:
         return xp.maximum((_CYCLE_GROWTH - 1) * steps, _FIRST_CYCLE), nonlinear_cg.FAST
     cost = min(costs.hessian_cost(size), _LONGEST_CYCLE)
     if task.size.classes > 1:  # Blocks leave out how classes compete, which conjugacy must find.
-        return xp.maximum(steps // 2, max(round(cost), 2)), nonlinear_cg.FAST
+        return xp.maximum(steps if cost > 2 else steps // 2, max(round(cost), 2)), nonlinear_cg.FAST
     # A Hessian that costs less than a step is worth keeping only while the steps gain far more.
     fast = nonlinear_cg.FAST * min(cost, 1) ** 2
     return max(round(cost if task.loss.smooth else cost / 2), 1), fast

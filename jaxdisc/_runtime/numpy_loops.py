@@ -12,6 +12,8 @@ from jaxdisc._runtime.lanes import Lanes, aligned, count, joining, picked, sprea
 from jaxdisc._runtime.threads import available, threaded_map
 
 _stack = joining(np.stack)
+# A thread takes at most this many problems at once, so that their vectors stay in its cache.
+_THREAD_LANES = 4
 
 
 def batch_max(value: Any) -> Any:
@@ -178,7 +180,7 @@ def map_in_threads(
 ) -> Any:
     """Return `map_axes`, with a thread for each group, and as many groups for each thread."""
     total, threads = math.prod(shape[axis] for axis in axes), available()
-    turns = -(-total // max(most, threads))
+    turns = -(-total // max(min(most, _THREAD_LANES * threads), threads))
     each = threaded_map if total > 1 else map
     return map_axes(run, operands, shape, axes, -(-total // (turns * threads)), each)
 
