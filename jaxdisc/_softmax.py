@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxdisc._inputs.arguments import as_count
-from jaxdisc._inputs.data import as_data, as_init, report
+from jaxdisc._inputs.data import as_given_data, as_init, refuse_lost_digits, report
 from jaxdisc._model.rows import Rows
 from jaxdisc._model.softmax import CrossEntropy
 from jaxdisc._plane import ArrayLike
@@ -41,19 +41,23 @@ def solve_softmax(
 
     Args:
         y: `[*B, n]` integer labels from 0 up.
-        n_classes: K. Left at None it is one more than the greatest label, which can't be traced.
+        n_classes: K. Left at None it is one more than the greatest kept label, which can't be
+            traced. With an intercept, removed rows whose labels go on from there count too.
 
     >>> result = jd.solve_softmax([[0.0], [1.0], [2.0]], [0, 1, 2], C=100)
     >>> jd.decision(result.plane, [[-5.0], [1.0]]).argmax(axis=0)
     Array([0, 1], dtype=int32)
     """
-    x, rows = as_data(x, y, sample_weight, where)
-    classes, init = _count_classes(rows, n_classes), as_init(init, x)
+    x, rows, wide = as_given_data(x, y, sample_weight, where)
+    classes, init = _count_classes(rows, n_classes, bool(fit_intercept)), as_init(init, x)
     if classes * max(x.shape) >= _MOST_VALUES:
         raise ValueError(
             f"{classes} classes and x of shape {x.shape} need 2**31 or more scores or "
             "coefficients; number the classes from 0, as np.unique(y, return_inverse=True) does"
         )
+    if wide is not None:
+        each = jax.tree.map(lambda a: np.asarray(a)[..., None, :], rows)
+        refuse_lost_digits(wide, each._replace(y=each.y == np.arange(classes)[:, None]))
     if init is not None and init.w.shape[-2:-1] != (classes,):
         raise ValueError(
             f"init has w of shape {init.w.shape}, but needs a plane for each of {classes} classes"
@@ -64,10 +68,10 @@ def solve_softmax(
     return result
 
 
-def _count_classes(rows: Rows, given: int | None) -> int:
+def _count_classes(rows: Rows, given: int | None, fit_intercept: bool) -> int:
     """Return K, and refuse the kept labels that can be seen to be none of its classes."""
     count = None if given is None else as_count("n_classes", given, 2)
-    if any(map(is_hidden, rows)):
+    if hidden := any(map(is_hidden, rows)):
         if count is None and is_hidden(rows.y):
             raise TypeError("y is traced, so its classes can't be counted; pass n_classes")
         rows = Rows(np.zeros(1) if count else rows.y, None, np.zeros(1, bool))
@@ -81,6 +85,10 @@ def _count_classes(rows: Rows, given: int | None) -> int:
             f"{name_problem(bad.any(axis=-1))}y must hold integers {rule}, but holds {shown}; "
             "np.unique(y, return_inverse=True) numbers any labels"
         )
-    # A class that only removed rows have counts too, unless so high a label can only be a filler.
-    counted = valid & (kept | (y < y.shape[-1]))
-    return count or max(int(y.max(where=counted, initial=0)) + 1, 2)
+    if count is None:
+        count = int(y.max(where=kept, initial=-1)) + 1
+        # A fold may lack the last classes. With an intercept, counting them changes no other plane.
+        removed = set(np.unique(y[~kept]).tolist()) if fit_intercept or hidden else set()
+        while count in removed:
+            count += 1
+    return max(count, 2)

@@ -99,10 +99,13 @@ def _minimise_one(
     weight = xp.stop_gradient(kept_weights(rows, finite, x.dtype))
     x = xp.where(finite[:, None], x, 0)
     centre, basis, inverse = least_norm_basis(xp.stop_gradient(x), weight, fit_intercept)
+    if xp.has_derivatives:  # Nearly any change of x would end a dependence, and make w jump.
+        x = _without_derivative(x, xp.any(xp.all(basis == 0, axis=0)))
     z = matmul(x - centre[None], basis)
     if init is not None:
         init = Hyperplane(matmul(init.w, inverse.T), init.b + matmul(init.w, centre))
     C = epsilon(x) ** _TOTAL_COST / positive_or_one(xp.sum(weight))
+    C = xp.minimum(C, xp.finfo(C.dtype).max / 4)
     spoiled = xp.where(finite[:, None], z, xp.nan)
     found = _penalised.minimise(
         dataclasses.replace(options, rough=True), spoiled, rows, C, rtol, max_steps, init

@@ -161,6 +161,23 @@ def test_bad_input_names_its_cause(y, options, message):
         jd.solve_softmax([[0], [1], [2]], y, **options)
 
 
+@pytest.mark.parametrize("y", [[0, 0, 1, 1], [1, 1, 2, 2], [0, 1, 2, 2]])
+def test_a_gap_that_float32_loses_between_any_classes_is_refused(y):
+    with pytest.raises(ValueError, match="lost in float32"):
+        jd.solve_softmax([[0], [1e9], [1e9 + 1], [2e9]], y)
+
+
+@pytest.mark.parametrize("filler", [-1, 9, 255, np.nan])
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_a_filler_label_is_no_class(filler, fit_intercept):
+    (x, y), where = blobs(300, 3, 3), np.arange(300) > 1
+    result = jd.solve_softmax(
+        x, np.where(where, y, filler), where=where, fit_intercept=fit_intercept
+    )
+    assert result.plane.w.shape == (3, 3)
+    assert_optimal(result, x, y, where, fit_intercept)
+
+
 def test_traced_labels_need_a_count():
     with pytest.raises(TypeError, match="pass n_classes"):
         jax.eval_shape(jd.solve_softmax, *blobs(9, 2, 3))

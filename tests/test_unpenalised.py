@@ -126,6 +126,21 @@ def test_the_gradient_with_no_penalty():
     assert_close(gradient, [(reference(t) - reference(-t)) / 2e-4 for t in 1e-4 * np.eye(2)], 2e-3)
 
 
+def test_dependent_columns_have_a_derivative_only_in_the_weights():
+    x, y = overlapping(40, 1)
+
+    def slope(t, weight):
+        both = jax.numpy.concatenate([x, t * x], axis=1)
+        return ridge(both, y, C=np.inf, sample_weight=jax.numpy.ones(40).at[0].set(weight)).plane.w[
+            0
+        ]
+
+    dt, dweight = jax.jit(jax.grad(slope, (0, 1)))(1.0, 1.0)
+    low, high = (least_squares(x, y, np.inf, np.r_[s, np.ones(39)])[0][0] for s in (0.999, 1.001))
+    assert np.isnan(dt)
+    assert_close(dweight, (high - low) / 0.002 / 2, 2e-3)
+
+
 def test_what_needs_a_penalty_is_refused(monkeypatch):
     x, y = overlapping(30, 4)
     with pytest.raises(ValueError, match="hard margin use max_margin"):

@@ -33,9 +33,14 @@ def as_data(
     """Return checked data, and refuse data that the working precision would destroy."""
     table, rows, wide = as_given_data(x, y, sample_weight, where)
     if wide is not None:
-        refuse_lost_spread(wide, rows)
-        refuse_lost_gap(wide, rows)
+        refuse_lost_digits(wide, rows)
     return table, rows
+
+
+def refuse_lost_digits(x: Any, rows: Rows) -> None:
+    """Refuse x if rounding it to float32 would lose what tells two classes apart."""
+    refuse_lost_spread(x, rows)
+    refuse_lost_gap(x, rows)
 
 
 def as_given_data(

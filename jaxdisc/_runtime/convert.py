@@ -14,6 +14,10 @@ from jaxdisc._runtime.sparse import Sparse
 
 #: Sparse x is made dense if that takes no more values than this, or than its own arrays hold.
 SMALL_MATRIX = 2**20
+_LABEL_HINT = (
+    "; for one class against the rest pass y == k, or number the classes for solve_softmax with "
+    "np.unique(y, return_inverse=True)"
+)
 
 
 def is_traced(value: Any) -> bool:
@@ -97,7 +101,7 @@ def _from_container(name: str, value: Any) -> Any:
     except (TypeError, ValueError):
         found = list(dict.fromkeys(map(repr, array.ravel()[:1000].tolist())))
         words = [text for text in found if not text.lstrip("-")[:1].isdigit()] or found
-        hint = "; for one class against the rest pass y == k" if name == "y" else ""
+        hint = _LABEL_HINT if name == "y" else ""
         raise ValueError(
             f"{name} must hold numbers, but holds {', '.join(words[:5])}{hint}"
         ) from None
