@@ -47,7 +47,7 @@ ADVICE = {
         "enable x64 with jax.config.update('jax_enable_x64', True)"
     ),
     Status.BAD_LABELS: "labels must be bool, {0, 1} or {-1, +1}",
-    Status.NOT_FINITE: "x, or the init of fit, holds NaN or inf; mend the rows or mask them with where=",
+    Status.NOT_FINITE: "x or fit's init holds NaN or inf; mend the rows or mask them with where=",
     Status.BAD_WEIGHTS: "sample_weight must be finite and not negative",
     Status.NO_ROWS: "every row is masked or has weight 0, so there are no rows to fit",
     Status.BAD_C: (
