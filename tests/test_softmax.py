@@ -124,10 +124,15 @@ def test_w_is_zero_where_x_tells_nothing():
     assert_close(softmax(result.plane.b), [0.5, 0.25, 0.25], 1e-3)
 
 
-@pytest.mark.parametrize(("d", "mode"), [(4, jax.jacfwd), (30, jax.grad)], ids=["tall", "wide"])
-def test_derivatives_match_finite_differences(d, mode):
-    (x, y), weight = blobs(20, d, 3), f32(1 + coins(0, 20))
-    dx, dweight, mix = normal(3, 20, d), normal(4, 20), normal(5, 3, d + 1)
+@pytest.mark.parametrize(
+    ("n", "d", "unit", "mode"),
+    [(80, 3, 1e4, jax.jacfwd), (20, 30, 1, jax.grad)],
+    ids=["tall and large", "wide"],
+)
+def test_derivatives_match_finite_differences(n, d, unit, mode):
+    (x, y), weight = blobs(n, d, 3), f32(1 + coins(0, n))
+    x, dx, dweight = f32(unit * x), f32(unit * normal(3, n, d)), normal(4, n)
+    mix = f32(normal(5, 3, d + 1) * np.r_[np.full(d, unit), 1])
 
     def ours(t):
         result = jd.solve_softmax(

@@ -206,8 +206,7 @@ class Softmax(NamedTuple):
             du, dc, square = rough.apply(*parted(v))
             return joined(du, dc), square
 
-        # What moves no probability has only the penalty's curvature.
+        # The planes always sum to 0, so what the classes share of g is rounding, or has no effect.
         right = joined(self.centred(g), self.centred(g0) * int(self.fit_intercept))
         steps = linear_solve_steps(self.size)
-        du, dc = parted(conjugate_gradients(hessian, precondition, right, steps))
-        return du + (g - self.centred(g)), dc
+        return parted(conjugate_gradients(hessian, precondition, right, steps))
