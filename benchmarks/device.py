@@ -31,7 +31,7 @@ SOAKED = (
 )
 SOAK_BATCHES = 3
 # A gradient in float32 is right if it is this near to central differences in float64.
-GRADIENT_ERROR, STEP = 1e-2, 1e-5
+GRADIENT_ERROR, STEP = 2e-3, 1e-5
 
 
 def soaked(name):
@@ -66,8 +66,10 @@ def differentiated(job):
             return exact.smooth_optimum(*data, job, True).w.sum()
         return exact.hinge_optimum(*data, True).w.sum()
 
-    slope = np.sum(np.asarray(jax.jit(jax.grad(ours))(x)) * change)
-    error = abs(slope / ((reference(STEP) - reference(-STEP)) / (2 * STEP)) - 1)
+    gradient = np.asarray(jax.jit(jax.grad(ours))(x))
+    expected = (reference(STEP) - reference(-STEP)) / (2 * STEP)
+    # The gradient's length is the usual slope along a Gaussian change, and this one may be near 0.
+    error = abs(np.sum(gradient * change) - expected) / np.linalg.norm(gradient)
     return f"Gradient of `{job}`", f"relative error {error:.1g}", error < GRADIENT_ERROR
 
 
@@ -89,7 +91,7 @@ def main(arguments=None):
     parser.add_argument(
         "--shrink",
         type=int,
-        default=16 if jax.default_backend() == "cpu" else 1,
+        default=128 if jax.default_backend() == "cpu" else 1,
         help="divide the rows of a large problem, and the problems of a batch, by this",
     )
     options = parser.parse_args(arguments)
