@@ -121,7 +121,8 @@ def _minimise_one(
     ending = xp.where(verdict.unbounded, int(Status.UNBOUNDED), short)
     ending = xp.where(verdict.optimal, int(Status.CONVERGED), ending)
 
-    w = xp.straight_through(xp.where(verdict.level, 0, matmul(u, basis.T)), matmul(u, basis.T))
+    w = matmul(u, basis.T)
+    w = xp.straight_through(xp.where(verdict.level, 0, w), w)
     present = xp.isfinite(c)
     b = xp.where(present, problem.centred(xp.where(present, c, 0) - matmul(w, centre)), c)
     alpha = verdict.alpha if u.ndim == 2 else verdict.alpha / C

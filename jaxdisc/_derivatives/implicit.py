@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxdisc._derivatives import active_set, polish
 from jaxdisc._derivatives.polish import Reached
-from jaxdisc._linalg.compensated import score_at
+from jaxdisc._linalg.double_word import score_at
 from jaxdisc._methods.driver import lanes_of
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges

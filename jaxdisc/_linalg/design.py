@@ -54,6 +54,10 @@ class Design(NamedTuple):
         mean = xp.where(total > 0, xp.divide(xp.row_sum(weight, self.z), total), self.offset)
         return self._replace(offset=mean)
 
+    def mean(self, weight: Array, centred: bool) -> Array:
+        """Return the weighted mean of the rows, or 0 if they are not to be `centred`."""
+        return (self.centred(weight) if centred else self).offset - self.offset
+
     def gram(self, weight: Array) -> Array:
         """Return `Σ weightᵢ (zᵢ − offset)(zᵢ − offset)ᵀ`."""
         (n, k), root = self.shape, xp.sqrt(weight)

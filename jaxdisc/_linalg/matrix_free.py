@@ -50,7 +50,7 @@ def matrix_free(
 ) -> Preconditioner:
     """Approximate the Hessian by its diagonal, and by a `sample` of the rows."""
     total = positive_or_one(xp.sum(weight))
-    mean = (design.centred(weight) if centred else design).offset - design.offset
+    mean = design.mean(weight, centred)
     squares = design.squares(weight)
     squares = xp.maximum(squares - total * mean * mean, epsilon(total) ** 0.5 * squares)
     if sample is None:

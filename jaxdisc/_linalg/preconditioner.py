@@ -76,7 +76,7 @@ class Eigenbasis(NamedTuple):
     def fitted(self, design: Design, weight: Array, centred: bool) -> Preconditioner:
         """Return the preconditioner of one problem's weights."""
         total = positive_or_one(xp.sum(weight))
-        mean = (design.centred(weight) if centred else design).offset - design.offset
+        mean = design.mean(weight, centred)
         return Preconditioner(mean, self.root(total), total)
 
     def root(self, total: Array) -> Root:

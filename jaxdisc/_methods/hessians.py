@@ -79,7 +79,7 @@ def preconditioner(
         return Classwise(problem, xp.per_class(block, common, weight))
 
     def moments(design: Design, weight: Array) -> Preconditioner:
-        mean = (design.centred(weight) if centred else design).offset - design.offset
+        mean = design.mean(weight, centred)
         return Preconditioner(mean, None, positive_or_one(xp.sum(weight)))
 
     blocks, pooled = xp.per_class(moments, design, weight), xp.sum(weight, axis=0)

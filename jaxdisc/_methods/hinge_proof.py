@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from jaxdisc._linalg.compensated import Sums, exact_sums, score_at
+from jaxdisc._linalg.compensated import Sums, exact_sums
+from jaxdisc._linalg.double_word import score_at
 from jaxdisc._linalg.sampling import noise
 from jaxdisc._methods import kkt
 from jaxdisc._methods.kkt import Factor, Point, Rows

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.compensated import Sums, exact_sum, exact_sums, plane_scores
+from jaxdisc._linalg.compensated import Sums, exact_sums, plane_scores
+from jaxdisc._linalg.double_word import exact_sum
 from jaxdisc._methods import nonlinear_cg, softmax_proof
 from jaxdisc._methods.proximal_newton import Iterate, with_margins
 from jaxdisc._methods.task import Task

@@ -6,7 +6,7 @@ method tells which of them are free, and a crossover solves for the plane throug
 
 from jax import Array
 
-from jaxdisc._linalg.compensated import exact_sum
+from jaxdisc._linalg.double_word import exact_sum
 from jaxdisc._linalg.sampling import lots
 from jaxdisc._methods import hinge_proof, interior_point, kkt
 from jaxdisc._methods.hinge_proof import Solved

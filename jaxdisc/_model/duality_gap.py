@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.compensated import Sums, exact_sum, plane_scores
+from jaxdisc._linalg.compensated import Sums, plane_scores
+from jaxdisc._linalg.double_word import exact_sum
 from jaxdisc._model.problem import Problem
 from jaxdisc._model.pursuit import pursue
 from jaxdisc._model.softmax import Softmax

@@ -6,7 +6,7 @@ inactive (α = 0). The free rows are the support points that fix the plane.
 
 from jax import Array
 
-from jaxdisc._linalg.compensated import exact_sum
+from jaxdisc._linalg.double_word import exact_sum
 from jaxdisc._model.problem import Problem
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import at_greatest, epsilon, positive_or_one, weighted_mean

@@ -25,8 +25,8 @@ _RANK, _RANK_PART = 512, 16
 # A solve builds about this many Hessians, or takes about so many matrix-free steps. A square with
 # a side under the last is quick in any case.
 _HESSIANS, _USUAL_STEPS, _LEAST_SIDE = 3, 120, 512
-# The samples of all classes may hold this many times the values of x, or so many values.
-_CLASS_ROOM, _SMALL_ARRAY = 1, 2**25
+# The samples of all classes may hold as many values as x, or so many.
+_SMALL_ARRAY = 2**25
 # A QR of under this many multiplications takes a few milliseconds.
 _QUICK_QR = 2**24
 
@@ -85,7 +85,7 @@ def hessian_values(size: Size) -> int:
 def own_hessians(size: Size) -> bool:
     """Return whether each class of a softmax gets its own Hessian, and not a share in one."""
     values = size.classes * hessian_rows(size) * size.k
-    return values <= max(_CLASS_ROOM * size.stored, _SMALL_ARRAY)
+    return values <= max(size.stored, _SMALL_ARRAY)
 
 
 def working_rows(size: Size) -> int:
