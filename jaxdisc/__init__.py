@@ -32,11 +32,14 @@ from jaxdisc._margins import (
 from jaxdisc._max_margin import MarginBounds, max_margin, separability
 from jaxdisc._objective import margin_loss, objective
 from jaxdisc._plane import Hyperplane
+from jaxdisc._ranking import auc, classify, nearest
 from jaxdisc._runtime.target import plan_for
 from jaxdisc._search import Search, SearchInfo, SearchState, search
 from jaxdisc._softmax import solve_softmax
 from jaxdisc._solve import Solution, solve
 from jaxdisc._status import ConvergenceWarning, Status, Verdict, raise_for_status
+
+__version__ = "0.2.0"
 
 __all__ = [
     "ConvergenceWarning",
@@ -51,8 +54,10 @@ __all__ = [
     "Status",
     "Verdict",
     "accuracy",
+    "auc",
     "augment",
     "basis",
+    "classify",
     "clearance",
     "closest_to_origin",
     "decision",
@@ -65,6 +70,7 @@ __all__ = [
     "margin",
     "margin_loss",
     "max_margin",
+    "nearest",
     "normalize",
     "objective",
     "plan_for",

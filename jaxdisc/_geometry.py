@@ -3,6 +3,8 @@
 `w: [*P, d]` and `x: [*N, d]` give `[*P, *N]`: every plane against every point.
 """
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from jax.lax import PrecisionLike
 
 from jaxdisc._inputs.arguments import (
     as_count,
+    as_ord,
     as_parameter,
     as_plane,
     as_points,
@@ -36,7 +39,8 @@ from jaxdisc._runtime.sparse import bucketed
 def _pairwise(function: Function) -> Function:
     """Compile a function of a plane and x, whose result leads with `[*P, *N]`."""
     sharded = on_mesh(lambda plane, x, *_: joined(leading(plane.w), leading(x)))(function)
-    return bounded_jit("precision")(sharded)
+    static = {"ord", "precision"} & set(inspect.signature(function).parameters)
+    return bounded_jit(*static)(sharded)
 
 
 def _planewise(function: Function) -> Function:
@@ -97,35 +101,42 @@ def _predict(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
     return scores(rescaled(float_plane(plane, x))[0], x, precision) > 0
 
 
-def signed_distance(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
+def signed_distance(
+    plane: PlaneLike, x: ArrayLike, *, ord: float = 2, precision: PrecisionLike = HIGHEST
+) -> Array:
     """Return `f(x) / ‖w‖`: the distance, positive on the side that `w` points to.
+
+    `ord` is 1, 2 or inf: the norm that measures the way from x to the plane. `‖w‖` is then in the
+    dual norm, so `ord=inf` divides by `Σ|wⱼ|`, and `ord=1` by the largest `|wⱼ|`.
 
     >>> jd.signed_distance(([1.0, 0.0], -2.0), [0.0, 0.0])
     Array(-2., dtype=float32)
     """
-    return signed_distances(*_arguments(plane, x), precision)
+    return signed_distances(*_arguments(plane, x), as_ord(ord), precision)
 
 
 @_pairwise
-def signed_distances(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
+def signed_distances(plane: Hyperplane, x: Array, ord: float, precision: PrecisionLike) -> Array:
     """Return `signed_distance` of checked arguments."""
-    plane, length = rescaled(float_plane(plane, x))
+    plane, length = rescaled(float_plane(plane, x), ord)
     f = scores(plane, x, precision)
     return f / trailing(length, f.ndim)
 
 
-def distance(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
-    """Return the distance from each point to the plane.
+def distance(
+    plane: PlaneLike, x: ArrayLike, *, ord: float = 2, precision: PrecisionLike = HIGHEST
+) -> Array:
+    """Return the distance from each point to the plane, in the norm `ord`: 1, 2 or inf.
 
     >>> jd.distance(([3.0, 4.0], -5.0), [3.0, 4.0])
     Array(4., dtype=float32)
     """
-    return _distance(*_arguments(plane, x), precision)
+    return _distance(*_arguments(plane, x), as_ord(ord), precision)
 
 
 @_pairwise
-def _distance(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
-    return jnp.abs(signed_distances(plane, x, precision))
+def _distance(plane: Hyperplane, x: Array, ord: float, precision: PrecisionLike) -> Array:
+    return jnp.abs(signed_distances(plane, x, ord, precision))
 
 
 def project(
@@ -155,7 +166,7 @@ def _project(plane: Hyperplane, x: Array, offset: Array, precision: PrecisionLik
     p = x - (height - offset) * normal
     # That leaves an error on the scale of x, which still tells where x was. A second step
     # leaves only the rounding of p.
-    return p - (jnp.sum(p * normal, axis=-1, keepdims=True) + b - offset) * normal
+    return p - (jnp.vecdot(p, normal, precision=precision)[..., None] + b - offset) * normal
 
 
 def reflect(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
@@ -176,7 +187,7 @@ def _reflect(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
 
 def _heights(plane: Hyperplane, x: Array, precision: PrecisionLike) -> tuple[Array, ...]:
     """Return the signed distances, the unit plane and x, all with the axes of `[*P, *N, d]`."""
-    height = signed_distances(plane, x, precision)[..., None]
+    height = signed_distances(plane, x, 2, precision)[..., None]
     normal, b = _normalize(float_plane(plane, x))
     normal = normal.reshape(b.shape + (1,) * (x.ndim - 1) + x.shape[-1:])
     x = lax.broadcast_to_rank(x.astype(height.dtype), height.ndim)

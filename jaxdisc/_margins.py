@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
 from jaxdisc._geometry import signed_distances
 from jaxdisc._inputs.arguments import (
     as_labelled,
-    as_mask,
-    as_plane,
-    as_points,
+    as_ord,
+    as_parameter,
     as_scalar,
-    as_table,
+    as_unlabelled,
     batch_shape,
     float_plane,
     refuse_bad_input,
@@ -26,17 +26,18 @@ from jaxdisc._model.reductions import (
     aligned,
     fold_planes,
     least_distance,
+    problem_count,
     rows_status,
     weighted_sum,
 )
 from jaxdisc._model.rows import Rows
 from jaxdisc._model.scores import rescaled, scores
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
-from jaxdisc._runtime.numerics import HIGHEST, poison
+from jaxdisc._runtime.numerics import HIGHEST, poison, same_rank
 from jaxdisc._runtime.programs import bounded_jit
 from jaxdisc._runtime.row_blocks import summed
-from jaxdisc._runtime.sparse import bucketed
 
 
 def evaluate(
@@ -94,18 +95,27 @@ def _functional(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLik
 
 
 def geometric_margins(
-    plane: PlaneLike, x: ArrayLike, y: ArrayLike, *, precision: PrecisionLike = HIGHEST
+    plane: PlaneLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    ord: float = 2,
+    precision: PrecisionLike = HIGHEST,
 ) -> Array:
     """Return `γᵢ = mᵢ / ‖w‖`: each distance, negative on the wrong side, as `[*P, n]`.
+
+    `ord` is as in `signed_distance`.
 
     >>> jd.geometric_margins(([2.0], 0.0), [[-2.0], [3.0]], [0, 0])
     Array([ 2., -3.], dtype=float32)
     """
-    return evaluate(_geometric, as_labelled(plane, x, y), precision=precision)
+    return evaluate(_geometric, as_labelled(plane, x, y), ord=as_ord(ord), precision=precision)
 
 
-def _geometric(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
-    return signed_distances(plane, x, precision) * rows.signs(plane.w.dtype)
+def _geometric(
+    plane: Hyperplane, x: Array, rows: Rows, ord: float, precision: PrecisionLike
+) -> Array:
+    return signed_distances(plane, x, ord, precision) * rows.signs(plane.w.dtype)
 
 
 _PER_ROW = (_functional, _geometric)
@@ -117,40 +127,45 @@ def margin(
     y: ArrayLike,
     *,
     where: ArrayLike = None,
+    ord: float = 2,
     precision: PrecisionLike = HIGHEST,
 ) -> Array:
     """Return the least geometric margin. It is positive iff the plane separates the classes.
 
-    Its derivative is that of the nearest row, or of one of them if several tie.
+    Its derivative is that of the nearest row, or of one of them if several tie. `ord` is as in
+    `signed_distance`.
 
     >>> jd.margin(([1.0], 0.0), [[-1.0], [2.0]], [1, 1])
     Array(-1., dtype=float32)
     """
-    return evaluate(least_distance, as_labelled(plane, x, y, where=where), precision=precision)
+    arguments = as_labelled(plane, x, y, where=where)
+    return evaluate(least_distance, arguments, ord=as_ord(ord), precision=precision)
 
 
 def clearance(
-    plane: PlaneLike, x: ArrayLike, *, where: ArrayLike = None, precision: PrecisionLike = HIGHEST
+    plane: PlaneLike,
+    x: ArrayLike,
+    *,
+    where: ArrayLike = None,
+    ord: float = 2,
+    precision: PrecisionLike = HIGHEST,
 ) -> Array:
-    """Return the distance to the nearest point, whichever side it is on.
+    """Return the distance to the nearest point, whichever side it is on, in the norm `ord`.
 
     It is positive for planes that misclassify too. To test for separation use `margin`.
 
     >>> jd.clearance(([1.0], 0.0), [[-1.0], [2.0]])
     Array(1., dtype=float32)
     """
-    plane = as_plane(plane)
-    x = as_points(x, plane)
-    x = bucketed(as_table(x[None] if x.ndim == 1 else x))
-    rows = Rows(where=as_mask(x, where))
-    batch_shape(rows, plane.w)
-    return _clearance(plane, x, rows, precision)
+    return _clearance(*as_unlabelled(plane, x, where), as_ord(ord), precision)
 
 
-@bounded_jit("precision")
-@on_mesh(lambda plane, x, rows, _: joined(leading(plane.w, rows)))
-def _clearance(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
-    return least_distance(float_plane(plane, x), x, rows, precision)
+@bounded_jit("ord", "precision")
+@on_mesh(lambda plane, x, rows, *_: joined(leading(plane.w, rows)))
+def _clearance(
+    plane: Hyperplane, x: Array, rows: Rows, ord: float, precision: PrecisionLike
+) -> Array:
+    return least_distance(float_plane(plane, x), x, rows, ord, precision)
 
 
 def separates(
@@ -170,7 +185,7 @@ def separates(
 
 
 def _separates(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
-    return least_distance(plane, x, rows, precision) > 0
+    return least_distance(plane, x, rows, precision=precision) > 0
 
 
 def accuracy(
@@ -179,27 +194,60 @@ def accuracy(
     y: ArrayLike,
     *,
     where: ArrayLike = None,
+    radius: ArrayLike = None,
+    ord: float = 2,
     precision: PrecisionLike = HIGHEST,
 ) -> Array:
     """Return the share of rows where `predict` equals the label, or NaN if any f is NaN.
 
+    With a `radius` it is the robust accuracy: the share whose geometric margin exceeds the radius,
+    so that no change of that size in the norm `ord` can make them wrong. Radii broadcast with the
+    planes, so a whole curve takes one pass over x.
+
     >>> jd.accuracy(([1.0], 0.0), [[-1.0], [2.0]], [1, 1])
     Array(0.5, dtype=float32)
+    >>> jd.accuracy(([1.0], 0.0), [[-1.0], [2.0]], [0, 1], radius=[0.5, 1.5, 2.5])
+    Array([1. , 0.5, 0. ], dtype=float32)
     """
-    return evaluate(_accuracy, as_labelled(plane, x, y, where=where), precision=precision)
+    plane, x, rows = as_labelled(plane, x, y, where=where)
+    if radius is not None:
+        radius = as_parameter("radius", radius)
+        batch_shape(rows, plane.w, radius=radius)
+        if not is_hidden(radius) and not np.all(np.asarray(radius) >= 0):
+            raise ValueError(f"radius must be at least 0, but is {radius}")
+    return evaluate(_accuracy, (plane, x, rows), radius, ord=as_ord(ord), precision=precision)
 
 
-def _accuracy(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
-    plane, dtype = rescaled(plane)[0], plane.w.dtype
+def _accuracy(
+    plane: Hyperplane,
+    x: Array,
+    rows: Rows,
+    radius: Array | None,
+    ord: float,
+    precision: PrecisionLike,
+) -> Array:
+    (plane, length), dtype = rescaled(plane, ord), plane.w.dtype
+    if radius is not None:
+        radius = radius.astype(dtype)[..., None]
+        radius, length, rows = same_rank((radius, length[..., None], rows))
+        plane, rows = aligned(plane, rows)
+
+    def judged(f: Array, y: Array) -> tuple[Array, Array]:
+        """Flag the rows that are right, and those that are undefined."""
+        if radius is None:
+            return (f > 0) == (y > 0), jnp.isnan(f)
+        distance = f / length
+        return y * distance > radius, jnp.isnan(distance) | ~(radius >= 0)
 
     # Counts are integers, because float32 stops counting at 2²⁴.
     def step(counts: tuple[Array, ...], x: Array, rows: Rows) -> tuple[Array, ...]:
-        f = scores(plane, x, precision)
+        right, undefined = judged(scores(plane, x, precision), rows.signs(dtype))
         kept = jnp.ones(rows.y.shape, bool) if rows.where is None else rows.where
-        flags = (kept & ((f > 0) == (rows.signs(dtype) > 0)), kept & jnp.isnan(f), kept)
+        flags = kept & right, kept & undefined, kept
         return tuple(c + jnp.sum(a, axis=-1) for c, a in zip(counts, flags, strict=True))
 
-    right, undefined, total = fold_planes(step, summed, (0, 0, 0), plane, x, rows)
+    sizes: Any = {"operands": (plane, radius), "planes": problem_count((plane.w, rows, radius))}
+    right, undefined, total = fold_planes(step, summed, (0, 0, 0), plane, x, rows, **sizes)
     share = jnp.where(right == total, 1, right.astype(dtype) / total.astype(dtype))
     return poison(share, (undefined > 0) | (total == 0))
 
@@ -226,7 +274,7 @@ def _smooth_margin(
     plane: Hyperplane, x: Array, rows: Rows, t: Array, precision: PrecisionLike
 ) -> Array:
     t = poison(t.astype(plane.w.dtype), ~(t > 0))
-    lowest = least_distance(*lax.stop_gradient((plane, x)), rows, precision)
+    lowest = least_distance(*lax.stop_gradient((plane, x)), rows, precision=precision)
     plane, length = rescaled(plane)
 
     def term(m: Array) -> Array:

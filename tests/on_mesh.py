@@ -39,9 +39,16 @@ def evaluate(x, y, planes=PLANES):
         "margin": jd.margin(planes, x, y),
         "loss": jd.margin_loss(planes, x, y),
         "accuracy": jd.accuracy(planes, x, y),
+        "robust": jd.accuracy(planes, x, y, radius=0.1, ord=1),
+        "nearest": jd.nearest(planes, x, 3),
+        "classes": jd.classify(planes, x),
         "distances": jd.signed_distance(planes, x),
         "stepped": search.step(search.init(planes), x, y)[0].plane,
     }
+
+
+def rank(x, y, planes=PLANES):
+    return jd.auc(planes, x, y)
 
 
 def fit(x, y, C=0.1):
@@ -102,7 +109,7 @@ def by_rows(kind, function, data=(X, Y)):
 def by_problem(kind, function, batch=CS):
     """Return the result, and how many problems of it each device holds."""
     result = function(X, Y, sharded(kind, batch))
-    leaf = result["margin"] if isinstance(result, dict) else result.plane.w
+    leaf = result["margin"] if isinstance(result, dict) else jax.tree.leaves(result)[0]
     return result, len(leaf.addressable_shards[0].data)
 
 
@@ -148,6 +155,8 @@ CASES = {
     "evaluate problems Explicit": (by_problem, "Explicit", evaluate, PLANES),
     "evaluate problems Auto": (by_problem, "Auto", evaluate, PLANES),
     "evaluate traffic": (traffic, "Auto", evaluate),
+    "auc rows": (by_rows, "Explicit", rank),
+    "auc problems": (by_problem, "Explicit", rank, PLANES),
     "fit rows": (by_rows, "Explicit", fit),
     "hinge rows": (by_rows, "Auto", jax.jit(svm_gradient)),
     "max_margin on two axes": (on_two_axes,),

@@ -6,6 +6,7 @@ import optax
 import pytest
 from jax.sharding import Mesh, PartitionSpec
 from scipy.special import expit
+from sklearn.metrics import roc_auc_score
 
 import jaxdisc as jd
 from jaxdisc._runtime import plan
@@ -48,6 +49,22 @@ def test_shards_of_planes_in_blocks_of_rows(monkeypatch):
     monkeypatch.setattr(plan, "CPU", plan.CPU._replace(block=256))
     actual = jax.jit(sharded(evaluate, SPLIT, WHOLE))(PLANES, X)
     assert_close(actual, (margin64(PLANES, X, Y), loss_gradient(PLANES)), atol=1e-6)
+
+
+def ranks(planes, x, y):
+    return jd.nearest(planes, x, 2)[0], jd.auc(planes, x, y), jd.classify(planes, x)[None]
+
+
+def test_ranks_in_shards_without_jit_and_for_any_number_of_rows(monkeypatch):
+    monkeypatch.setattr(plan, "CPU", plan.CPU._replace(block=1024))
+    f, (n,) = scores64(PLANES, X), jax.export.symbolic_shape("n")
+    nearest = np.sort(np.abs(distances64(PLANES, X)))[:, :2]
+    expected = nearest, [roc_auc_score(Y, row) for row in f], f.argmax(0)[None]
+    serve = jax.jit(lambda x: (jd.nearest(PLANES, x, 2)[0], jd.classify(PLANES, x)[None]))
+    assert_close(jax.export.export(serve)(spec(n, 3)).call(X), expected[::2], atol=1e-6)
+    assert_close(jax.jit(sharded(ranks, SPLIT, WHOLE, WHOLE))(PLANES, X, Y), expected, atol=1e-6)
+    with jax.disable_jit():
+        assert_close(ranks(PLANES, X, Y), expected, atol=1e-6)
 
 
 def test_each_shard_fits_its_own_x():

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import expit, logsumexp
+from sklearn.metrics import roc_auc_score
 
 import jaxdisc as jd
 
@@ -177,3 +178,37 @@ def test_memory_of_the_other_reductions(form, f):
 
 def test_memory_of_a_gradient_for_each_plane():
     assert working_memory(mapped(jax.grad(jd.margin_loss)), *job(1_000_000)) <= 64 * MB
+
+
+def descend(plane, x, y):
+    gradient = jax.grad(lambda plane: jd.margin(plane, x, y) + jd.margin_loss(plane, x, y))
+    return jax.lax.scan(lambda plane, _: (gradient(plane), None), plane, length=3)
+
+
+NARROW_JOBS = {
+    "margin": jd.margin,
+    "gradients in a loop": descend,
+    "decision": lambda plane, x, _: jd.decision(plane, x),
+    "project": lambda plane, x, _: jd.project(plane, x),
+    "auc": jd.auc,
+}
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("name", NARROW_JOBS)
+def test_narrow_x_is_never_widened_whole(name, dtype):
+    x, y = spec(1_000_000, 64, dtype=dtype), spec(1_000_000)
+    assert working_memory(NARROW_JOBS[name], (spec(64), spec()), x, y) <= 64 * MB
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int8])
+def test_narrow_x_gives_the_scores_and_gradients_of_its_values(dtype):
+    x, y = (8 * normal(0, 2, 2**15 + 1, 64)).astype(dtype), coins(1, 2**15 + 1)
+    planes, r = (normal(2, 3, 64), normal(3, 3)), normal(4, 3, *x.shape[:-1])
+    scores, pull_back = jax.vjp(lambda planes: jd.decision(planes, x), planes)
+    assert_close(scores.reshape(3, -1), scores64(planes, f32(x).reshape(-1, 64)), atol=1e-4)
+    assert_close(pull_back(r)[0], (np.tensordot(r, f64(x), 2), f64(r).sum((1, 2))), atol=1e-2)
+    rows = x.reshape(-1, 64)[: len(y)]
+    assert_close(
+        jd.auc(planes, rows, y), [roc_auc_score(y, f) for f in scores64(planes, f32(rows))]
+    )

@@ -33,10 +33,12 @@ def each(names, *arguments):
 CALLS = {
     **each("normalize basis closest_to_origin to_augmented", PLANE),
     **each("decision side predict signed_distance distance project reflect clearance", PLANE, X),
-    **each("functional_margins geometric_margins margin separates accuracy", PLANE, X, Y),
+    **each("functional_margins geometric_margins margin separates accuracy auc", PLANE, X, Y),
     **each("margin_loss objective", PLANE, X, Y),
     **each("augment from_augmented", X),
     **each("fit solve max_margin separability", X, Y),
+    "classify": (jd.classify, jd.Hyperplane(spec(3, 5), spec(3)), X),
+    "nearest": (functools.partial(jd.nearest, k=3), PLANE, X),
     "smooth_margin": (functools.partial(jd.smooth_margin, temperature=0.1), PLANE, X, Y),
     "random_plane": (lambda seed: jd.random_plane(jax.random.key(seed), 5), spec(dtype=np.int32)),
     "search": (lambda plane, x, y: SEARCH.step(SEARCH.init(plane), x, y)[1], PLANE, X, Y),

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import pytest
 from on_mesh import APART, CLASSES, CS, MASKS, PLANES, X, Y
+from sklearn.metrics import roc_auc_score
 from soak_softmax import check_softmax
 
 import jaxdisc as jd
@@ -28,6 +29,7 @@ from helpers import (
     margin64,
     objective64,
     pick,
+    scores64,
 )
 
 ROOT = Path(__file__).parent.parent
@@ -70,6 +72,13 @@ def test_evaluation_and_search_match_one_device(outcome, kind):
         assert_close(found["margin"], margin64(PLANES, X, Y))
         expected = jax.tree.leaves(outcome("evaluate alone"))
         assert_close(tuple(jax.tree.leaves(found)), expected, 1e-5, 1e-6)
+
+
+def test_auc_ranks_rows_across_devices(outcome):
+    by_problem, held = outcome("auc problems")
+    expected = [roc_auc_score(Y, f) for f in scores64(PLANES, X)]
+    assert held == 1
+    assert_close((outcome("auc rows"), by_problem), (expected, expected))
 
 
 def test_a_program_is_cut_into_shards_only_if_its_data_may_be(outcome):

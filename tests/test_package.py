@@ -1,6 +1,8 @@
 import functools
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import optax
@@ -29,6 +31,11 @@ jax.config.update("jax_num_cpu_devices", 2)  # This raises once a backend has st
 def test_importing_changes_no_setting_and_loads_no_optional_package():
     run = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+def test_the_version_heads_the_changelog():
+    changelog = (Path(__file__).parent.parent / "CHANGELOG.md").read_text("utf-8")
+    assert re.search(r"^## (\d\S+)", changelog, re.MULTILINE)[1] == jd.__version__
 
 
 def test_every_public_name_is_documented():

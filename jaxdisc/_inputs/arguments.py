@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_array, as_matrix, as_numbers, is_hidden, is_traced
 from jaxdisc._runtime.numerics import float_dtype
 from jaxdisc._runtime.sparse import Sparse, bucketed, is_sparse
@@ -58,6 +58,15 @@ def as_count(name: str, value: Any, minimum: int = 0) -> int:
     if not minimum <= int(value) < 2**31:
         raise ValueError(f"{name} must be at least {minimum} and under 2**31, but is {value}")
     return int(value)
+
+
+def as_ord(ord: Any) -> float:
+    """Return the order of the norm that distances are measured in."""
+    if is_traced(ord):
+        raise TypeError("ord shapes the program, so it can't be traced; make it a static argument")
+    if np.ndim(ord) or ord not in (1, 2, np.inf):
+        raise ValueError(f"ord must be 1, 2 or inf, but is {ord!r}")
+    return float(ord)
 
 
 def as_points(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
@@ -124,12 +133,13 @@ def _per_row(name: str, value: Any, x: Array) -> Any:
     return value
 
 
-def batch_shape(rows: Rows, w: Any = None, C: Any = None) -> tuple[int, ...]:
-    """Return the shape that the leading axes of the arguments broadcast to."""
-    arrays = {"w": w, "y": rows.y, "sample_weight": rows.weight, "where": rows.where, "C": C}
+def batch_shape(rows: Rows, w: Any = None, C: Any = None, **others: Any) -> tuple[int, ...]:
+    """Return the shape that the leading axes broadcast to. All axes of C and the `others` lead."""
+    vectors = {"w": w, "y": rows.y, "sample_weight": rows.weight, "where": rows.where}
+    arrays = {**vectors, "C": C, **others}
     shapes = {name: np.shape(a) for name, a in arrays.items() if a is not None}
     try:
-        batch = np.broadcast_shapes(*(s if k == "C" else s[:-1] for k, s in shapes.items()))
+        batch = np.broadcast_shapes(*(s[:-1] if k in vectors else s for k, s in shapes.items()))
         if 0 not in batch:
             return batch
         fault = "the batch is empty"
@@ -149,6 +159,18 @@ def as_labelled(
     plane = as_plane(plane)
     x = bucketed(as_table(x, plane))
     rows = as_rows(x, y, sample_weight, where)
+    batch_shape(rows, plane.w)
+    return plane, x, rows
+
+
+def as_unlabelled(
+    plane: PlaneLike, x: ArrayLike, where: ArrayLike
+) -> tuple[Hyperplane, Array, Rows]:
+    """Return the arguments of a function of a plane and a set of points, or one point."""
+    plane = as_plane(plane)
+    x = as_points(x, plane)
+    x = bucketed(as_table(x[None] if x.ndim == 1 else x))
+    rows = Rows(where=as_mask(x, where))
     batch_shape(rows, plane.w)
     return plane, x, rows
 
@@ -173,7 +195,7 @@ def float_plane(plane: Hyperplane, x: Array | None = None) -> Hyperplane:
     """Return the plane in the dtype to compute in, with one `b` for each `w`."""
     dtype = float_dtype(*plane, x)
     return Hyperplane(
-        plane.w.astype(dtype), jnp.broadcast_to(plane.b.astype(dtype), plane.w.shape[:-1])
+        plane.w.astype(dtype), xp.broadcast_to(plane.b.astype(dtype), plane.w.shape[:-1])
     )
 
 

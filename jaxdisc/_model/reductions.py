@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxdisc._model.rows import Rows, fault_status, row_flags
+from jaxdisc._model.rows import Rows, fault_status, row_faults
 from jaxdisc._model.scores import guarded_scores, rescaled, score_rounding, scores
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.numerics import HIGHEST, least, poison, ranked, same_rank
-from jaxdisc._runtime.row_blocks import Step, fold_rows, fold_sparse_rows, summed
+from jaxdisc._runtime.row_blocks import Step, fold_rows, fold_sparse_rows, rows_at, summed
 from jaxdisc._runtime.sparse import Sparse
 
 _least = functools.partial(jnp.min, axis=0)
@@ -35,22 +35,13 @@ def fold_planes(
     rows: Rows,
     copies: bool = False,
     numbered: bool = False,
+    **sizes: Any,
 ) -> Any:
-    """Run `fold_rows` with blocks that suit the number of planes and problems."""
-    planes = _count((plane.w, rows))
+    """Run `fold_rows`, by default in blocks that suit the number of planes and problems."""
+    sizes = {"operands": plane, "planes": problem_count((plane.w, rows)), **sizes}
     if not isinstance(x, Sparse):
         copies = copies or x.dtype != plane.w.dtype
-        return fold_rows(
-            step,
-            merge,
-            start,
-            x,
-            rows,
-            operands=plane,
-            planes=planes,
-            copies=copies,
-            numbered=numbered,
-        )
+        return fold_rows(step, merge, start, x, rows, copies=copies, numbered=numbered, **sizes)
 
     def masked(total: Any, x: Sparse, rows: Rows, index: Array, real: Array | None) -> Any:
         if real is not None:
@@ -58,10 +49,10 @@ def fold_planes(
             rows = rows._replace(where=real if rows.where is None else rows.where & real)
         return step(total, x, rows, index) if numbered else step(total, x, rows)
 
-    return fold_sparse_rows(masked, start, x, rows, operands=plane, planes=planes)
+    return fold_sparse_rows(masked, start, x, rows, **sizes)
 
 
-def _count(tree: Any) -> int:
+def problem_count(tree: Any) -> int:
     """Return how many problems the leading axes of some arrays broadcast to."""
     return math.prod(jnp.broadcast_shapes(*(a.shape[:-1] for a in jax.tree.leaves(tree))))
 
@@ -70,9 +61,7 @@ def rows_status(rows: Rows) -> Array:
     """Return `BAD_LABELS`, `BAD_WEIGHTS` or 0 for each problem."""
 
     def step(faults: Array, _: Array, rows: Rows) -> Array:
-        kept = True if rows.kept is None else rows.kept
-        found = [jnp.any(flags & kept, axis=-1) for flags in row_flags(rows)]
-        return faults | jnp.stack(jnp.broadcast_arrays(*found), axis=-1)
+        return faults | row_faults(rows)
 
     no_features = jnp.zeros((rows.y.shape[-1], 0))
     faults = fold_rows(
@@ -81,7 +70,7 @@ def rows_status(rows: Rows) -> Array:
         False,
         no_features,
         same_rank(rows),
-        planes=_count(rows),
+        planes=problem_count(rows),
     )
     return fault_status(faults)
 
@@ -92,11 +81,11 @@ def _oriented(f: Array, rows: Rows) -> Array:
 
 
 def least_distance(
-    plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike = HIGHEST
+    plane: Hyperplane, x: Array, rows: Rows, ord: float = 2, precision: PrecisionLike = HIGHEST
 ) -> Array:
     """Return the margin of a plane of floats, or its clearance if `rows` has no labels."""
     plane, rows = aligned(plane, rows)
-    plane, length = rescaled(plane)
+    plane, length = rescaled(plane, ord)
     lowest = _lowest(precision, plane, x, rows)
     return poison(lowest, ~jnp.isfinite(lowest)) / length
 
@@ -117,7 +106,7 @@ def _lowest_jvp(precision: PrecisionLike, primals: Any, tangents: Any) -> tuple[
 
     def at_row(plane: Hyperplane, x: Array) -> Array:
         w = jnp.broadcast_to(plane.w, row.shape + x.shape[1:])
-        m = sign * (jnp.sum(w * x[row].astype(w.dtype), axis=-1) + plane.b)
+        m = sign * (jnp.sum(w * rows_at(x, row).astype(w.dtype), axis=-1) + plane.b)
         return lowest + (m - lax.stop_gradient(m))
 
     return jax.jvp(at_row, (plane, x), tangents[:2])

@@ -40,6 +40,13 @@ def row_flags(rows: Rows) -> list[Array]:
     return [*flags, ~xp.isfinite(weight) | (weight < 0)]
 
 
+def row_faults(rows: Rows) -> Array:
+    """Return which of the `row_flags` some kept row has, along a last axis."""
+    kept = True if rows.kept is None else rows.kept
+    found = [xp.any(flags & kept, axis=-1) for flags in row_flags(rows)]
+    return xp.stack([xp.broadcast_to(a, found[-1].shape) for a in found], axis=-1)
+
+
 def fault_status(faults: Array) -> Array:
     """Return the status given which `row_flags` some kept row has. It is 0 for good rows."""
     status = xp.where(xp.any(faults[..., 2:], axis=-1), int(Status.BAD_WEIGHTS), xp.int32(0))

@@ -1,5 +1,7 @@
 """The scores of planes on rows, and how far rounding can move them."""
 
+import math
+
 from jax import Array
 from jax.lax import PrecisionLike
 
@@ -8,6 +10,13 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import HIGHEST, dot_rounding, poison, power_of_two, trailing
 from jaxdisc._runtime.products import guarded_products, products
 from jaxdisc._runtime.sparse import Sparse
+
+# Unlike abs(w), sign(w) · w has slope 0 at 0.
+_DUAL_NORMS = {
+    1: lambda w: xp.max(xp.abs(w), axis=-1),
+    2: lambda w: xp.sqrt(xp.sum(w * w, axis=-1)),
+    math.inf: lambda w: xp.sum(xp.sign(w) * w, axis=-1),
+}
 
 
 def scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
@@ -27,14 +36,15 @@ def guarded_scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHE
     return xp.straight_through(scores(xp.stop_gradient(plane), x), scores(plane, finite))
 
 
-def rescaled(plane: Hyperplane) -> tuple[Hyperplane, Array]:
+def rescaled(plane: Hyperplane, ord: float = 2) -> tuple[Hyperplane, Array]:
     """Return the same plane with `w` of moderate size, and that `w`'s length (NaN for 0).
 
-    The factor is a power of two, so every f(x) keeps its digits and its sign.
+    The factor is a power of two, so every f(x) keeps its digits and its sign. The length is in the
+    dual of the norm `ord`, so f(x) over it is a distance in that norm.
     """
     unit = power_of_two(xp.max(xp.abs(plane.w), axis=-1))
     w = xp.divide(plane.w, unit[..., None])
-    length = xp.sqrt(xp.sum(w * w, axis=-1))
+    length = _DUAL_NORMS[ord](w)
     return Hyperplane(w, xp.divide(plane.b, unit)), poison(length, (length == 0) | xp.isinf(length))
 
 

@@ -1,6 +1,7 @@
 """Turn whatever container holds the user's numbers into an array."""
 
 import math
+import sys
 from typing import Any
 
 import jax
@@ -83,7 +84,8 @@ def _from_container(name: str, value: Any) -> Any:
         raise TypeError(f"{name} is sparse; densify it first, with .toarray() or .to_dense()")
     if is_torch:  # NumPy reads neither a tensor with a gradient nor torch's bfloat16.
         value = value.detach()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
+        if "bfloat16" in str(value.dtype):
+            return np.asarray(value.view(sys.modules["torch"].int16)).view(jnp.bfloat16)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         value = np.ma.filled(value.astype(float), np.nan)
     try:

@@ -134,6 +134,18 @@ def top_k(a: Array, size: int) -> Array:
     return lax.top_k(a, size)[1]
 
 
+def compare_pairs(values: Array, first: Array, second: Array) -> Array:
+    """Count the pairs from two subsets in which the first value is greater, equal and less."""
+    # Integers of the same order sort four times faster on a CPU. Both zeros become 0.
+    bits = values.view(f"int{8 * values.itemsize}")
+    last = jnp.iinfo(bits.dtype).max
+    keys = jnp.where(bits < 0, -(bits & last), bits)
+    ordered = lax.sort(jnp.where(second, keys, last), is_stable=False)
+    below, up_to = count_up_to(ordered, keys - 1), count_up_to(ordered, keys)
+    counts = below, up_to - below, jnp.sum(second, dtype=up_to.dtype) - up_to
+    return jnp.stack([jnp.sum(count.astype(values.dtype), where=first) for count in counts])
+
+
 def count_up_to(ordered: Array, limits: Array) -> Array:
     how = "compare_all" if len(ordered) <= _SHORT else "scan"
     return jnp.searchsorted(ordered, limits, side="right", method=how)

@@ -189,6 +189,19 @@ def top_k(a: Any, size: int) -> Any:
 
 
 @in_turn
+def compare_pairs(values: Any, first: Any, second: Any) -> Any:
+    """Count the pairs from two subsets in which the first value is greater, equal and less."""
+    firsts, seconds = (np.sort(values.compress(subset)) for subset in (first, second))
+    below = np.searchsorted(seconds, firsts)
+    tied = np.append(seconds, values.dtype.type(np.nan))[below] == firsts
+    greater, equal = (
+        below.sum(),
+        np.sum(np.searchsorted(seconds, firsts[tied], "right") - below[tied]),
+    )
+    return np.array([greater, equal, len(firsts) * len(seconds) - greater - equal], values.dtype)
+
+
+@in_turn
 def count_up_to(ordered: Any, limits: Any) -> Any:
     """Return how many of the ordered entries are at most each limit."""
     return np.searchsorted(ordered, limits, side="right")
@@ -197,9 +210,16 @@ def count_up_to(ordered: Any, limits: Any) -> Any:
 # Linear algebra
 
 
-def products(w: Any, x: Any) -> Any:
-    """Return the dot products of `w: [*P, d]` with the rows of x."""
-    return numpy_sparse.products(w, x) if type(x) is Sparse else matmul(w, x.T)
+def products(w: Any, x: Any, precision: Any = None) -> Any:
+    """Return the dot products of `w: [*P, d]` with the rows of x, always at full precision."""
+    if type(x) is Sparse:
+        return numpy_sparse.products(w, x)
+    if x.dtype == w.dtype or x.ndim != 2 or x.size <= plan.NUMPY.sweep:
+        return matmul(w, x.T)
+    # Only a block of x is ever widened.
+    size = -(-plan.NUMPY.sweep // x.shape[1])
+    blocks = (x[first : first + size].astype(w.dtype) for first in range(0, len(x), size))
+    return concatenate([matmul(w, block.T) for block in blocks], axis=-1)
 
 
 def row_sum(r: Any, x: Any) -> Any:

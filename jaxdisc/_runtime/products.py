@@ -14,6 +14,7 @@ from jaxdisc._runtime import jax_sparse
 from jaxdisc._runtime.batching import if_mapped
 from jaxdisc._runtime.control_flow import by_platform
 from jaxdisc._runtime.numerics import HIGHEST, matmul
+from jaxdisc._runtime.row_blocks import map_rows
 from jaxdisc._runtime.sparse import Sparse
 
 # From this size on, one plane's product is limited by reading x from memory.
@@ -24,9 +25,11 @@ def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
     """Return `[*P, *N]` dot products of `w: [*P, d]` with `x: [*N, d]`, in the dtype of `w`."""
     if isinstance(x, Sparse):
         return jax_sparse.products(w, x)
-    x, d = x.astype(w.dtype), w.shape[-1]
-    plain = functools.partial(_dot, precision)
+    d, plain = w.shape[-1], functools.partial(_dot, precision)
     large = not jax.export.is_symbolic_dim(x.size) and x.size >= _MANY_VALUES
+    if large and x.dtype != w.dtype:  # Only a block of x is ever widened.
+        return map_rows(lambda x: plain(w, x.astype(w.dtype)), x, operands=w, planes=w.size // d)
+    x = x.astype(w.dtype)
     if not (w.size == d and large and w.dtype == jnp.float32):
         return plain(w, x)
     return _alone_on_cpu(_streamed, plain, w, x)

@@ -38,11 +38,12 @@ def fold_rows(
     planes: int = 1,
     copies: bool = True,
     numbered: bool = False,
+    outer: int = _MAPPED_PLANES,
 ) -> Any:
     """Return `total` after `total = step(total, x[block], per_row[..., block])` for all blocks.
 
     Args:
-        step: Folds in one block. Blocks come in no particular order.
+        step: Folds in one block. Each shard's blocks come in order.
         merge: Joins totals that are stacked along a first axis.
         start: The total of no rows. The first step may broadcast it.
         x: `[n, d]`.
@@ -52,17 +53,60 @@ def fold_rows(
         copies: Whether `step` builds an array like `x`. If not, one plane takes all rows at once,
             because cutting a block out of `x` would cost as much as the product.
         numbered: Whether `step` takes the rows' indices as a last argument.
+        outer: How many times as many planes a `vmap` over the operands may bring.
     """
-    n, d = x.shape
     indexed = step if numbered else lambda total, x, per_row, _: step(total, x, per_row)
-    if jax.export.is_symbolic_dim(n):  # No size of block is known to fit.
+    if jax.export.is_symbolic_dim(n := x.shape[0]):  # No size of block is known to fit.
         return indexed(start, x, per_row, jnp.arange(n, dtype=jnp.uint32))
-    values = xp.current_plan().block
+    fold = functools.partial(_fold, indexed, merge, start, x, per_row)
+    return _by_size(fold, (operands, x, per_row), *_block_rows(x, planes, outer, copies))
+
+
+def map_rows(
+    function: Callable[[Any], Array], x: Array | Sparse, *, operands: Any = (), planes: int = 1
+) -> Array:
+    """Return `function(x)`, which turns `[n, d]` into `[..., n]`, a block of rows at a time.
+
+    x may also be `[*N, d]`, which gives `[..., *N]`. The other arguments are as in `fold_rows`.
+    """
+    if x.ndim != 2:
+        assert not isinstance(x, Sparse)
+        flat = map_rows(function, x.reshape(-1, x.shape[-1]), operands=operands, planes=planes)
+        return flat.reshape(flat.shape[:-1] + x.shape[:-1])
+    if jax.export.is_symbolic_dim(n := x.shape[0]) or n == 0:
+        return function(x)
+    whole = jax.eval_shape(function, x)
+    if isinstance(x, Sparse):
+
+        def scatter(out: Array, x: Sparse, _: Any, index: Array, real: Array | None) -> Array:
+            places = index if real is None else jnp.where(real, index, n)
+            return out.at[..., places].set(function(x), mode="drop")
+
+        empty = jnp.zeros(whole.shape, whole.dtype)
+        return fold_sparse_rows(scatter, empty, x, (), operands=operands, planes=planes)
+
+    def write(out: Array, x: Array, _: Any, index: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(out, function(x), index[0], out.ndim - 1)
+
+    def in_blocks(size: int) -> Array:
+        if size >= n:
+            return function(x)
+        count = shards(n)
+        empty = jnp.zeros((*whole.shape[:-1], n // count), whole.dtype)
+        fill = functools.partial(_fold_shard, write, empty, max(size // count, 1), per_row=())
+        if count == 1:
+            return fill(x)
+        return jax.vmap(fill, out_axes=-2)(x.reshape(count, n // count, -1)).reshape(whole.shape)
+
+    return _by_size(in_blocks, (operands, x), *_block_rows(x, planes, _MAPPED_PLANES, True))
+
+
+def _block_rows(x: Array, planes: int, outer: int, copies: bool) -> tuple[int, int]:
+    """Return the rows in a block under a `vmap`, and under none."""
+    (n, d), values = x.shape, xp.current_plan().block
     fewest = min(_FEWEST_ROWS, max(values // (d + 1), 1))
     alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
-    mapped = min(alone, max(values // (planes * _MAPPED_PLANES), fewest))
-    fold = functools.partial(_fold, indexed, merge, start, x, per_row)
-    return _by_size(fold, (operands, x, per_row), mapped, alone)
+    return min(alone, max(values // (planes * outer), fewest)), alone
 
 
 def _by_size(fold: Callable[[int], Any], arrays: Any, mapped: int, alone: int) -> Any:
@@ -83,7 +127,7 @@ def _fold(step: Step, merge: Step, start: Any, x: Array, per_row: Any, size: int
     if size >= n:
         return step(start, x, per_row, jnp.arange(n, dtype=jnp.uint32))
     if count == 1:
-        return _fold_shard(step, start, size, x, per_row, 0)
+        return _fold_shard(step, start, size, x, per_row)
     # Each shard keeps its own total, so a sharded x sends one message and not one a block. For
     # the same reason it gets its own copy of what `step` closes over, to gather gradients in.
     per_row = jax.tree.map(
@@ -96,15 +140,20 @@ def _fold(step: Step, merge: Step, start: Any, x: Array, per_row: Any, size: int
 
 
 def _fold_shard(
-    step: Step, start: Any, size: int, x: Array, per_row: Any, offset: Array | int
+    step: Step, start: Any, size: int, x: Array, per_row: Any, offset: Array | int = 0
 ) -> Any:
     blocks, head = divmod(len(x) - 1, size)
     head += 1
     leaves, structure = jax.tree.flatten(per_row)
     arrays = [(x, 0), *((a, a.ndim - 1) for a in leaves)]
 
-    def apply(total: Any, parts: list[Array], first: Array | int) -> Any:
-        index = (offset + first + jnp.arange(len(parts[0]))).astype(jnp.uint32)
+    def apply(total: Any, first: Array | int, length: int, sources: list[Array]) -> Any:
+        cut = [
+            lax.dynamic_slice_in_dim(*_unhoisted(lax.stop_gradient(a), first), length, axis)
+            for a, axis in arrays
+        ]
+        parts = list(map(_read, cut, sources))
+        index = (offset + first + jnp.arange(length)).astype(jnp.uint32)
         return step(total, parts[0], jax.tree.unflatten(structure, parts[1:]), index)
 
     def stacked(a: Array, axis: int) -> Array:
@@ -114,14 +163,25 @@ def _fold_shard(
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def body(total: Any, block: tuple[Array, list[Array]]) -> Any:
         first, sources = block
-        cut = [lax.dynamic_slice_in_dim(lax.stop_gradient(a), first, size, k) for a, k in arrays]
-        return apply(total, list(map(_read, cut, sources)), first), None
+        return apply(total, first, size, sources), None
 
-    total = apply(start, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in arrays], 0)
+    total = apply(start, 0, head, [lax.slice_in_dim(a, 0, head, axis=k) for a, k in arrays])
     if not blocks:
         return total
     firsts = head + size * jnp.arange(blocks)
     return xp.scan(body, total, (firsts, [stacked(*a) for a in arrays]))[0]
+
+
+def rows_at(x: Array | Sparse, index: Array) -> Array:
+    """Return `x[index]`, as dense rows."""
+    x, index = _unhoisted(x, index)
+    return x[index]
+
+
+def _unhoisted(a: Any, index: Any) -> tuple[Any, Any]:
+    # jaxlib 0.10.2 widens bfloat16 to index it on a CPU, and in a loop does that to the whole array
+    # beforehand, unless the array seems to change with the index. 0.12 needs no barrier.
+    return lax.optimization_barrier((a, index)) if a.dtype == jnp.bfloat16 else (a, index)
 
 
 @jax.custom_jvp
@@ -141,7 +201,14 @@ def _read_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
 
 
 def fold_sparse_rows(
-    step: Step, start: Any, x: Sparse, per_row: Any, *, operands: Any = (), planes: int = 1
+    step: Step,
+    start: Any,
+    x: Sparse,
+    per_row: Any,
+    *,
+    operands: Any = (),
+    planes: int = 1,
+    outer: int = _MAPPED_PLANES,
 ) -> Any:
     """Do as `fold_rows` does, with `total = step(total, x[block], per_row[..., block], i, real)`.
 
@@ -159,7 +226,9 @@ def fold_sparse_rows(
         return _fold_sparse(step, start, x, per_row, size)
 
     alone = n if planes == 1 else depth(values // planes)
-    return _by_size(fold, (operands, x, per_row), depth(values // (planes * _MAPPED_PLANES)), alone)
+    return _by_size(
+        fold, (operands, x, per_row), min(depth(values // (planes * outer)), alone), alone
+    )
 
 
 def _fold_sparse(step: Step, start: Any, x: Sparse, per_row: Any, size: int) -> Any:

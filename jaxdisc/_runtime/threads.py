@@ -1,4 +1,4 @@
-"""Threads for the direct calls on sparse x, whose kernels use one core and release the GIL."""
+"""Threads for the kernels of a direct call that use one core: sparse products, and sorting."""
 
 import functools
 import os
