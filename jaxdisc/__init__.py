@@ -3,6 +3,8 @@
 # Importing `_export` registers the records with `jax.export`.
 from jaxdisc import _export, losses  # noqa: F401
 from jaxdisc._descent import History
+from jaxdisc._discriminants import fisher, mean_difference
+from jaxdisc._erasure import Eraser, erase, eraser
 from jaxdisc._fit import Fit, fit
 from jaxdisc._geometry import (
     augment,
@@ -43,6 +45,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "ConvergenceWarning",
+    "Eraser",
     "Fit",
     "History",
     "Hyperplane",
@@ -62,6 +65,9 @@ __all__ = [
     "closest_to_origin",
     "decision",
     "distance",
+    "erase",
+    "eraser",
+    "fisher",
     "fit",
     "from_augmented",
     "functional_margins",
@@ -70,6 +76,7 @@ __all__ = [
     "margin",
     "margin_loss",
     "max_margin",
+    "mean_difference",
     "nearest",
     "normalize",
     "objective",

@@ -12,7 +12,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("fixed", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("fixed")
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "closed_forms64")
 
 
 # A file of tests takes turns among more programs than a user would.

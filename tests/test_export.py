@@ -37,6 +37,8 @@ CALLS = {
     **each("margin_loss objective", PLANE, X, Y),
     **each("augment from_augmented", X),
     **each("fit solve max_margin separability", X, Y),
+    **each("mean_difference fisher eraser", X, Y),
+    **each("erase", jd.Eraser(spec(5), spec(2, 5), spec(2, 5)), X),
     "classify": (jd.classify, jd.Hyperplane(spec(3, 5), spec(3)), X),
     "nearest": (functools.partial(jd.nearest, k=3), PLANE, X),
     "smooth_margin": (functools.partial(jd.smooth_margin, temperature=0.1), PLANE, X, Y),
@@ -95,7 +97,7 @@ def test_an_export_is_the_same_from_any_host(platform, monkeypatch):
     assert program("cpu", 1) == program("gpu", 8)
 
 
-@pytest.mark.parametrize("name", ["fit", "solve", "max_margin", "search", "normalize"])
+@pytest.mark.parametrize("name", ["fit", "solve", "max_margin", "search", "normalize", "eraser"])
 def test_result_records_survive_serialising(name):
     assert jax.export.deserialize(lowered(name).serialize()).out_tree == lowered(name).out_tree
 

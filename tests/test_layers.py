@@ -19,7 +19,7 @@ LAYERS = [
     "_derivatives",
     "_inputs",
     "_geometry _margins _objective _optimizers _search _descent _fit _solve _max_margin _export"
-    " _penalised _unpenalised _softmax _ranking",
+    " _penalised _unpenalised _softmax _ranking _closed_form _discriminants _erasure",
     "__init__",
     "plot sklearn",
 ]

@@ -199,7 +199,9 @@ def float_plane(plane: Hyperplane, x: Array | None = None) -> Hyperplane:
     )
 
 
-def refuse_bad_input(status: Array, rows: Rows, x: Array | None = None) -> None:
+def refuse_bad_input(
+    status: Array, rows: Rows, x: Array | None = None, advice: dict[Status, str] = ADVICE
+) -> None:
     """Raise a `ValueError` for the first problem with bad input, unless the call is traced."""
     if is_traced(status):
         return
@@ -209,7 +211,7 @@ def refuse_bad_input(status: Array, rows: Rows, x: Array | None = None) -> None:
         return
     index = first_true(bad)
     cause = Status(codes[index])
-    message = ADVICE[cause]
+    message = advice[cause]
     # Under `grad` the status is known though the arrays are not.
     if not any(map(is_hidden, (*rows, x))):
         own = jax.tree.map(lambda a: np.broadcast_to(a, bad.shape + a.shape[-1:])[index], rows)

@@ -88,11 +88,13 @@ def can_factor(x: ArrayLike) -> bool:
     return len(shape) != 2 or min(shape) <= LARGEST_SQUARE
 
 
-def refuse_large_square(x: ArrayLike, advice: str = "use fit with whiten=False, or search") -> None:
+def refuse_large_square(
+    x: ArrayLike, advice: str = "use fit with whiten=False, or search", square: str = "a Hessian"
+) -> None:
     """Refuse data that is too large to factor."""
     if not can_factor(x):
         raise ValueError(
-            f"x has shape {tuple(x.shape)}, but factoring a Hessian needs at most "
+            f"x has shape {tuple(x.shape)}, but factoring {square} needs at most "
             f"{LARGEST_SQUARE} rows or at most that many features; {advice}"
         )
 

@@ -20,18 +20,28 @@ def least_norm_basis(x: Array, weight: Array, centred: bool) -> tuple[Array, Arr
     z, centre, unit, _, robust_weight, *_ = scaled_coordinates(x, weight > 0, centred, x.dtype)
     share = robust_weight * weight / positive_or_one(xp.sum(robust_weight * weight))
     mean = matmul(share, z) * int(centred)
-    r = r_factor(z, share, mean)
+    rounding = epsilon(z) * xp.abs(centre / unit)
+    basis, _, inverse = least_norm_root(r_factor(z, share, mean), rounding, unit)
+    return centre + mean * unit, basis, inverse
+
+
+def least_norm_root(r: Array, rounding: Array, unit: Array) -> tuple[Array, Array, Array]:
+    """Return that basis, orthonormal columns for the directions that it drops, and its inverse.
+
+    Args:
+        r: The R factor of the rows, with each feature measured in its `unit`.
+        rounding: The spread that rounding could give each feature, in the same unit.
+        unit: `[d]`.
+    """
     spread = xp.sqrt(xp.sum(r * r, axis=0))
-    noise = positive_or_one(
-        dot_rounding(z, len(r)) * _ROUNDINGS * spread + epsilon(z) * xp.abs(centre / unit)
-    )
+    noise = positive_or_one(dot_rounding(r, len(r)) * _ROUNDINGS * spread + rounding)
     size, axes = (a[::-1] for a in xp.principal_axes(r / noise[None]))
     real, scale = (size > 1)[None], (noise * unit)[:, None]
 
     # In the caller's units, the rounding of a null direction could outweigh its true entries.
-    null = xp.where(xp.abs(axes.T) > _ROUNDINGS * dot_rounding(z, len(r)), axes.T, 0) / scale
+    null = xp.where(xp.abs(axes.T) > _ROUNDINGS * dot_rounding(r, len(r)), axes.T, 0) / scale
     order = xp.argsort(scale[:, 0])
     null = xp.where(real, 0, xp.qr(null[order])[0][xp.argsort(order)])
     basis = xp.where(real, axes.T / size[None], 0) / scale
     inverse = xp.where(real.T, axes * size[:, None], 0) * scale.T
-    return centre + mean * unit, basis - matmul(null, matmul(null.T, basis)), inverse
+    return basis - matmul(null, matmul(null.T, basis)), null, inverse

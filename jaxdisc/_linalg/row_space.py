@@ -12,7 +12,7 @@ from jaxdisc._runtime.numerics import epsilon, matmul
 
 # A Gram matrix will do while the trace of its inverse, at a unit diagonal, is under this power of
 # eps. Its basis is then orthonormal to the remaining digits, and the proofs' sums mend the rest.
-_CONDITION = -0.625
+GRAM_CONDITION = -0.625
 
 
 class RowSpace(NamedTuple):
@@ -44,7 +44,7 @@ def by_gram(design: Design, kept: Array, centred: bool) -> tuple[Array, Array, R
     gram = matmul(rows, rows.T)
     padded = plus_diagonal(gram, (~kept).astype(gram.dtype))
     turn, squares = inverse_root(padded), xp.diagonal(padded)
-    sound = xp.sum(matmul(squares, turn * turn)) < epsilon(gram) ** _CONDITION
+    sound = xp.sum(matmul(squares, turn * turn)) < epsilon(gram) ** GRAM_CONDITION
     sound = sound & xp.all(squares > xp.finfo(gram.dtype).tiny ** 0.5)
 
     def thorough() -> tuple[Array, Array, RowSpace]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, vmap  # noqa: F401
+from jax import Array, checkpoint, lax, vmap  # noqa: F401
 from jax.custom_batching import custom_vmap
 from jax.lax import broadcast_to_rank, rsqrt, stop_gradient  # noqa: F401
 

@@ -59,7 +59,7 @@ def straight_through(value: Any, like: Any) -> Any:
     return value
 
 
-barrier, has_derivatives = stop_gradient, False
+barrier, checkpoint, has_derivatives = stop_gradient, stop_gradient, False
 
 # Arrays
 
