@@ -42,12 +42,14 @@ def one_plane():
     plane, x, y = data(1_000_000)
     gradient = jax.jit(jax.value_and_grad(jd.margin_loss))
     margin, loss = "`margin`, 1 plane", "value and gradient of `margin_loss`, 1 plane"
+    narrow, half = "`margin`, 1 plane, bfloat16", x.astype(jnp.bfloat16)
     runs = {
         margin: lambda: jd.margin(plane, x, y),
+        narrow: lambda: jd.margin(plane, half, y),
         loss: lambda: gradient(plane, x, y),
         "`x.sum()`": x.sum,
     }
-    rows, warm = compare([(margin, "`x.sum()`"), (loss, "`x.sum()`")], runs, 30)
+    rows, warm = compare([(margin, "`x.sum()`"), (narrow, margin), (loss, "`x.sum()`")], runs, 30)
     print(f"`margin` of one plane reads x at {x.nbytes / warm[margin] / 1e9:.1f} GB/s.\n")
     return rows
 
@@ -96,13 +98,15 @@ def memory():
     }
     plane = data(1, (PLANES,))[0]
 
-    def megabytes(job, n):
-        x, y = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((n, D), (n,)))
+    def megabytes(job, n, dtype=jnp.float32):
+        x, y = jax.ShapeDtypeStruct((n, D), dtype), jax.ShapeDtypeStruct((n,), jnp.float32)
         return f"{working_megabytes(job, plane, x, y):.1f}"
 
-    return [
+    rows = [
         [name, megabytes(job, 100_000), megabytes(job, 1_000_000)] for name, job in jobs.items()
     ]
+    narrow = [megabytes(jd.margin, n, jnp.bfloat16) for n in (100_000, 1_000_000)]
+    return [*rows, ["`margin` on bfloat16", *narrow]]
 
 
 if __name__ == "__main__":

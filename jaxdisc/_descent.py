@@ -52,7 +52,7 @@ class Settings:
     progress: bool
 
 
-class Task(NamedTuple):
+class FitProblem(NamedTuple):
     """One problem.
 
     `peak` is each feature's largest size in a kept row, `share` holds the weights, which sum to 1,
@@ -86,7 +86,7 @@ class History(NamedTuple):
     margin: Array
 
 
-class Point(NamedTuple):
+class FitIterate(NamedTuple):
     """An iterate.
 
     `value` is the loss as the optimizer sees it, and `loss` that of the plane on x. `slope` is each
@@ -109,7 +109,7 @@ class Run(NamedTuple):
     the optimizer didn't wait.
     """
 
-    point: Point
+    point: FitIterate
     best: Hyperplane
     best_loss: Array
     stall: Stall
@@ -129,17 +129,21 @@ class Loop(NamedTuple):
 
 
 def descend(
-    settings: Settings, task: Task, space: Coordinates | Plain, start: Hyperplane, status: Array
+    settings: Settings,
+    problem: FitProblem,
+    space: Coordinates | Plain,
+    start: Hyperplane,
+    status: Array,
 ) -> Run:
     """Run the optimizer from `start`, unless `status` is already that of bad input."""
-    f = jnp.where(task.share > 0, scores(start, task.x), 0)
-    point = _point(settings, task, start, f)
+    f = jnp.where(problem.share > 0, scores(start, problem.x), 0)
+    point = _point(settings, problem, start, f)
     inf, zero = jnp.full_like(point.loss, jnp.inf), jnp.int32(0)
     blank = jnp.full(settings.max_steps + 1, jnp.nan, f.dtype)
     history = History(blank, blank) if settings.history else None
     status = jnp.where(status == 0, RUNNING, status)
     run = Run(point, start, inf, Stall.fresh(jnp.stack([inf] * 3)), zero, zero, status, history)
-    next_round = functools.partial(_round, settings, task, space)
+    next_round = functools.partial(_round, settings, problem, space)
     run = xp.while_loop(lambda run: run.status == RUNNING, next_round, run)
     if settings.progress:
         show_progress(run.steps, settings.max_steps, last=True)
@@ -147,22 +151,22 @@ def descend(
     point = run.point
     as_good = point.loss <= run.best_loss + _TIE * epsilon(f) * jnp.abs(run.best_loss)
     last = (run.status == int(Status.CONVERGED)) & as_good & jnp.any(point.plane.w != 0)
-    last |= (run.status == int(Status.SEPARATED)) | (task.rtol == 0)
+    last |= (run.status == int(Status.SEPARATED)) | (problem.rtol == 0)
     # If every iterate had w = 0, b may still have moved.
     last |= jnp.isinf(run.best_loss) & jnp.isfinite(point.loss)
     best, best_loss = select(last, (point.plane, point.loss), (run.best, run.best_loss))
     return run._replace(best=best, best_loss=best_loss)
 
 
-def _round(settings: Settings, task: Task, space: Coordinates | Plain, run: Run) -> Run:
+def _round(settings: Settings, problem: FitProblem, space: Coordinates | Plain, run: Run) -> Run:
     """Step in one set of coordinates. Only coordinates fitted to a point can call it converged."""
     optimizer = LBFGS if settings.optimizer is None else settings.optimizer
     variables: Plain | Whitened
     if isinstance(space, Plain):
         variables, params = space, run.point.plane
     else:
-        task = task._replace(row_scale=_row_scale(settings, task, space, run.point))
-        variables = _whitened(settings, task, space, run.point)
+        problem = problem._replace(row_scale=_row_scale(settings, problem, space, run.point))
+        variables = _whitened(settings, problem, space, run.point)
         params = Hyperplane(jnp.zeros_like(variables.mean), jnp.zeros_like(run.point.loss))
     # A user's optimizer is never restarted on a schedule, since it may have one of its own.
     scheduled = settings.whiten and settings.optimizer is None
@@ -170,25 +174,27 @@ def _round(settings: Settings, task: Task, space: Coordinates | Plain, run: Run)
 
     def located_loss(params: Hyperplane) -> tuple[Array, tuple[Hyperplane, Array]]:
         located = variables.locate(held(params, settings.fit_intercept))
-        return _loss(settings, task, *located), located
+        return _loss(settings, problem, *located), located
 
     def value_fn(params: Hyperplane) -> Array:
         return located_loss(params)[0]
 
     def visit(run: Run, params: Hyperplane, fresh: bool) -> tuple[Run, Hyperplane]:
         grad, located = jax.grad(located_loss, has_aux=True)(params)
-        point = _point(settings, task, *located)
-        point = point._replace(loss=_loss_on_x(settings, task, point)) if settings.whiten else point
-        mean_slope = jnp.sum(task.share * point.slope)
+        point = _point(settings, problem, *located)
+        point = (
+            point._replace(loss=_loss_on_x(settings, problem, point)) if settings.whiten else point
+        )
+        mean_slope = jnp.sum(problem.share * point.slope)
         size = variables.gradient_size(
-            grad, 0 if task.l2 is None else task.l2 / positive_or_one(mean_slope)
+            grad, 0 if problem.l2 is None else problem.l2 / positive_or_one(mean_slope)
         )
         point = point._replace(residual=jnp.where(size == 0, 0, size / mean_slope))
-        return _test(settings, task, _record(settings, task, run, point), fresh), grad
+        return _test(settings, problem, _record(settings, problem, run, point), fresh), grad
 
     def going(loop: Loop) -> Array:
         run = loop.run
-        return (run.status == RUNNING) & ~(run.point.residual < task.rtol) & (run.steps < end)
+        return (run.status == RUNNING) & ~(run.point.residual < problem.rtol) & (run.steps < end)
 
     def step(loop: Loop) -> Loop:
         run, params, state, grad = loop
@@ -216,80 +222,88 @@ def _round(settings: Settings, task: Task, space: Coordinates | Plain, run: Run)
 
 
 def _row_scale(
-    settings: Settings, task: Task, coordinates: Coordinates, point: Point
+    settings: Settings, problem: FitProblem, coordinates: Coordinates, point: FitIterate
 ) -> Array | float:
     """Return 1, or the inverse size of each outlier once only rounding hides a separation.
 
     A far row needs a margin in proportion to its size to clear its own rounding, and the loss asks
     no more of it than of any other row. Scaling a row changes no plane's side of it.
     """
-    if task.target is None or task.l2 is not None or settings.geometric:
+    if problem.target is None or problem.l2 is not None or settings.geometric:
         return 1.0
     return jnp.where(
-        task.is_passed(point.margin) & (task.share > 0), jnp.sqrt(coordinates.robust_weight), 1
+        problem.is_passed(point.margin) & (problem.share > 0),
+        jnp.sqrt(coordinates.robust_weight),
+        1,
     )
 
 
-def _loss_on_x(settings: Settings, task: Task, point: Point) -> Array:
+def _loss_on_x(settings: Settings, problem: FitProblem, point: FitIterate) -> Array:
     """Return the plane's own loss. Where w·x cancels, whitened scores may promise far less."""
 
     def evaluate() -> Array:
-        f = scores(point.plane, task.x)
-        loss = _loss(settings, task._replace(row_scale=1.0), point.plane, f)
+        f = scores(point.plane, problem.x)
+        loss = _loss(settings, problem._replace(row_scale=1.0), point.plane, f)
         return jnp.where(jnp.abs(loss - point.value) > SPOILED * jnp.abs(loss), loss, point.value)
 
-    return when(_is_rough(settings, task, point.plane) | task.is_scaled, evaluate, point.value)
+    return when(
+        _is_rough(settings, problem, point.plane) | problem.is_scaled, evaluate, point.value
+    )
 
 
-def _is_rough(settings: Settings, task: Task, plane: Hyperplane) -> Array:
+def _is_rough(settings: Settings, problem: FitProblem, plane: Hyperplane) -> Array:
     """Return whether the rounding of w·x can matter to the loss."""
-    rounding = epsilon(plane.w) * jnp.sum(task.peak * jnp.abs(plane.w))
+    rounding = epsilon(plane.w) * jnp.sum(problem.peak * jnp.abs(plane.w))
     return rounding > _ROUGH_SCORE * (norm(plane.w) if settings.geometric else 1)
 
 
-def _whitened(settings: Settings, task: Task, coordinates: Coordinates, point: Point) -> Whitened:
-    slope = _slope(settings, task, point.plane, point.scores) / task.row_scale
-    mean_slope = positive_or_one(jnp.sum(task.share * slope))
-    l2 = task.l2
+def _whitened(
+    settings: Settings, problem: FitProblem, coordinates: Coordinates, point: FitIterate
+) -> Whitened:
+    slope = _slope(settings, problem, point.plane, point.scores) / problem.row_scale
+    mean_slope = positive_or_one(jnp.sum(problem.share * slope))
+    l2 = problem.l2
     if settings.geometric:  # Dividing by ‖w‖ bends the loss as a penalty of this size would.
-        l2 = jnp.sum(task.share * slope * jnp.abs(point.scores)) / norm(point.plane.w) ** 2
+        l2 = jnp.sum(problem.share * slope * jnp.abs(point.scores)) / norm(point.plane.w) ** 2
     mean, root = decorrelate(
         coordinates,
-        task.share,
+        problem.share,
         # Scaled rows are no outliers, and count alike. A row's weight is the square of its scale.
-        jnp.where(task.is_scaled, task.row_scale, slope / mean_slope),
+        jnp.where(problem.is_scaled, problem.row_scale, slope / mean_slope),
         None if l2 is None else l2 / mean_slope,
         settings.fit_intercept,
     )
     # L-BFGS starts best with curvature near 1. A user's step size assumes unit variance.
     gain = jnp.sqrt(2 / mean_slope) if settings.optimizer is None else jnp.ones_like(mean_slope)
-    unit = gradient_unit(coordinates, root, task.share * slope / mean_slope, task.rtol)
+    unit = gradient_unit(coordinates, root, problem.share * slope / mean_slope, problem.rtol)
     return Whitened(coordinates, point.plane, point.scores, mean, root, gain, unit)
 
 
-def _terms(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Array:
-    m = jnp.where(task.share > 0, task.row_scale * task.sign * f, 1)
+def _terms(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> Array:
+    m = jnp.where(problem.share > 0, problem.row_scale * problem.sign * f, 1)
     m = m / norm(plane.w) if settings.geometric else m
-    return jnp.where(task.share > 0, settings.loss(m).astype(f.dtype), 0)
+    return jnp.where(problem.share > 0, settings.loss(m).astype(f.dtype), 0)
 
 
-def _loss(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Array:
-    loss = jnp.sum(task.share * _terms(settings, task, plane, f))
-    return loss if task.l2 is None else loss + jnp.sum(task.l2 * plane.w * plane.w) / 2
+def _loss(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> Array:
+    loss = jnp.sum(problem.share * _terms(settings, problem, plane, f))
+    return loss if problem.l2 is None else loss + jnp.sum(problem.l2 * plane.w * plane.w) / 2
 
 
-def _slope(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Array:
-    return jnp.abs(jax.grad(lambda f: jnp.sum(_terms(settings, task, plane, f)))(f))
+def _slope(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> Array:
+    return jnp.abs(jax.grad(lambda f: jnp.sum(_terms(settings, problem, plane, f)))(f))
 
 
-def _point(settings: Settings, task: Task, plane: Hyperplane, f: Array) -> Point:
-    slope = _slope(settings, task, plane, f)
-    loss, length = _loss(settings, task, plane, f), norm(plane.w)
-    margin = poison(least(task.sign * f, task.share > 0) / length, (length == 0) | jnp.isnan(loss))
-    return Point(plane, f, loss, loss, margin, slope, jnp.full_like(loss, jnp.inf))
+def _point(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> FitIterate:
+    slope = _slope(settings, problem, plane, f)
+    loss, length = _loss(settings, problem, plane, f), norm(plane.w)
+    margin = poison(
+        least(problem.sign * f, problem.share > 0) / length, (length == 0) | jnp.isnan(loss)
+    )
+    return FitIterate(plane, f, loss, loss, margin, slope, jnp.full_like(loss, jnp.inf))
 
 
-def _record(settings: Settings, task: Task, run: Run, point: Point) -> Run:
+def _record(settings: Settings, problem: FitProblem, run: Run, point: FitIterate) -> Run:
     """Note a new iterate: in the history, as the best so far, and as progress."""
     history = run.history
     if history is not None:
@@ -298,16 +312,16 @@ def _record(settings: Settings, task: Task, run: Run, point: Point) -> Run:
             history.margin.at[run.steps].set(point.margin),
         )
     # Steps on scaled rows only try for a sure separation. What loss they save may be rounding.
-    better = (point.loss < run.best_loss) & jnp.any(point.plane.w != 0) & ~task.is_scaled
+    better = (point.loss < run.best_loss) & jnp.any(point.plane.w != 0) & ~problem.is_scaled
     best, best_loss = select(better, (point.plane, point.loss), (run.best, run.best_loss))
-    shortfall = jnp.full_like(point.margin, jnp.inf) if task.target is None else -point.margin
+    shortfall = jnp.full_like(point.margin, jnp.inf) if problem.target is None else -point.margin
     # On separable data the loss can shrink until it underflows, long after the plane has settled.
     loss = point.loss + epsilon(point.loss) ** 2
     # Past the target, all that is missing is a margin that clears rounding.
     now = jnp.stack(
-        [jnp.where(task.is_passed(point.margin), jnp.inf, loss), point.residual, shortfall]
+        [jnp.where(problem.is_passed(point.margin), jnp.inf, loss), point.residual, shortfall]
     )
-    rough = settings.whiten and _is_rough(settings, task, point.plane)
+    rough = settings.whiten and _is_rough(settings, problem, point.plane)
     gains = jnp.array([jnp.where(rough, SPOILED, _TIE * epsilon(now)), 0.1, 0.01], now.dtype)
     improved = run.stall.improves(now, gains)
     # Where rounding spoils the loss, the gradient and the margin are not the plane's own either.
@@ -316,29 +330,29 @@ def _record(settings: Settings, task: Task, run: Run, point: Point) -> Run:
     return Run(point, best, best_loss, stall, run.moves, run.steps, run.status, history)
 
 
-def _test(settings: Settings, task: Task, run: Run, fresh: bool) -> Run:
+def _test(settings: Settings, problem: FitProblem, run: Run, fresh: bool) -> Run:
     """Set the status that the current iterate ends the run with, if any."""
     point, running = run.point, run.status == RUNNING
     separated = beyond = jnp.array(False)
-    if (target := task.target) is not None:
+    if (target := problem.target) is not None:
         beyond = point.margin > target
 
         def is_sure() -> Array:
-            sure = sure_margin(point.plane, task.x, Rows(task.sign, None, task.share > 0))
+            sure = sure_margin(point.plane, problem.x, Rows(problem.sign, None, problem.share > 0))
             return sure - _TIE * epsilon(sure) * jnp.abs(sure) > target
 
         separated = when(beyond & running, is_sure, separated)
-    settled = (point.residual < task.rtol) & fresh
+    settled = (point.residual < problem.rtol) & fresh
     # A plane that separates only within rounding is no answer if the slopes have merely vanished.
-    stationary = (point.residual > 0) & ~task.is_scaled
+    stationary = (point.residual > 0) & ~problem.is_scaled
     idle = run.stall.idle >= jnp.maximum(_PATIENCE, run.moves - run.stall.idle)
     broken = ~jnp.all(jnp.isfinite(point.plane.w)) | jnp.isnan(point.loss)
     # One more look in fresh coordinates may yet show that the last step converged.
-    pending = (point.residual < task.rtol) & (not fresh)
+    pending = (point.residual < problem.rtol) & (not fresh)
     endings = {
         Status.SEPARATED: separated,
-        Status.CONVERGED: settled & (~beyond | stationary) & (not task.needs_target),
-        Status.STALLED: settled | ((idle | broken) & (task.rtol > 0) & ~pending),
+        Status.CONVERGED: settled & (~beyond | stationary) & (not problem.needs_target),
+        Status.STALLED: settled | ((idle | broken) & (problem.rtol > 0) & ~pending),
         Status.MAX_STEPS: (run.steps >= settings.max_steps) & ~pending,
     }
     status = run.status

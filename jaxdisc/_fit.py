@@ -11,18 +11,17 @@ import optax
 from jax import Array, lax
 
 from jaxdisc import losses
-from jaxdisc._descent import SPOILED, History, Settings, Task, descend
+from jaxdisc._descent import SPOILED, FitProblem, History, Settings, descend
 from jaxdisc._inputs.arguments import (
     as_count,
     as_loss,
     as_parameter,
-    as_plane,
-    as_points,
     as_scalar,
     batch_shape,
 )
 from jaxdisc._inputs.data import (
     as_data,
+    as_init,
     batch_plane,
     batch_rows,
     can_factor,
@@ -50,7 +49,7 @@ from jaxdisc._model.reductions import least_distance
 from jaxdisc._model.rows import Rows
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._optimizers import as_optimizer, held
-from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.batching import grouped, map_axes
 from jaxdisc._runtime.convert import as_matrix, is_traced
@@ -112,7 +111,7 @@ def fit(
     sample_weight: ArrayLike = None,
     where: ArrayLike = None,
     fit_intercept: bool = True,
-    init: PlaneLike | None = None,
+    init: Any = None,
     whiten: bool | None = None,
     target_margin: ArrayLike = None,
     rtol: ArrayLike = 1e-4,
@@ -137,8 +136,8 @@ def fit(
         sample_weight: `[*B, n]` weights. A weight of 0 removes the row.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, the plane goes through the origin.
-        init: The first plane. The default is 0, or with `geometric` the plane between the
-            class means.
+        init: The first plane, or an earlier result. The default is 0, or with `geometric` the
+            plane between the class means.
         whiten: Let the optimizer move in decorrelated coordinates. Left at None, only the
             default optimizer does, and only if x is not too large to factor. Sparse columns are
             centred and scaled, but not decorrelated.
@@ -177,12 +176,10 @@ def fit(
         bool(progress),
     )
     C = None if C is None else as_parameter("C", C)
-    if init is not None:
-        init = as_plane(init, "init")
-        as_points(x, init)
-        if geometric and not is_traced(init.w) and not np.asarray(init.w).any(axis=-1).all():
-            raise ValueError("init has w = 0, where geometric margins are undefined")
-    batch_shape(rows, None if init is None else init.w, C)
+    init = as_init(init, x)
+    if init and geometric and not is_traced(init.w) and not np.asarray(init.w).any(axis=-1).all():
+        raise ValueError("init has w = 0, where geometric margins are undefined")
+    batch_shape(rows, init and init.w, C)
     rtol = as_scalar("rtol", rtol, "at least 0", lambda v: v >= 0)
     if target_margin is not None:
         target_margin = as_scalar("target_margin", target_margin, "a number", lambda v: v == v)
@@ -335,28 +332,32 @@ def _fit_one(
     if target is None and C is None:
         target = jnp.zeros(())
     target = None if target is None else target.astype(dtype)
-    task = Task(x, peak, rows.signs(dtype), share, l2, target, needs_target, rtol.astype(dtype))
+    problem = FitProblem(
+        x, peak, rows.signs(dtype), share, l2, target, needs_target, rtol.astype(dtype)
+    )
     if init is None:
         zero = Hyperplane(jnp.zeros(x.shape[1], dtype), jnp.zeros((), dtype))
-        init = _between_means(task, finite, settings.fit_intercept) if settings.geometric else zero
-    run = descend(settings, task, space, held(init, settings.fit_intercept), status)
+        init = (
+            _between_means(problem, finite, settings.fit_intercept) if settings.geometric else zero
+        )
+    run = descend(settings, problem, space, held(init, settings.fit_intercept), status)
 
     plane = jax.tree.map(lambda a: poison(a, status != 0), run.best)
-    weighted = Rows(task.sign, share)
+    weighted = Rows(problem.sign, share)
     loss = mean_loss(plane, x, weighted, settings.loss, settings.geometric)
     loss = loss if l2 is None else loss + jnp.sum(l2 * plane.w * plane.w) / 2
     # Far from the origin, the rounding of b can undo what was reached in centred coordinates.
-    spoiled = loss - run.point.value > jnp.maximum(10 * task.rtol, SPOILED) * jnp.abs(loss)
+    spoiled = loss - run.point.value > jnp.maximum(10 * problem.rtol, SPOILED) * jnp.abs(loss)
     spoiled &= run.status == int(Status.CONVERGED)
     status = jnp.where(spoiled, int(Status.STALLED), run.status)
     return Fit(plane, least_distance(plane, x, weighted), loss, run.steps, status, run.history)
 
 
-def _between_means(task: Task, finite: Array, fit_intercept: bool) -> Hyperplane:
+def _between_means(problem: FitProblem, finite: Array, fit_intercept: bool) -> Hyperplane:
     """Return the unit plane midway between the class means, or any such plane if they meet."""
-    classes = jnp.where(jnp.stack([task.sign > 0, task.sign < 0]), task.share[None], 0)
+    classes = jnp.where(jnp.stack([problem.sign > 0, problem.sign < 0]), problem.share[None], 0)
     classes = classes / positive_or_one(jnp.sum(classes, axis=1, keepdims=True))
-    x = kept_rows(task.x.astype(classes.dtype), finite)
+    x = kept_rows(problem.x.astype(classes.dtype), finite)
     positive, negative = jax.vmap(row_sum, (0, None))(classes, x)
     w = jnp.where(jnp.any(positive != negative), positive - negative, 1)
     w = w / norm(w)

@@ -178,9 +178,8 @@ def bracket(
     x, finite, used = cleaned(x, rows)
     rtol = None if rtol is None else rtol.astype(x.dtype)
     needs_both = fit_intercept and rtol is not None
-    status = xp.broadcast_map(lambda rows: input_status(rows, finite, None, needs_both), shape)(
-        rows
-    )
+    check = xp.broadcast_map(lambda rows: input_status(rows, finite, None, needs_both), shape)
+    status = check(rows)
     kept = xp.broadcast_to_rank(finite, len(shape) + 1)
     kept = kept if rows.where is None else kept & rows.where
     labels = Batch(rows.signs(x.dtype), kept.astype(x.dtype), status)
@@ -207,10 +206,8 @@ def bracket(
 
     def conclude(found: Finding, labels: Batch, status: Array) -> MarginBounds:
         primal, dual, _, support = found
-        closed = primal.separates & (
-            True if rtol is None else primal.lower >= (1 - rtol) * dual.upper
-        )
-        result = _result(found, closed, status, max_steps)
+        tight = True if rtol is None else primal.lower >= (1 - rtol) * dual.upper
+        result = _result(found, primal.separates & tight, status, max_steps)
         if data is None or support is None or isinstance(x, Sparse) or not xp.has_derivatives:
             return result
         return _differentiable(result, support, x, data, labels, fit_intercept)

@@ -70,7 +70,7 @@ def is_bad_input(status: Any) -> Any:
     return (status >= int(Status.BAD_LABELS)) & (status <= int(Status.ONE_CLASS))
 
 
-def on_host(status: Any) -> np.ndarray:
+def gathered(status: Any) -> np.ndarray:
     """Return concrete statuses in NumPy. If other processes hold some, all must call this."""
     if isinstance(status, jax.Array) and not status.is_fully_addressable:
         status = multihost_utils.process_allgather(status, tiled=True)
@@ -93,7 +93,7 @@ def name_problem(flags: np.ndarray) -> str:
 
 def describe_failure(status: Any) -> str | None:
     """Return the first failure among concrete statuses with its advice, if there is one."""
-    status = on_host(status)
+    status = gathered(status)
     failed = status > Status.SEPARATED
     if not failed.any():
         return None

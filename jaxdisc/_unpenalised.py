@@ -24,7 +24,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.costs import LARGEST_SQUARE, Size
 from jaxdisc._runtime.numerics import epsilon, matmul, poison, positive_or_one, trailing
-from jaxdisc._runtime.tangents import undefined
+from jaxdisc._runtime.tangents import without_derivative
 from jaxdisc._status import Status, is_bad_input
 
 # The costs add up to this power of eps. A direction then needs a curvature of only eps to be right
@@ -100,7 +100,7 @@ def _minimise_one(
     x = xp.where(finite[:, None], x, 0)
     centre, basis, inverse = least_norm_basis(xp.stop_gradient(x), weight, fit_intercept)
     if xp.has_derivatives:  # Nearly any change of x would end a dependence, and make w jump.
-        x = _without_derivative(x, xp.any(xp.all(basis == 0, axis=0)))
+        x = without_derivative(x, xp.any(xp.all(basis == 0, axis=0)))
     z = matmul(x - centre[None], basis)
     if init is not None:
         init = Hyperplane(matmul(init.w, inverse.T), init.b + matmul(init.w, centre))
@@ -116,33 +116,25 @@ def _minimise_one(
     design = Design(xp.where(weight[:, None] > 0, xp.stop_gradient(z), 0), xp.zeros_like(centre))
     problem = posed(design, options.loss, labels, C * weight, fit_intercept)
     u0, c0 = problem.locate(xp.stop_gradient(Hyperplane(u, c)))
-    verdict = existence.examine(problem, u0, c0, basis, xp.stop_gradient(rtol.astype(x.dtype)))
+    judged = existence.examine(problem, u0, c0, basis, xp.stop_gradient(rtol.astype(x.dtype)))
     short = xp.where(steps >= max_steps, int(Status.MAX_STEPS), xp.int32(Status.STALLED))
-    ending = xp.where(verdict.unbounded, int(Status.UNBOUNDED), short)
-    ending = xp.where(verdict.optimal, int(Status.CONVERGED), ending)
+    ending = xp.where(judged.unbounded, int(Status.UNBOUNDED), short)
+    ending = xp.where(judged.optimal, int(Status.CONVERGED), ending)
 
     w = matmul(u, basis.T)
-    w = xp.straight_through(xp.where(verdict.level, 0, w), w)
+    w = xp.straight_through(xp.where(judged.level, 0, w), w)
     present = xp.isfinite(c)
     b = xp.where(present, problem.centred(xp.where(present, c, 0) - matmul(w, centre)), c)
-    alpha = verdict.alpha if u.ndim == 2 else verdict.alpha / C
+    alpha = judged.alpha if u.ndim == 2 else judged.alpha / C
     dual = xp.straight_through(
         problem.shown(Hyperplane(w, b), alpha)[1], dual if u.ndim == 2 else dual / C
     )
-    objective = xp.straight_through(verdict.loss, objective - inner(u, u) / 2) / C
+    objective = xp.straight_through(judged.loss, objective - inner(u, u) / 2) / C
     bad = is_bad_input(status)
     results = jax.tree.map(
         lambda a: xp.straight_through(poison(a, bad), a),
-        (Hyperplane(w, b), dual, objective, verdict.gap / C),
+        (Hyperplane(w, b), dual, objective, judged.gap / C),
     )
     if xp.has_derivatives:  # With no optimum there is no derivative.
-        results = jax.tree.map(lambda a: _without_derivative(a, verdict.unbounded), results)
+        results = jax.tree.map(lambda a: without_derivative(a, judged.unbounded), results)
     return *results, steps, xp.where(bad, status, ending)
-
-
-@jax.custom_jvp
-def _without_derivative(value: Array, bad: Array) -> Array:
-    return value
-
-
-_without_derivative.defjvp(lambda p, t: (_without_derivative(*p), undefined(t[0], p[1])))

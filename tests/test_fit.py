@@ -400,7 +400,7 @@ def test_a_spread_lost_in_float32_is_refused(dtype):
         ({"geometric": True, "init": ([0, 0, 0], 0)}, ValueError, "init has w = 0"),
         ({"loss": jd.losses.zero_one}, ValueError, "zero_one is flat"),
         ({"optimizer": "adam"}, TypeError, "optimizer must be"),
-        ({"init": ([1, 2], 0)}, ValueError, r"x has shape \(40, 3\), but w has shape \(2,\)"),
+        ({"init": ([1, 2], 0)}, ValueError, r"init has w of shape \(2,\), but x has shape"),
         ({"C": [1, 2], "where": np.ones((3, 40), bool)}, ValueError, r"C has shape \(2,\)"),
         ({"max_steps": 1e3}, TypeError, "max_steps must be"),
         ({"max_steps": -1}, ValueError, "max_steps must be"),

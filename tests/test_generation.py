@@ -31,8 +31,8 @@ N, D = 2400, 5
 
 
 def test_these_shapes_get_a_working_set_and_small_ones_do_not():
-    assert generation.working_rows(Size(N, D, None, True))
-    assert not generation.working_rows(Size(1000, 30, None, True))
+    assert generation.rows_per_shard(Size(N, D, None, True))
+    assert not generation.rows_per_shard(Size(1000, 30, None, True))
 
 
 def tall(kind, seed):
@@ -148,7 +148,7 @@ def test_a_compiled_batch_with_masks_starts_and_derivatives():
 def test_one_shard_may_hold_all_the_rows_that_matter(monkeypatch):
     monkeypatch.setattr(numpy_backend, "device_count", lambda: 8)
     x, y = separable(32_000, 40, gap=0.02)
-    assert generation.working_rows(Size.of(x))
+    assert generation.rows_per_shard(Size.of(x))
     result = jax.device_get(jd.max_margin(x, y, where=np.arange(len(x)) < 2000))
     result, x, y = result._replace(witness=result.witness[:2000]), x[:2000], y[:2000]
     check_margin(result, x, y, largest_margin(x, y))

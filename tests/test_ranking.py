@@ -177,6 +177,12 @@ def test_a_direct_auc_compiles_nothing_and_takes_data_as_users_hold_it():
     assert (events, area.dtype, area) == ([], np.float32, 0.75)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.int32, np.uint8])
+def test_a_direct_auc_keeps_the_dtype_of_the_plane(dtype, x64):
+    area = jd.auc((f32([1]), 0.0), column([1, 2, 3, 4]).astype(dtype), [0, 1, 0, 1])
+    assert (area.dtype, area) == (np.float32, 0.75)
+
+
 def test_bad_labels_raise_or_spoil_their_own_problem():
     x, y = column([1, 2, 3]), np.array([[0, 1, 1], [0, 1, 2]])
     with pytest.raises(ValueError, match=r"problem 1 .*\(0, 1, 2\)"):

@@ -63,14 +63,12 @@ def smooth_optimum(task: Task, reached: Reached) -> tuple[Iterate, Preconditione
 
 def sparse_optimum(
     task: Task, reached: Reached
-) -> tuple[proximal_newton.Iterate, Quadratic, Array]:
+) -> tuple[proximal_newton.ProximalIterate, Quadratic, Array]:
     """Return the same under an elastic net, with a Hessian that can be cut down to the support."""
     problem = task.original
     u, c = problem.locate(reached.plane)
-    it, eps = (
-        proximal_newton.iterate_at(problem, u, c, problem.margins(u, c) - problem.kink),
-        epsilon(u),
-    )
+    it = proximal_newton.iterate_at(problem, u, c, problem.margins(u, c) - problem.kink)
+    eps = epsilon(u)
     penalty = ElasticNet(jnp.broadcast_to(task.l1_ratio, u.shape), 1 - task.l1_ratio)
     budget = jnp.where(reached.converged, reached.steps + _SPARE_STEPS, 0)
 

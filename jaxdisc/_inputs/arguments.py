@@ -15,7 +15,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_array, as_matrix, as_numbers, is_hidden, is_traced
 from jaxdisc._runtime.numerics import float_dtype
 from jaxdisc._runtime.sparse import Sparse, bucketed, is_sparse
-from jaxdisc._status import ADVICE, Status, first_true, is_bad_input, name_problem, on_host
+from jaxdisc._status import ADVICE, Status, first_true, gathered, is_bad_input, name_problem
 
 
 def as_plane(plane: PlaneLike, name: str = "plane") -> Hyperplane:
@@ -205,7 +205,7 @@ def refuse_bad_input(
     """Raise a `ValueError` for the first problem with bad input, unless the call is traced."""
     if is_traced(status):
         return
-    codes = on_host(status)
+    codes = gathered(status)
     bad = is_bad_input(codes)
     if not bad.any():
         return

@@ -16,7 +16,7 @@ from jaxdisc._model.rows import Rows
 from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._runtime.costs import LARGEST_SQUARE
 from jaxdisc._runtime.sparse import Sparse, to_scipy
-from jaxdisc._status import Status, Verdict
+from jaxdisc._status import Status, Verdict, is_bad_input
 
 # Class means agree if they differ by this share of the weighted rows' spread, which leaves room
 # for the rounding of long float64 sums.
@@ -57,7 +57,7 @@ def recheck(
     if x is None or is_hidden(result.status):
         return result, False
     found = jax.tree.map(np.array, result)
-    if (found.status >= Status.BAD_LABELS).any() or not _is_rounded(x):
+    if is_bad_input(found.status).any() or not _is_rounded(x):
         return result, False
     y, kept = (
         np.broadcast_to(a, found.witness.shape)

@@ -104,7 +104,8 @@ def minimise_with_l1(task: Task, batch: Batch, path: int | None) -> Outcome:
     at a time, each of those starts from the last one's plane.
     """
     size, shape, most = task.size, batch.shape, xp.current_plan().coordinates
-    if most == 1:
+    one_at_a_time = most == 1
+    if one_at_a_time:
         task = task._replace(column_lengths=column_lengths(task.data.original))
 
     def one(problem: Batch) -> Outcome:
@@ -112,7 +113,7 @@ def minimise_with_l1(task: Task, batch: Batch, path: int | None) -> Outcome:
         start = proximal_rounds.start_at(own, problem.init)
         return proximal_rounds.minimise(own, start, problem.status, lanes_of(own))
 
-    if path is None or most > 1:
+    if path is None or not one_at_a_time:
         most = min(most, plan.queue_capacity(size))
         return xp.map_axes(one, batch, shape, range(len(shape)), most)
 

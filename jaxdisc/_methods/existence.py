@@ -27,7 +27,7 @@ _PROJECTIONS, _STEPS = 16, 200
 _VANISHED = 1e-3
 
 
-class Verdict(NamedTuple):
+class Existence(NamedTuple):
     """What a plane shows, and its loss, gap and multipliers. If it is `level`, w is 0."""
 
     optimal: Array
@@ -45,7 +45,7 @@ class _Search(NamedTuple):
     turns: Array
 
 
-def examine(problem: Any, u: Array, c: Array, basis: Array, rtol: Array) -> Verdict:
+def examine(problem: Any, u: Array, c: Array, basis: Array, rtol: Array) -> Existence:
     """Judge a plane, whose w is `basis u`. The problem's own penalty of 1 only damps the step."""
     m, eps = problem.margins(u, c), epsilon(u)
     e = m - problem.kink
@@ -63,13 +63,13 @@ def examine(problem: Any, u: Array, c: Array, basis: Array, rtol: Array) -> Verd
         exact = loss <= (_ROUNDING * eps) ** 2 * xp.sum(problem.cost)
         optimal = near & ((gap <= rtol * loss) | exact)
         gap = xp.fmin(gap, loss)
-        return Verdict(optimal, xp.array(False), level, loss, gap, alpha - change)
+        return Existence(optimal, xp.array(False), level, loss, gap, alpha - change)
     # Rows whose multipliers the penalty outweighs say nothing.
     trusted = xp.all(xp.abs(change) <= _TRUSTED * xp.abs(alpha) + eps)
     unbounded = _recedes(problem, u, c)
     optimal = near & trusted & (gap <= rtol * loss) & ~unbounded
     alpha = xp.where(trusted & ~unbounded, alpha - change, 0)
-    return Verdict(
+    return Existence(
         optimal,
         unbounded,
         level,

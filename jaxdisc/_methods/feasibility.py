@@ -65,7 +65,7 @@ _VANISHING = 0.02
 _RIDGE, _CORRECTION_STEPS = 0.5, 500
 
 
-class Progress(NamedTuple):
+class _Round(NamedTuple):
     """The state within a round."""
 
     it: Iterate
@@ -101,7 +101,7 @@ class _Rounds(NamedTuple):
 Case = tuple[Classes, Coordinates, Hyperplane]
 
 
-def prepare(x: Array, kept: Array, fit_intercept: bool) -> Coordinates:
+def coordinates_of(x: Array, kept: Array, fit_intercept: bool) -> Coordinates:
     """Return the coordinates of all problems that keep these rows."""
     if isinstance(x, Sparse):
         z, columns = centred_columns(x, kept, fit_intercept, x.dtype)
@@ -147,7 +147,7 @@ def decide(
         given = xp.array(False) if start is None else separates & (round_ < 0)
         it = nonlinear_cg.iterate_at(problem, u, c, problem.margins(u, c) - _aims(problem))
         it = nonlinear_cg.refreshed(problem, it, zeros[0], zeros[0])
-        state = Progress(it, found.steps, given | ~going(loop), Stall.fresh(zeros[0]))
+        state = _Round(it, found.steps, given | ~going(loop), Stall.fresh(zeros[0]))
         goal = _goal(problem, xp.maximum(round_, 0), found.steps, max_steps)
         it, steps = xp.queued(_is_going, _cycle, goal, state, lanes)[:2]
 
@@ -206,11 +206,11 @@ def _aims(problem: Problem) -> Array:
     return xp.rsqrt(positive_or_one(problem.cost))
 
 
-def _is_going(goal: Goal, state: Progress) -> Array:
+def _is_going(goal: Goal, state: _Round) -> Array:
     return ~state.done & (state.steps < goal.max_steps) & (state.stall.idle < _IDLE_CYCLES)
 
 
-def _cycle(goal: Goal, state: Progress) -> Progress:
+def _cycle(goal: Goal, state: _Round) -> _Round:
     """Build a Hessian, and step with it."""
     problem, eps, going = goal.problem, epsilon(goal.margin), functools.partial(_is_going, goal)
     period, damping = _ROUGH_CYCLE, _ROUGH_DAMPING
@@ -221,7 +221,7 @@ def _cycle(goal: Goal, state: Progress) -> Progress:
     def loss(it: Iterate) -> Array:
         return problem.total(problem.cost * problem.curve.value(it.e))
 
-    def test(state: Progress, _: Preconditioner, decrement: Array) -> Progress:
+    def test(state: _Round, _: Preconditioner, decrement: Array) -> _Round:
         clear = least(state.it.e / _aims(problem) + 1, problem.cost > 0) > goal.margin
         return state._replace(done=clear | (decrement <= goal.flat * eps * loss(state.it)))
 

@@ -52,7 +52,7 @@ class _Round(NamedTuple):
     going: Array
 
 
-def working_rows(size: Size) -> int | None:
+def rows_per_shard(size: Size) -> int | None:
     """Return how many rows each shard gives the working set, or None if it would save nothing.
 
     One shard may hold all the rows that matter, so each gives a whole set.
@@ -77,7 +77,7 @@ def generate(
 
     The first working set holds the rows of least margin for the plane `start`, or any if w is 0.
     """
-    size, n = working_rows(Size.of(classes.x)), len(classes.x)
+    size, n = rows_per_shard(Size.of(classes.x)), len(classes.x)
     assert size is not None
     # Copies of a few rows could fill every place, so the violators draw lots.
     luck, eps = 1 / lots(n, xp.int32(0), start.w.dtype), epsilon(start.w)

@@ -32,7 +32,7 @@ def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Batch) 
         start = None if labels.init is None else _usable(labels.init, fit_intercept)
         return Classes(x, labels.sign, labels.cost > 0, fit_intercept), start, labels.status == 0
 
-    if generation.working_rows(size):
+    if generation.rows_per_shard(size):
         return _map_apart(lambda one: _decide_on_few(*posed(one), max_steps), labels, shape, size)
 
     # Which separating plane is found depends on the coordinates, so folds don't share them.
@@ -40,7 +40,9 @@ def decide_all(fit_intercept: bool, common: tuple[Array, Array], labels: Batch) 
     inner = tuple(length for axis, length in enumerate(shape) if axis not in outer)
 
     def with_same_rows(labels: Batch) -> Finding:
-        coordinates = feasibility.prepare(x, (labels.cost > 0)[(0,) * len(inner)], fit_intercept)
+        coordinates = feasibility.coordinates_of(
+            x, (labels.cost > 0)[(0,) * len(inner)], fit_intercept
+        )
 
         def one(labels: Batch) -> Finding:
             classes, start, valid = posed(labels)
@@ -75,7 +77,7 @@ def _decide_on_few(
     classes: Classes, start: Hyperplane | None, valid: Array, max_steps: Array
 ) -> Finding:
     def solve(few: Classes, plane: Hyperplane, steps: Array, active: Array) -> Finding:
-        coordinates = feasibility.prepare(few.x, few.kept, few.fit_intercept)
+        coordinates = feasibility.coordinates_of(few.x, few.kept, few.fit_intercept)
         return feasibility.decide(few, coordinates, plane, steps, max_steps, active)
 
     blank = Finding.blank(classes, xp.int32(0))
@@ -88,11 +90,9 @@ def maximise_all(
 ) -> Finding:
     """Tighten each problem's bounds. `common` holds the data, `rtol` and the most steps to take."""
     data, rtol, max_steps = common
-    shape, size = (
-        xp.broadcast_shapes(problems[0].shape, problems[1].steps.shape),
-        data.original.size,
-    )
-    on_few = generation.working_rows(size)
+    shape = xp.broadcast_shapes(problems[0].shape, problems[1].steps.shape)
+    size = data.original.size
+    on_few = generation.rows_per_shard(size)
 
     def one(problem: tuple[Batch, Finding]) -> Finding:
         labels, found = problem

@@ -13,7 +13,7 @@ from jaxdisc._linalg.compensated import Sums, exact_sums
 from jaxdisc._linalg.double_word import score_at
 from jaxdisc._linalg.sampling import noise
 from jaxdisc._methods import kkt
-from jaxdisc._methods.kkt import Factor, Point, Rows
+from jaxdisc._methods.kkt import Factor, Point, WorkingRows
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
@@ -34,7 +34,7 @@ class Solved(NamedTuple):
     """A working set, and the factor of its free rows."""
 
     chosen: Array | None
-    rows: Rows
+    rows: WorkingRows
     factor: Factor
 
 
@@ -78,11 +78,9 @@ def prove(
     errors = _errors(task, it, shift, sums, working)
 
     # If α is optimal for the best plane with w = 0, that plane is the optimum.
-    level = hinges.excess_of(problem, xp.zeros_like(excess), xp.zeros_like(it.c))
-    slack = xp.sum(hinges.fenchel_young(problem, alpha, level))
+    level, complementary = hinges.at_zero(problem, alpha)
     nearly = vanishes(sums._replace(spread=_NEARLY * sums.spread))
-    zero = vanishes(sums) | (solved & nearly & vanishes(errors.least))
-    zero = zero & (slack <= hinges.ROUNDING * epsilon(w) * xp.sum(alpha))
+    zero = complementary & (vanishes(sums) | (solved & nearly & vanishes(errors.least)))
     shift = xp.where(zero, hinges.midpoint_shift(problem, alpha, level, 0.0), shift)
 
     c = xp.where(zero, base + shift, scale * (base + (it.c + shift)))

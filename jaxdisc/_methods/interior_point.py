@@ -17,7 +17,7 @@ import jax
 from jax import Array
 
 from jaxdisc._methods import kkt
-from jaxdisc._methods.kkt import Direction, Factor, Point, Rows
+from jaxdisc._methods.kkt import Factor, Point, Step, WorkingRows
 from jaxdisc._model import hinges
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, weighted_mean
@@ -65,7 +65,7 @@ class State(NamedTuple):
         return (self.indicator > _VANISHING) & (self.room <= self.room[::-1])
 
 
-def minimise(rows: Rows, start: Point, thorough: Array, budget: Array) -> State:
+def minimise(rows: WorkingRows, start: Point, thorough: Array, budget: Array) -> State:
     """Take at most `budget` steps. A `thorough` run goes on until only rounding is left."""
     unit, eps = hinges.units(start.alpha, rows.cost), epsilon(rows.z)
 
@@ -94,11 +94,11 @@ def minimise(rows: Rows, start: Point, thorough: Array, budget: Array) -> State:
     return xp.while_loop(going, advance, (first, xp.array(True)))[0]
 
 
-def _mu(rows: Rows, room: Array, slack: Array) -> Array:
+def _mu(rows: WorkingRows, room: Array, slack: Array) -> Array:
     return weighted_mean(xp.sum(room * slack, axis=0) / 2, (rows.cost > 0).astype(room.dtype))
 
 
-def _centred(rows: Rows, unit: Array, point: Point, scale: Array) -> State:
+def _centred(rows: WorkingRows, unit: Array, point: Point, scale: Array) -> State:
     """Return a state near the point at which all products are equal."""
     kept, distance = rows.cost > 0, xp.abs(point.excess)
     room = xp.stack([point.alpha, rows.cost - point.alpha]) / unit[None]
@@ -112,12 +112,12 @@ def _centred(rows: Rows, unit: Array, point: Point, scale: Array) -> State:
     return State(point, room, mu / room, factor, xp.zeros_like(room), reach, no, xp.int32(0))
 
 
-def _step(rows: Rows, unit: Array, state: State, active: Array) -> State:
+def _step(rows: WorkingRows, unit: Array, state: State, active: Array) -> State:
     room, slack, kept = state.room, state.slack, rows.cost > 0
     weight = xp.where(kept, unit / xp.sum(slack / room, axis=0), 0)
     factor = kkt.refactor(rows, state.factor, weight, active)
 
-    def towards(products: Array) -> tuple[Direction, Array, Array]:
+    def towards(products: Array) -> tuple[Step, Array, Array]:
         aims = products / room
         step = kkt.direction(rows, factor, state.point, aims[0] - aims[1] - state.point.excess)
         droom = xp.stack([step.alpha, -step.alpha]) / unit[None]

@@ -19,7 +19,7 @@ from jaxdisc._runtime.numerics import matmul, positive_or_one
 _REFINEMENTS = 4
 
 
-class Rows(NamedTuple):
+class WorkingRows(NamedTuple):
     """Centred rows, of which those that cost 0 are 0 and are ignored."""
 
     z: Array
@@ -47,7 +47,7 @@ class Point(NamedTuple):
     imbalance: Array
 
 
-class Direction(NamedTuple):
+class Step(NamedTuple):
     """A change of the plane, of the margins and of the multipliers."""
 
     u: Array
@@ -66,13 +66,13 @@ class Factor(NamedTuple):
     weight: Array
 
 
-def unfactored(rows: Rows) -> Factor:
+def unfactored(rows: WorkingRows) -> Factor:
     """Return the factor of no weights."""
     identity = xp.eye(rows.z.shape[1], dtype=rows.z.dtype)
     return Factor(rows.z, xp.zeros_like(rows.z[0]), identity, identity, xp.zeros_like(rows.cost))
 
 
-def refactor(rows: Rows, last: Factor, weight: Array, active: Array) -> Factor:
+def refactor(rows: WorkingRows, last: Factor, weight: Array, active: Array) -> Factor:
     """Return the factor of new weights.
 
     The matrix grows too stiff to form, but changes little from step to step. So it is formed in
@@ -88,7 +88,7 @@ def refactor(rows: Rows, last: Factor, weight: Array, active: Array) -> Factor:
     return Factor(white, mean, root, inverse_root(matrix, active), weight)
 
 
-def direction(rows: Rows, factor: Factor, point: Point, target: Array) -> Direction:
+def direction(rows: WorkingRows, factor: Factor, point: Point, target: Array) -> Step:
     """Solve the conditions at a point."""
     white, mean, root, turn, weight = factor
     r, mass = rows.sign * weight * target, xp.sum(weight)
@@ -96,10 +96,10 @@ def direction(rows: Rows, factor: Factor, point: Point, target: Array) -> Direct
     v = matmul(turn, matmul(right, turn))
     level = xp.where((mass > 0) & rows.fit_intercept, (xp.sum(r) + point.imbalance) / mass, 0)
     dm = xp.where(rows.cost > 0, rows.sign * (matmul(white, v) + level), 0)
-    return Direction(matmul(root, v), level - matmul(mean, v), dm, weight * (target - dm))
+    return Step(matmul(root, v), level - matmul(mean, v), dm, weight * (target - dm))
 
 
-def moved(rows: Rows, point: Point, step: Direction) -> Point:
+def moved(rows: WorkingRows, point: Point, step: Step) -> Point:
     """Return the point after a step."""
     r = rows.sign * step.alpha
     return Point(
@@ -112,14 +112,14 @@ def moved(rows: Rows, point: Point, step: Direction) -> Point:
     )
 
 
-def with_multipliers(rows: Rows, point: Point, alpha: Array) -> Point:
+def with_multipliers(rows: WorkingRows, point: Point, alpha: Array) -> Point:
     """Return the point with other multipliers."""
     zeros = (xp.zeros_like(a) for a in (point.u, point.c, point.excess))
-    step = Direction._make([*zeros, alpha - point.alpha])
+    step = Step._make([*zeros, alpha - point.alpha])
     return moved(rows, point, step)._replace(alpha=alpha)
 
 
-def refine(rows: Rows, factor: Factor, point: Point) -> Point:
+def refine(rows: WorkingRows, factor: Factor, point: Point) -> Point:
     """Remove the residuals and the free rows' excess, by iterative refinement."""
 
     def step(_: Array, point: Point) -> Point:

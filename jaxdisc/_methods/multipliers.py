@@ -81,9 +81,8 @@ def prove(task: Task, it: Iterate, round_: Array) -> tuple[Certificate, Iterate]
     distance = _distance(problem, w, alpha, low + last, refined, cleared, it.c)
 
     # If α is optimal for the best plane with w = 0, that plane is the optimum.
-    level = hinges.excess_of(problem, xp.zeros_like(excess), xp.zeros_like(it.c))
-    slack = xp.sum(hinges.fenchel_young(problem, alpha, level))
-    zero = vanishes(sums) & (slack <= hinges.ROUNDING * epsilon(w) * xp.sum(alpha))
+    level, complementary = hinges.at_zero(problem, alpha)
+    zero = vanishes(sums) & complementary
     shift = hinges.midpoint_shift(problem, alpha, xp.where(zero, level, excess), 0.0)
     c = xp.where(zero, base + shift, scale * (base + (it.c + shift)))
     plane = problem.plane(*xp.barrier((xp.where(zero, 0, w), c)))

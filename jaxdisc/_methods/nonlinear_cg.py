@@ -22,8 +22,8 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import hessian_rows
 from jaxdisc._runtime.numerics import epsilon, positive_or_one, two_sum
 
-# No row is favoured by more than this, so that a sample still has room for the others.
-_MOST_LEVERAGE = 100.0
+#: No row is favoured by more than this, so that a sample still has room for the others.
+MOST_LEVERAGE = 100.0
 #: A Hessian is kept for as long as each step cuts the decrement to this share.
 FAST = 0.2
 # A step is fine if it changes the multipliers by under this many eps.
@@ -118,11 +118,7 @@ def _followed(
 def refreshed(
     problem: Any, it: Iterate, de: Array, tangent: Any = None, fine: Array | bool = False
 ) -> Iterate:
-    """Move e by `de`, and bring α and its sums up to date. A `fine` move needs α's `tangent`.
-
-    While α changes little, the sums take only its change. Their rounding then stands still and
-    doesn't disturb convergence, and sums that were set exactly stay exact.
-    """
+    """Move e by `de`, and bring α and its sums up to date. A `fine` move needs α's `tangent`."""
     e = it.e + de
     slope = problem.multipliers(e)
     if it.low is None:
@@ -133,13 +129,19 @@ def refreshed(
             lambda: _followed(problem, it, slope, e, -tangent(de)),
             lambda: (slope, xp.zeros_like(e), slope - it.alpha - it.low),
         )
-    drift = it.drift + problem.total(xp.abs(change))
+    return with_sums(problem, it._replace(e=e, alpha=alpha, low=low), change)
+
+
+def with_sums(problem: Any, it: Any, change: Array) -> Any:
+    """Return an iterate with its `v`, `imbalance` and `drift` updated for a change of its α.
+
+    While α changes little, the sums take only its change. Their rounding then stands still and
+    doesn't disturb convergence, and sums that were set exactly stay exact.
+    """
+    alpha, drift = it.alpha, it.drift + problem.total(xp.abs(change))
     anew = ~(drift < xp.sum(xp.abs(alpha)) / 2)
     v, imbalance = problem.sums(xp.select(anew, alpha, change))
     return it._replace(
-        e=e,
-        alpha=alpha,
-        low=low,
         v=problem.centred(xp.select(anew, v, it.v + v)),
         imbalance=problem.centred(xp.where(anew, 0, it.imbalance) + imbalance),
         drift=xp.where(anew, 0, drift),
@@ -222,7 +224,7 @@ def step(
     if it.leverage is not None:
         moved = dm * dm if dm.ndim == 1 else xp.sum(dm * dm, axis=0) / len(dm)
         leverage = moved * (xp.sum(inverse.intercept_curvature) / positive_or_one(bent))
-        it = it._replace(leverage=xp.fmax(it.leverage, xp.minimum(leverage, _MOST_LEVERAGE)))
+        it = it._replace(leverage=xp.fmax(it.leverage, xp.minimum(leverage, MOST_LEVERAGE)))
     it = it._replace(
         u=it.u + change(t, direction.u),
         c=it.c + change(t, direction.c),

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxdisc._methods import lasso
 from jaxdisc._methods.line_search import line_search
+from jaxdisc._methods.nonlinear_cg import MOST_LEVERAGE, with_sums
 from jaxdisc._model.elastic_net import ElasticNet
 from jaxdisc._model.problem import Problem
 from jaxdisc._model.quadratic import Quadratic, joined, widest_gram
@@ -28,11 +29,9 @@ _CYCLE_STEPS, _CYCLE_GAIN = 4, 0.01
 _FEW_VALUES = 2**16
 # Where v is as large as the L1 weight, it is right to no more than this many eps.
 _ROUNDING = 8
-# No row is favoured by more than this in a sample.
-_MOST_LEVERAGE = 100.0
 
 
-class Iterate(NamedTuple):
+class ProximalIterate(NamedTuple):
     """A plane `(u, c)` with its margins e and multipliers α, which the steps carry along.
 
     Attributes:
@@ -60,13 +59,13 @@ class Descent(NamedTuple):
         length: The length of that step in u, or inf if its subproblem was not solved.
     """
 
-    it: Iterate
+    it: ProximalIterate
     steps: Array
     slope: Array
     length: Array
 
     @classmethod
-    def at(cls, it: Iterate, steps: Array | int = 0) -> "Descent":
+    def at(cls, it: ProximalIterate, steps: Array | int = 0) -> "Descent":
         """Return the record of an iterate that no step is known to have led to."""
         inf = xp.full_like(it.drift, xp.inf)
         return cls(it, xp.int32(0) + steps, -inf, inf)
@@ -96,28 +95,18 @@ class _Cycle(NamedTuple):
     active: Array
 
 
-def iterate_at(problem: Problem, u: Array, c: Array, e: Array) -> Iterate:
+def iterate_at(problem: Problem, u: Array, c: Array, e: Array) -> ProximalIterate:
     """Return the iterate at a plane with these margins."""
     alpha = problem.multipliers(e)
-    return Iterate(u, c, e, alpha, *problem.sums(alpha), xp.zeros((), u.dtype), xp.zeros_like(e))
-
-
-def with_margins(problem: Problem, it: Iterate, e: Array) -> Iterate:
-    """Return the iterate with other margins.
-
-    While α changes little the sums take only its change, so that sums that were exact stay so.
-    """
-    alpha = problem.multipliers(e)
-    drift = it.drift + xp.sum(xp.abs(alpha - it.alpha))
-    anew = ~(drift < xp.sum(xp.abs(alpha)) / 2)
-    v, imbalance = problem.sums(xp.where(anew, alpha, alpha - it.alpha))
-    return it._replace(
-        e=e,
-        alpha=alpha,
-        v=xp.where(anew, 0, it.v) + v,
-        imbalance=xp.where(anew, 0, it.imbalance) + imbalance,
-        drift=xp.where(anew, 0, drift),
+    return ProximalIterate(
+        u, c, e, alpha, *problem.sums(alpha), xp.zeros((), u.dtype), xp.zeros_like(e)
     )
+
+
+def with_margins(problem: Problem, it: ProximalIterate, e: Array) -> ProximalIterate:
+    """Return the iterate with other margins."""
+    alpha = problem.multipliers(e)
+    return with_sums(problem, it._replace(e=e, alpha=alpha), alpha - it.alpha)
 
 
 def take_features(a: Array, index: Array) -> Array:
@@ -132,11 +121,8 @@ def put_features(a: Array, index: Array, new: Array) -> Array:
 
 def cycle(problem: Problem, penalty: ElasticNet, descent: Descent, limits: Limits) -> Descent:
     """Take a few steps on one working set. `penalty.l1` has an entry for each of u's."""
-    it, size = descent.it, problem.size
-    widest, run = (
-        widest_gram(size),
-        functools.partial(_on_working_set, problem, penalty, descent, limits),
-    )
+    it, size, widest = descent.it, problem.size, widest_gram(problem.size)
+    run = functools.partial(_on_working_set, problem, penalty, descent, limits)
 
     priority = xp.where(it.u != 0, xp.inf, xp.abs(it.v) - penalty.l1).reshape(-1, size.d)
     priority = xp.max(priority, axis=0)
@@ -240,7 +226,7 @@ def _step(
     if hessian.gram is not None:
         weight = problem.curvature(it.e)
         leverage = de * de * (xp.sum(weight) / positive_or_one(xp.sum(weight * de * de)))
-        new = new._replace(leverage=xp.fmax(it.leverage, xp.minimum(leverage, _MOST_LEVERAGE)))
+        new = new._replace(leverage=xp.fmax(it.leverage, xp.minimum(leverage, MOST_LEVERAGE)))
     new = with_margins(problem, xp.select(t > 0, new, it), xp.where(t > 0, it.e + t * de, it.e))
     change = hessian.covector(it.v - new.v, it.imbalance - new.imbalance)
     length = xp.where(solved, norm(du.ravel()), xp.inf)
@@ -248,7 +234,7 @@ def _step(
 
 
 def _subproblem(
-    problem: Problem, penalty: ElasticNet, it: Iterate, hessian: Quadratic, limits: Limits
+    problem: Problem, penalty: ElasticNet, it: ProximalIterate, hessian: Quadratic, limits: Limits
 ) -> lasso.Lasso:
     cheap = problem.size.stored <= _FEW_VALUES or not hessian.is_explicit
     zero, exact = xp.zeros_like(it.c), cheap or limits.exact

@@ -16,7 +16,7 @@ from jax import Array
 from jaxdisc._linalg.compensated import Sums, exact_sums, plane_scores
 from jaxdisc._linalg.double_word import exact_sum
 from jaxdisc._methods import nonlinear_cg, softmax_proof
-from jaxdisc._methods.proximal_newton import Iterate, with_margins
+from jaxdisc._methods.proximal_newton import ProximalIterate, with_margins
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
 from jaxdisc._model.duality_gap import Certificate, balanced, fenchel_young, relative_error
@@ -44,7 +44,7 @@ class Proof(NamedTuple):
     """
 
     certificate: Certificate
-    it: Iterate
+    it: ProximalIterate
     remainder: Array
     noise: Array
 
@@ -60,13 +60,15 @@ def aimed(task: Task, noise: Array, round_: Array) -> ElasticNet:
     return penalty._replace(l1=penalty.l1 - xp.clip(margin - _clearance(task), 0, penalty.l1 / 2))
 
 
-def strays(penalty: ElasticNet, it: Iterate, rtol: Array, allowance: Array | float = 0.0) -> Array:
+def strays(
+    penalty: ElasticNet, it: ProximalIterate, rtol: Array, allowance: Array | float = 0.0
+) -> Array:
     """Count the coefficients that are not 0, though their |v| is clearly below the L1 weight."""
     low = xp.abs(it.v) + allowance < penalty.l1 * (1 - xp.sqrt(rtol))
     return xp.sum(low & (it.u != 0), dtype=xp.int32)
 
 
-def prove(task: Task, it: Iterate, noise: Array, round_: Array) -> Proof:
+def prove(task: Task, it: ProximalIterate, noise: Array, round_: Array) -> Proof:
     """Return the proof of an iterate, from one pass of exact sums over the caller's rows."""
     problem, penalty, eps = task.original, ElasticNet.of(task.l1_ratio), epsilon(it.u)
     (dc, alpha), aim = _balanced(task, it), aimed(task, noise, round_)
@@ -122,7 +124,7 @@ class _Rounding(NamedTuple):
     unbalanced: Array
 
     @classmethod
-    def of(cls, task: Task, it: Iterate, sums: Sums) -> "_Rounding":
+    def of(cls, task: Task, it: ProximalIterate, sums: Sums) -> "_Rounding":
         problem, eps = task.original, epsilon(it.u)
         feature = sums.spread / positive_or_one(xp.sum(xp.abs(it.alpha), axis=-1))[..., None]
         own = _kept(task, problem.sensitivity(it.e, it.alpha))
@@ -136,7 +138,7 @@ def _residual(penalty: ElasticNet, w: Array, v: Array, error: Array) -> Array:
     return xp.maximum(*(xp.abs(penalty.residual(w, v + a)) for a in (error, -error)))
 
 
-def _balanced(task: Task, it: Iterate) -> tuple[Array, Array]:
+def _balanced(task: Task, it: ProximalIterate) -> tuple[Array, Array]:
     """Return a Newton step in the intercept, and the feasible multipliers that it leads to."""
     problem = task.original
     if task.size.classes > 1:

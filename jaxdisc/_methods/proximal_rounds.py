@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxdisc._methods import proximal_newton, proximal_proof
 from jaxdisc._methods.outcome import Outcome, conclude
-from jaxdisc._methods.proximal_newton import Descent, Iterate, Limits
+from jaxdisc._methods.proximal_newton import Descent, Limits, ProximalIterate
 from jaxdisc._methods.proximal_proof import Proof, strays
 from jaxdisc._methods.screening import screened
 from jaxdisc._methods.stall import Stall
@@ -57,7 +57,7 @@ class _State(NamedTuple):
     outcome: Outcome
 
 
-def start_at(task: Task, plane: Hyperplane | None) -> Iterate:
+def start_at(task: Task, plane: Hyperplane | None) -> ProximalIterate:
     """Return the iterate at any plane, or at the zero plane if that has the lower objective."""
     problem = task.original
     u, c = problem.zero()
@@ -70,7 +70,7 @@ def start_at(task: Task, plane: Hyperplane | None) -> Iterate:
     return proximal_newton.iterate_at(problem, *start)
 
 
-def minimise(task: Task, start: Iterate, status: Array, lanes: int) -> Outcome:
+def minimise(task: Task, start: ProximalIterate, status: Array, lanes: int) -> Outcome:
     """Solve the problem, unless `status` is already that of bad input."""
     descent, inf = Descent.at(start), xp.full_like(start.drift, xp.inf)
     outcome = Outcome.blank(task, start.e, none := xp.int32(0), status)
@@ -120,7 +120,7 @@ def _prove(task: Task, state: _State) -> Proof:
     """Return a proof. After the first, the next rounds need exact sums of every feature."""
     it = state.descent.it
 
-    def first(task: Task, it: Iterate) -> Proof:
+    def first(task: Task, it: ProximalIterate) -> Proof:
         return proximal_proof.prove(task, it, xp.zeros_like(it.u), state.rounds)
 
     return xp.only_if(
@@ -152,7 +152,7 @@ def _objective(task: Task, u: Array, e: Array) -> Array:
     return xp.sum(ElasticNet.of(task.l1_ratio).terms(u)) + task.original.loss(e)
 
 
-def _gap(task: Task, it: Iterate) -> Array:
+def _gap(task: Task, it: ProximalIterate) -> Array:
     """Estimate the gap from what the steps carry along."""
     penalty, mass = ElasticNet.of(task.l1_ratio), xp.sum(xp.abs(it.alpha))
     scale = penalty.dual_scale(it.u, it.v, _ROUNDING * epsilon(it.v) * penalty.l1, mass)

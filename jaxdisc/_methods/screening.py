@@ -9,7 +9,7 @@ from collections.abc import Callable
 from jax import Array
 
 from jaxdisc._linalg.design import Design
-from jaxdisc._methods.proximal_newton import Iterate, put_features, take_features
+from jaxdisc._methods.proximal_newton import ProximalIterate, put_features, take_features
 from jaxdisc._methods.proximal_proof import Proof
 from jaxdisc._methods.task import Task
 from jaxdisc._runtime.backend import xp
@@ -29,7 +29,9 @@ def column_lengths(design: Design) -> Array | None:
     return xp.sqrt(design.squares(xp.ones(n, offset.dtype))) + 2 * n**0.5 * xp.abs(offset)
 
 
-def screened(prove: Callable[[Task, Iterate], Proof], task: Task, it: Iterate) -> Proof:
+def screened(
+    prove: Callable[[Task, ProximalIterate], Proof], task: Task, it: ProximalIterate
+) -> Proof:
     """Return `prove(task, it)`, from a few features alone where the backend can pick those."""
     if task.column_lengths is None:
         return prove(task, it)

@@ -10,7 +10,7 @@ from jaxdisc._linalg.double_word import exact_sum
 from jaxdisc._linalg.sampling import lots
 from jaxdisc._methods import hinge_proof, interior_point, kkt
 from jaxdisc._methods.hinge_proof import Solved
-from jaxdisc._methods.kkt import Factor, Point, Rows
+from jaxdisc._methods.kkt import Factor, Point, WorkingRows
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
@@ -67,7 +67,7 @@ def _choose(problem: Problem, it: Iterate, draw: Array) -> Array | None:
     return greatest(xp.where(problem.cost > 0, priority, -xp.inf), -(-size // shards(n)))
 
 
-def _restrict(task: Task, it: Iterate, chosen: Array | None) -> tuple[Array, Rows, Point]:
+def _restrict(task: Task, it: Iterate, chosen: Array | None) -> tuple[Array, WorkingRows, Point]:
     """Return the multipliers that the other rows hold, the chosen rows, and their start."""
     problem, alpha, residual = task.problem, it.alpha, it.u - it.v
     bound = alpha > problem.cost / 2
@@ -98,10 +98,10 @@ def _restrict(task: Task, it: Iterate, chosen: Array | None) -> tuple[Array, Row
     covered = xp.where(usual > _THIN * clearance, _THIN * usual, clearance)
     excess = take(chosen, it.excess) - xp.maximum(rounding - covered, 0)
     start = Point(it.u, it.c, excess, take(chosen, alpha), residual, imbalance)
-    return alpha, Rows(z, sign, cost, task.fit_intercept), start
+    return alpha, WorkingRows(z, sign, cost, task.fit_intercept), start
 
 
-def _crossover(rows: Rows, state: interior_point.State) -> tuple[Point, Factor]:
+def _crossover(rows: WorkingRows, state: interior_point.State) -> tuple[Point, Factor]:
     """Put each multiplier on the bound that it tends to, and the free rows on the margin."""
     point, (inactive, bound) = state.point, state.bounds()
     alpha = xp.where(inactive, 0, xp.where(bound, rows.cost, point.alpha))

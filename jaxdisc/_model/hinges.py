@@ -60,6 +60,13 @@ def fenchel_young(problem: Problem, alpha: Array, excess: Array) -> Array:
     return xp.where(excess > 0, alpha, alpha - problem.cost) * excess
 
 
+def at_zero(problem: Problem, alpha: Array) -> tuple[Array, Array]:
+    """Return m − 1 for the best plane with w = 0, and whether α is complementary to it."""
+    excess = excess_of(problem, xp.zeros_like(alpha), xp.zeros_like(alpha[0]))
+    slack = xp.sum(fenchel_young(problem, alpha, excess))
+    return excess, slack <= ROUNDING * epsilon(alpha) * xp.sum(alpha)
+
+
 def clearance(rtol: Array) -> Array:
     """Return how far beyond 1 to put support points, since C multiplies any shortfall."""
     return xp.maximum(xp.minimum(rtol, _WIDEST_CLEARANCE) / 8, 2 * epsilon(rtol))

@@ -109,9 +109,8 @@ def as_witness(classes: Classes, alpha: Array) -> Array:
 
     if not classes.fit_intercept:
         return normalised(classes.kept)
-    return normalised(classes.kept & (classes.sign > 0)) + normalised(
-        classes.kept & (classes.sign < 0)
-    )
+    positive = classes.sign > 0
+    return normalised(classes.kept & positive) + normalised(classes.kept & ~positive)
 
 
 def examine(
@@ -171,9 +170,8 @@ def examine_nearest(classes: Classes, plane: Hyperplane, size: int) -> tuple[Pri
     others = _least_of(put(places, sure, xp.full(places.size, xp.inf, sure.dtype)), plane)
     lower = xp.when(~(others >= lower), lambda: exact(classes), lower)
     lower = xp.fmax(lower, _least_of(sure, plane))
-    return Primal(plane, lower, xp.min(sure) > 0), sure * xp.divide(
-        norm(plane.w), rescaled(plane)[1]
-    )
+    unit = xp.divide(norm(plane.w), rescaled(plane)[1])
+    return Primal(plane, lower, xp.min(sure) > 0), sure * unit
 
 
 def _centre(x: Array, witness: Array) -> Array:
@@ -234,7 +232,6 @@ def _least_of(sure: Array, plane: Hyperplane) -> Array:
 def tightest(first: tuple[Primal, Dual], second: tuple[Primal, Dual]) -> tuple[Primal, Dual]:
     """Return the better plane and the better witness. A proof beats a tighter bound."""
     (p, d), (q, e) = first, second
-    primal = xp.select(xp.where(p.separates == q.separates, q.lower >= p.lower, q.separates), q, p)
-    return primal, xp.select(
-        xp.where(d.overlaps == e.overlaps, e.upper <= d.upper, e.overlaps), e, d
-    )
+    wider = xp.where(p.separates == q.separates, q.lower >= p.lower, q.separates)
+    nearer = xp.where(d.overlaps == e.overlaps, e.upper <= d.upper, e.overlaps)
+    return xp.select(wider, q, p), xp.select(nearer, e, d)

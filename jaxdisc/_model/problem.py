@@ -103,7 +103,7 @@ class Problem(NamedTuple):
         """Return which multipliers are within their upper bounds."""
         return alpha <= self.cost * self.curve.loss.dual_limit
 
-    # A softmax has more to do in these.
+    # `Softmax` documents these. For one plane they have nothing to do.
 
     def centred(self, a: Array) -> Array:
         return a

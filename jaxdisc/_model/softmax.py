@@ -183,9 +183,8 @@ class Softmax(NamedTuple):
         c = xp.per_class(
             lambda point, w, b: score_at(Hyperplane(w, b), point), self.design.offset, plane.w, b
         )
-        return xp.where(self.present[:, None], plane.w, 0), self.centred(c) * int(
-            self.fit_intercept
-        )
+        w = xp.where(self.present[:, None], plane.w, 0)
+        return w, self.centred(c) * int(self.fit_intercept)
 
     def solve_hessian(self, e: Array, rough: Any, g: Array, g0: Array) -> tuple[Array, Array]:
         """Return H⁻¹(g, g₀) for the Hessian at these scores, or NaN if that fails."""

@@ -9,18 +9,13 @@ import numpy as np
 # `xp` would import this on its first use, which a first call must not wait for.
 from jaxdisc._runtime import numpy_backend  # noqa: F401
 from jaxdisc._runtime.backend import in_numpy
-from jaxdisc._runtime.convert import is_traced
+from jaxdisc._runtime.target import on_one_cpu
 
 
 def is_direct(arrays: Any) -> bool:
     """Return whether a call is under no transformation, and all its arrays lie on one CPU."""
     # `jit` traces a call even if it closes over all the arguments, and then traces this too.
-    arrays = [jax.device_put(0.0), *jax.tree.leaves(arrays)]
-    return all(_on_one_cpu(a) for a in arrays if isinstance(a, jax.Array))
-
-
-def _on_one_cpu(array: jax.Array) -> bool:
-    return not is_traced(array) and [d.platform for d in array.devices()] == ["cpu"]
+    return on_one_cpu((jax.device_put(0.0), arrays))
 
 
 def on_host(run: Callable[..., Any], *arrays: Any) -> Any:

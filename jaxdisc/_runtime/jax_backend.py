@@ -27,8 +27,8 @@ from jaxdisc._runtime.jax_factor import eigh, inverse_cholesky, principal_axes, 
 from jaxdisc._runtime.jax_sparse import dense_rows, segment_max, segment_sum  # noqa: F401
 from jaxdisc._runtime.numerics import HIGHEST, two_sum
 from jaxdisc._runtime.products import products, row_sum  # noqa: F401
-from jaxdisc._runtime.row_blocks import sum_rows, sweep_rows  # noqa: F401
 from jaxdisc._runtime.sparse import Sparse
+from jaxdisc._runtime.sweeps import sum_rows, sweep_rows  # noqa: F401
 from jaxdisc._runtime.tangents import straight_through  # noqa: F401
 
 # Up to this many entries, comparing with each beats a binary search.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -12,6 +11,7 @@ from jaxdisc._runtime.batching import when
 from jaxdisc._runtime.programs import bounded_jit
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._runtime.tangents import opaque
+from jaxdisc._runtime.target import on_one_cpu
 
 
 def as_coordinates(matrix: Any) -> Any:
@@ -21,7 +21,7 @@ def as_coordinates(matrix: Any) -> Any:
     """
     from jax.experimental.sparse import BCOO
 
-    if matrix.ndim == 2 and all(map(_on_one_cpu, jax.tree.leaves(matrix))):
+    if matrix.ndim == 2 and on_one_cpu(matrix):
         return as_scipy(matrix)
     coo = _plain_bcoo(matrix)
     values = opaque("there is no derivative in sparse x; pass x.todense()", coo.data)
@@ -31,12 +31,6 @@ def as_coordinates(matrix: Any) -> Any:
 def _plain_bcoo(matrix: Any) -> Any:
     coo = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
     return coo.update_layout(n_batch=0, n_dense=0)
-
-
-def _on_one_cpu(a: Any) -> bool:
-    if not isinstance(a, jax.Array):
-        return True
-    return not isinstance(a, jax.core.Tracer) and [d.platform for d in a.devices()] == ["cpu"]
 
 
 def as_scipy(matrix: Any) -> Any:

@@ -93,7 +93,7 @@ def per_class(run: Callable[..., Any], shared: Any, *own: Any) -> Any:
 def sweep_rows(
     step: Callable[..., Any], start: Any, x: Any, weight: Any, *, fewest: int = 4
 ) -> tuple[Any, Any]:
-    """Run `total, out[block] = step(total, x[block], weight[block])`, as in `row_blocks`."""
+    """Run `total, out[block] = step(total, x[block], weight[block])`, as in `sweeps`."""
     size, total, outputs = max(plan.NUMPY.sweep // x.shape[1], fewest), start, []
     for first in range(0, len(x), size):
         total, out = step(total, x[first : first + size], weight[first : first + size])

@@ -37,6 +37,15 @@ def undefined(tangent: Array, bad: Array) -> Array:
 
 
 @jax.custom_jvp
+def without_derivative(value: Array, bad: Array) -> Array:
+    """Return `value`, whose derivatives are `undefined` if `bad`."""
+    return value
+
+
+without_derivative.defjvp(lambda p, t: (without_derivative(*p), undefined(t[0], p[1])))
+
+
+@jax.custom_jvp
 def kinked(value: Array, flags: Array) -> Array:
     """Return `value`. Flagged entries have NaN derivatives, if their vector has any at all."""
     return value

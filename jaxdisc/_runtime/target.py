@@ -79,6 +79,15 @@ def remembered(rule: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def on_one_cpu(tree: Any) -> bool:
+    """Return whether every JAX array of a pytree is concrete, and lies on one CPU."""
+    return all(
+        not isinstance(a, jax.core.Tracer) and [d.platform for d in a.devices()] == ["cpu"]
+        for a in jax.tree.leaves(tree)
+        if isinstance(a, jax.Array)
+    )
+
+
 def _plan(platform: str) -> plan.Plan:
     return plan.CPU if platform == "cpu" else plan.ACCELERATOR
 

@@ -8,10 +8,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxdisc import Status
 from jaxdisc.losses import Loss
-from jaxdisc.sklearn._data import Sample, as_sample, readable
+from jaxdisc.sklearn._data import TrainingSet, as_sample, readable
 from jaxdisc.sklearn._folds import Fold, as_folds, ranked
 from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
-from jaxdisc.sklearn._parameters import Objective, as_Cs, as_flag, as_objective, as_options
+from jaxdisc.sklearn._parameters import Objective, as_Cs, as_flag, as_objective, as_parameters
 from jaxdisc.sklearn._scoring import Metadata, as_scorer, of_rows, routed, with_classes
 from jaxdisc.sklearn._soft_margin import MarginClassifier
 from jaxdisc.sklearn._solvers import Planes, highest_C, solve, solve_path
@@ -90,7 +90,7 @@ class MarginClassifierCV(LossClassifier):
         With metadata routing enabled, `cv` and the scorer get what they request, of those two and
         of `params`.
         """
-        objective, options = as_objective(self), as_options(self)
+        objective, options = as_objective(self), as_parameters(self)
         refit = as_flag("refit", self.refit)
         sample = as_sample(self, X, y, sample_weight, self.class_weight)
         Cs = as_Cs(self.Cs, highest_C(sample, objective))
@@ -148,7 +148,7 @@ class MarginClassifierCV(LossClassifier):
         paths: Planes,
         Cs: np.ndarray,
         objective: Objective,
-        sample: Sample,
+        sample: TrainingSet,
         folds: list[Fold],
         metadata: Metadata,
     ) -> np.ndarray:
@@ -168,7 +168,7 @@ class MarginClassifierCV(LossClassifier):
         return scores
 
 
-def _with_constants(paths: Planes, sample: Sample, folds: list[Fold]) -> Planes:
+def _with_constants(paths: Planes, sample: TrainingSet, folds: list[Fold]) -> Planes:
     """Where a fold trains on only one side of a plane, always predict that side."""
     seen = np.array([sample.positive[:, fold.weight > 0].any(axis=1) for fold in folds])
     constant = (paths.status == Status.ONE_CLASS) | ~seen

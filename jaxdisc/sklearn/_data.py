@@ -13,7 +13,7 @@ from jaxdisc._runtime.jax_formats import as_scipy
 from jaxdisc._runtime.sparse import is_sparse
 
 
-class Sample(NamedTuple):
+class TrainingSet(NamedTuple):
     """Checked training data.
 
     Attributes:
@@ -48,7 +48,7 @@ class Sample(NamedTuple):
         return weight * factors[codes]
 
 
-def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: Any) -> Sample:
+def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: Any) -> TrainingSet:
     """Return checked training data, and record its features on the estimator."""
     x, y = validate_data(estimator, readable("X", X), readable("y", y), accept_sparse="csr")
     check_classification_targets(y)
@@ -70,7 +70,7 @@ def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: 
     devices = stored.devices() if isinstance(stored, jax.Array) else ()
     device = next((device for device in devices if device.platform != "cpu"), None)
     factors = None if factors is None else factors[kept]
-    return Sample(x, y, classes[kept], members, weight, factors, device)
+    return TrainingSet(x, y, classes[kept], members, weight, factors, device)
 
 
 def readable(name: str, value: Any) -> Any:

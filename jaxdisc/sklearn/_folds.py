@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.model_selection import check_cv
 
-from jaxdisc.sklearn._data import Sample
+from jaxdisc.sklearn._data import TrainingSet
 
 
 class Fold(NamedTuple):
@@ -16,7 +16,7 @@ class Fold(NamedTuple):
     test: np.ndarray
 
 
-def as_folds(cv: Any, sample: Sample, /, groups: Any = None, **metadata: Any) -> list[Fold]:
+def as_folds(cv: Any, sample: TrainingSet, /, groups: Any = None, **metadata: Any) -> list[Fold]:
     """Return the folds of `cv` as if rows of weight 0 were not there. It gets the metadata."""
     splitter, n = check_cv(cv, sample.y, classifier=True), len(sample.y)
     if groups is not None and np.shape(groups)[:1] != (n,):

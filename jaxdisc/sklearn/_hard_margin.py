@@ -9,7 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from jaxdisc import Verdict
 from jaxdisc.sklearn._data import as_sample
 from jaxdisc.sklearn._linear import LinearClassifier, warn_if_short
-from jaxdisc.sklearn._parameters import as_options
+from jaxdisc.sklearn._parameters import as_parameters
 from jaxdisc.sklearn._solvers import max_margin
 
 
@@ -55,7 +55,7 @@ class MaxMarginClassifier(LinearClassifier):
 
         A weight of 0 removes its row. Other weights change nothing, as repeating a row would not.
         """
-        options = as_options(self)
+        options = as_parameters(self)
         sample = as_sample(self, X, y, sample_weight, None)
         result = max_margin(sample, options)
         verdict, status, lower, upper = result.verdict, result.status, result.lower, result.upper

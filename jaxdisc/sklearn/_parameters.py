@@ -19,7 +19,7 @@ _SOLVABLE = {
 _MOST_STEPS = 2**31 - 1
 
 
-class Options(NamedTuple):
+class Parameters(NamedTuple):
     """The checked parameters that all the estimators have."""
 
     fit_intercept: bool
@@ -48,14 +48,14 @@ def as_objective(estimator: Any) -> Objective:
     return Objective(loss, float(ratio) if ratio else None)
 
 
-def as_options(estimator: Any) -> Options:
+def as_parameters(estimator: Any) -> Parameters:
     """Return the estimator's common parameters."""
     tol, max_iter = estimator.tol, estimator.max_iter
     if tol is not None and not (_is_a(Real, tol) and 0 <= tol < math.inf):
         raise ValueError(f"tol must be None or a finite number of at least 0, but is {tol!r}")
     if not (_is_a(Integral, max_iter) and max_iter >= 1):
         raise ValueError(f"max_iter must be an integer of at least 1, but is {max_iter!r}")
-    return Options(
+    return Parameters(
         as_flag("fit_intercept", estimator.fit_intercept),
         None if tol is None else float(tol),
         min(int(max_iter), _MOST_STEPS),

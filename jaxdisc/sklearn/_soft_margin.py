@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 from jaxdisc.losses import Loss
-from jaxdisc.sklearn._data import Sample, as_sample
+from jaxdisc.sklearn._data import TrainingSet, as_sample
 from jaxdisc.sklearn._linear import LossClassifier, warn_if_short
-from jaxdisc.sklearn._parameters import as_C, as_flag, as_objective, as_options
+from jaxdisc.sklearn._parameters import as_C, as_flag, as_objective, as_parameters
 from jaxdisc.sklearn._solvers import Start, solve
 
 
@@ -77,7 +77,7 @@ class MarginClassifier(LossClassifier):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit `[n, d]` features to `[n]` labels. A weight of 0 removes its row."""
-        objective, C, options = as_objective(self), as_C(self.C), as_options(self)
+        objective, C, options = as_objective(self), as_C(self.C), as_parameters(self)
         warm = as_flag("warm_start", self.warm_start)
         sample = as_sample(self, X, y, sample_weight, self.class_weight)
         weights = sample.with_class_weight(sample.weight)[None]
@@ -87,7 +87,7 @@ class MarginClassifier(LossClassifier):
         warn_if_short(self, planes.status, planes.relative_gap)
         return self
 
-    def _last_planes(self, sample: Sample) -> Start | None:
+    def _last_planes(self, sample: TrainingSet) -> Start | None:
         """Return the planes of the last fit, if they suit the sample."""
         shape = len(sample.positive), sample.x.shape[1]
         if not hasattr(self, "coef_") or np.shape(self.coef_) != shape:

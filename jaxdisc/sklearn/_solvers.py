@@ -15,8 +15,8 @@ from jaxdisc._runtime.convert import as_matrix
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.direct import on_host
 from jaxdisc._unpenalised import drops_penalty
-from jaxdisc.sklearn._data import Sample
-from jaxdisc.sklearn._parameters import Objective, Options
+from jaxdisc.sklearn._data import TrainingSet
+from jaxdisc.sklearn._parameters import Objective, Parameters
 
 # Float32 seldom proves a smaller gap than this.
 _FINEST_SINGLE_TOL = 1e-5
@@ -59,11 +59,11 @@ class Planes(NamedTuple):
 
 
 def solve(
-    sample: Sample,
+    sample: TrainingSet,
     weights: np.ndarray,
     Cs: np.ndarray,
     objective: Objective,
-    options: Options,
+    options: Parameters,
     start: Start | None = None,
 ) -> Planes:
     """Solve for every C, every row of `weights` and every plane of the sample, as one batch.
@@ -108,7 +108,11 @@ def solve(
 
 
 def solve_path(
-    sample: Sample, weights: np.ndarray, Cs: np.ndarray, objective: Objective, options: Options
+    sample: TrainingSet,
+    weights: np.ndarray,
+    Cs: np.ndarray,
+    objective: Objective,
+    options: Parameters,
 ) -> Planes:
     """Return what `solve` does, for any Cs. Where it is faster, each starts from the one below.
 
@@ -132,13 +136,13 @@ def solve_path(
     return joined.pick(np.argsort(np.concatenate(groups)))
 
 
-def highest_C(sample: Sample, objective: Objective) -> float:
+def highest_C(sample: TrainingSet, objective: Objective) -> float:
     """Return where a grid of Cs ends: as in `LogisticRegressionCV`, if the steps allow."""
     easy = objective.loss == losses.logistic or Size.of(as_matrix(sample.x)).factored
     return _HIGHEST_C if easy else _HIGHEST_MATRIX_FREE_C
 
 
-def max_margin(sample: Sample, options: Options) -> Any:
+def max_margin(sample: TrainingSet, options: Parameters) -> Any:
     """Bracket the margin of every plane of the sample, as one batch of `MarginBounds`.
 
     It always takes float64, because classes that float32 can't tell apart need not overlap.
@@ -148,7 +152,7 @@ def max_margin(sample: Sample, options: Options) -> Any:
     return on_host(run, x, rows, *_limits(options, x))
 
 
-def _limits(options: Options, x: Any) -> tuple[float, int]:
+def _limits(options: Parameters, x: Any) -> tuple[float, int]:
     """Return the tolerance, whose default suits the method and the dtype, and the most steps."""
     loose = options.tol is None and not Size.of(x).factored
     return _MATRIX_FREE_TOL if loose else as_rtol(options.tol, x), options.max_iter

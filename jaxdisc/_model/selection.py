@@ -1,8 +1,7 @@
-"""What the order of scores tells: the best plane, the nearest rows and the ROC curve's area."""
+"""Select by score, a block at a time: each row's best plane, and each plane's nearest rows."""
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
+from jaxdisc._model.plane_groups import each_plane
 from jaxdisc._model.reductions import fold_planes
-from jaxdisc._model.rows import Rows, fault_status, row_faults
+from jaxdisc._model.rows import Rows
 from jaxdisc._model.scores import rescaled, scores
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
@@ -23,10 +23,6 @@ from jaxdisc._runtime.row_blocks import map_rows, rows_at
 # Choosing k rows from a block costs little beside its product, if it has so many times k rows. But
 # a product with fewer planes than this is limited by reading x.
 _ROWS_PER_CHOICE, _FEWEST_PLANES = 512, 32
-# Ranking a plane's scores holds about this many values a row.
-_RANKING_VALUES = 6
-# Planes are ranked in groups whose scores take this part of the room of x.
-_PART_OF_X = 16
 
 
 def best_plane(planes: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
@@ -75,7 +71,7 @@ def _least_heights(
         start = jnp.full(k, jnp.inf, plane.w.dtype), jnp.full(k, -1, jnp.int32)
         return fold_planes(step, merge, start, plane, x, rows, numbered=True, planes=group, outer=1)
 
-    return _each_plane(search, plane, x, rows, min(most, group_size(4 * k)))
+    return each_plane(search, plane, x, rows, min(most, group_size(4 * k)))
 
 
 @_least_heights.defjvp
@@ -122,73 +118,3 @@ def _places_of_least(values: Array, k: int) -> Array:
     """Return the places of the k least values, the earlier first on a tie."""
     # The compiler would gather the shards for `top_k`, but sorts each where it lies.
     return xp.top_k(-values, k) if xp.device_count() == 1 else jnp.argsort(values)[:k]
-
-
-def roc_area(
-    plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike
-) -> tuple[Array, Array]:
-    """Return the area under the ROC curve of a plane of floats, and the labels' status.
-
-    It is the Mann-Whitney statistic: the share of pairs in which the positive row scores higher.
-    """
-    n = x.shape[0]
-    fitting = xp.current_plan().block // (_RANKING_VALUES * n), x.size // (_PART_OF_X * n)
-    most = min(max(*fitting, 1), group_size(_RANKING_VALUES * n))
-
-    def area(x: Array, plane: Hyperplane, rows: Rows, _: int) -> Array:
-        # b changes no order, but adding it could round scores into ties.
-        f = xp.products(rescaled(plane)[0].w, x, precision)
-        kept = xp.ones(n, bool) if rows.where is None else rows.where
-        positive = rows.signs(f.dtype) > 0
-        higher, tied, lower = xp.compare_pairs(f, kept & positive, kept & ~positive)
-        undefined = xp.any(xp.isnan(f) & kept) | xp.any(~xp.isfinite(plane.w)) | xp.isnan(plane.b)
-        return poison((higher + tied / 2) / (higher + tied + lower), undefined)
-
-    plane, x = xp.stop_gradient((plane, x))
-    status = _in_groups(
-        lambda rows, _: fault_status(row_faults(rows)), xp.stop_gradient(rows), most
-    )
-    return poison(_each_plane(area, plane, x, xp.stop_gradient(rows), most), status != 0), status
-
-
-def _each_plane(run: Callable[..., Any], plane: Hyperplane, x: Array, rows: Rows, most: int) -> Any:
-    """Map `run(x, plane, rows, group)` over a batch, and any outer `vmap`, `most` at a time."""
-
-    def run_all(x: Array, batch: Any) -> Any:
-        def one(problem: Any, group: int) -> Any:
-            w, b, rows = problem
-            return run(x, Hyperplane(w, b[0]), rows, group)
-
-        return _in_groups(one, batch, most)
-
-    def lanes(batch: Any) -> int:
-        return max(most // math.prod(_batch_shape(batch)), 1)
-
-    batch = same_rank((plane.w, plane.b[..., None], rows))
-    return xp.grouped(run_all, lanes, batches=True)(x, batch)
-
-
-def _in_groups(run: Callable[[Any, int], Any], vectors: Any, most: int) -> Any:
-    """Map `run(vectors, group)` over all axes but the last, in groups of up to `most`."""
-    vectors = same_rank(vectors)
-    shape = _batch_shape(vectors)
-    count = math.prod(shape)
-
-    # A vector that some problems share, such as a fold, goes by its number and is not copied.
-    def numbered(a: Array) -> Array:
-        own = math.prod(a.shape[:-1])
-        return xp.arange(own).reshape(*a.shape[:-1], 1) if 1 < own < count else a
-
-    def fetched(a: Array, part: Array) -> Array:
-        own = math.prod(a.shape[:-1])
-        return xp.take(a.reshape(own, -1), part)[0] if 1 < own < count else part
-
-    def run_one(parts: Any) -> Any:
-        return run(jax.tree.map(fetched, vectors, parts), min(count, most))
-
-    parts = jax.tree.map(numbered, vectors)
-    return xp.map_in_threads(run_one, parts, shape, range(len(shape)), most)
-
-
-def _batch_shape(vectors: Any) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(a.shape[:-1] for a in jax.tree.leaves(vectors)))
