@@ -89,6 +89,13 @@ JOBS = {
     "margin_loss gradient, tall, 4096 planes": with_planes(loss_gradient, 4096, dense, *TALL),
     "accuracy, wide, 512 planes": with_planes(jd.accuracy, 512, dense, *WIDE),
     "margin, sparse, 512 planes": with_planes(jd.margin, 512, on_sparse, *TEXT),
+    "classify, tall, 4096 planes": with_planes(
+        lambda p, x, _: jd.classify(p, x), 4096, dense, *TALL
+    ),
+    "nearest 100, tall, 4096 planes": with_planes(
+        lambda p, x, _: jd.nearest(p, x, 100), 4096, dense, *TALL
+    ),
+    "auc, tall, 4096 planes": with_planes(jd.auc, 4096, dense, *TALL),
     "logistic, tall": dense(jd.solve, *TALL),
     "logistic, wide": dense(jd.solve, *WIDE),
     "logistic, sparse, 64 labelings": on_sparse(jd.solve, *TEXT, 64),

@@ -1,5 +1,7 @@
 """Planes and points in the order of their scores: `classify`, `nearest` and `auc`."""
 
+import functools
+
 import jax
 import numpy as np
 from jax import Array, lax
@@ -20,7 +22,7 @@ from jaxdisc._model.selection import best_plane, nearest_rows
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
-from jaxdisc._runtime.numerics import HIGHEST
+from jaxdisc._runtime.numerics import HIGHEST, float_dtype
 from jaxdisc._runtime.programs import bounded_jit
 from jaxdisc._runtime.sparse import bucketed
 
@@ -96,6 +98,7 @@ def auc(
     """
     plane, x, rows = as_labelled(plane, x, y, where=where)
     if is_direct((plane, x, rows)):
+        plane = jax.tree.map(functools.partial(np.asarray, dtype=float_dtype(*plane, x)), plane)
         points = jax.tree.map(np.asarray, x)  # As an argument, narrow x would be widened whole.
         area, status = run_directly(lambda p, rows: _auc(p, points, rows, precision), plane, rows)
     else:

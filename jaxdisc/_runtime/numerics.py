@@ -40,8 +40,11 @@ def kept_sum(terms: Array, kept: Array) -> Array:
 
 
 def float_dtype(*arrays: Any) -> jnp.dtype:
-    """Return the dtype to compute in: the widest float given, and at least float32."""
-    floats = [a for a in arrays if a is not None and jnp.issubdtype(a.dtype, jnp.floating)]
+    """Return the dtype to compute in: the widest float given, and at least float32.
+
+    None and Python's numbers count for nothing.
+    """
+    floats = [a for a in arrays if hasattr(a, "dtype") and jnp.issubdtype(a.dtype, jnp.floating)]
     sizes = [a.dtype.itemsize for a in floats if not getattr(a, "weak_type", False)]
     if not sizes:
         return jnp.result_type(float)
