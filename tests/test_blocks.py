@@ -212,3 +212,16 @@ def test_narrow_x_gives_the_scores_and_gradients_of_its_values(dtype):
     assert_close(
         jd.auc(planes, rows, y), [roc_auc_score(y, f) for f in scores64(planes, f32(rows))]
     )
+
+
+def test_the_gradient_of_a_margin_in_narrow_x_is_never_wide():
+    gradient = jax.grad(total(jd.margin), 1)
+    x = spec(1_000_000, 64, dtype=jnp.bfloat16)
+    assert working_memory(gradient, (spec(8, 64), spec(8)), x, spec(1_000_000)) < 4 * x.size * 0.6
+
+    x, y = np.ones((2**16 + 1, 64), jnp.bfloat16), np.ones(2**16 + 1)
+    x[0, 0], x[40_000, 1], x[-1, 2] = 0.5, 0.25, 0
+    expected = np.zeros(x.shape)
+    expected[0, 0], expected[40_000, 1], expected[-1, 2] = 1, 1, 2
+    actual = jax.jit(gradient)((np.eye(64, dtype=np.float32)[[0, 1, 2, 2]], 0.0), x, y)
+    assert_close(f32(actual), expected)

@@ -101,6 +101,24 @@ def map_rows(
     return _by_size(in_blocks, (operands, x), *_block_rows(x, planes, _MAPPED_PLANES, True))
 
 
+def rows_at(x: Array | Sparse, index: Array) -> Array:
+    """Return `x[index]`, as dense rows."""
+    if isinstance(x, Sparse) or x.dtype != jnp.bfloat16:
+        return x[index]
+
+    # A CPU would widen all of x to gather from it in a loop, or to scatter a gradient into it.
+    def step(total: Array, x: Array, _: Any, rows: Array) -> Array:
+        place = index.astype(jnp.int32) - rows[0].astype(jnp.int32)
+        found = (
+            x.astype(jnp.float32)
+            .at[place]
+            .get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        )
+        return total + found
+
+    return fold_rows(step, summed, 0.0, x, (), numbered=True, outer=1)
+
+
 def _block_rows(x: Array, planes: int, outer: int, copies: bool) -> tuple[int, int]:
     """Return the rows in a block under a `vmap`, and under none."""
     (n, d), values = x.shape, xp.current_plan().block
@@ -148,10 +166,7 @@ def _fold_shard(
     arrays = [(x, 0), *((a, a.ndim - 1) for a in leaves)]
 
     def apply(total: Any, first: Array | int, length: int, sources: list[Array]) -> Any:
-        cut = [
-            lax.dynamic_slice_in_dim(*_unhoisted(lax.stop_gradient(a), first), length, axis)
-            for a, axis in arrays
-        ]
+        cut = [_cut(lax.stop_gradient(a), first, length, axis) for a, axis in arrays]
         parts = list(map(_read, cut, sources))
         index = (offset + first + jnp.arange(length)).astype(jnp.uint32)
         return step(total, parts[0], jax.tree.unflatten(structure, parts[1:]), index)
@@ -172,16 +187,12 @@ def _fold_shard(
     return xp.scan(body, total, (firsts, [stacked(*a) for a in arrays]))[0]
 
 
-def rows_at(x: Array | Sparse, index: Array) -> Array:
-    """Return `x[index]`, as dense rows."""
-    x, index = _unhoisted(x, index)
-    return x[index]
-
-
-def _unhoisted(a: Any, index: Any) -> tuple[Any, Any]:
-    # jaxlib 0.10.2 widens bfloat16 to index it on a CPU, and in a loop does that to the whole array
-    # beforehand, unless the array seems to change with the index. 0.12 needs no barrier.
-    return lax.optimization_barrier((a, index)) if a.dtype == jnp.bfloat16 else (a, index)
+def _cut(a: Array, first: Array | int, length: int, axis: int) -> Array:
+    # jaxlib 0.10.2 widens bfloat16 to slice it on a CPU, and does that to the whole array ahead of
+    # the loop, unless the array seems to change with the turn. 0.12 needs no barrier.
+    if a.dtype == jnp.bfloat16:
+        a, first = lax.optimization_barrier((a, first))
+    return lax.dynamic_slice_in_dim(a, first, length, axis)
 
 
 @jax.custom_jvp
