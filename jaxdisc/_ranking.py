@@ -61,9 +61,10 @@ def nearest(
 ) -> tuple[Array, Array]:
     """Return the distances of the `k` rows nearest to the plane, and their indices.
 
-    Each is `[*P, k]`, nearest first, and the earlier row first on a tie. Past the kept rows they
-    are inf and -1. If the distance of any kept row is NaN, they are all NaN and -1. Only a block of
-    scores is held at a time, and the distances are differentiable.
+    Each is `[*P, k]`, nearest first, and the earlier row first on a tie. Past the kept rows of
+    finite distance they are inf and -1. If the distance of any kept row is NaN, they are all NaN
+    and -1. Besides a few copies of the result, only a block of scores is held at a time. The
+    distances are differentiable.
 
     >>> jd.nearest(([2.0], 0.0), [[3.0], [-1.0], [2.0]], 2)
     (Array([1., 2.], dtype=float32), Array([1, 2], dtype=int32))

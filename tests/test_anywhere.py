@@ -14,6 +14,8 @@ from jaxdisc._runtime import plan
 from helpers import (
     assert_close,
     distances64,
+    f64,
+    finite_differences,
     logistic_optimum,
     margin64,
     margin_loss64,
@@ -65,6 +67,14 @@ def test_ranks_in_shards_without_jit_and_for_any_number_of_rows(monkeypatch):
     assert_close(jax.jit(sharded(ranks, SPLIT, WHOLE, WHOLE))(PLANES, X, Y), expected, atol=1e-6)
     with jax.disable_jit():
         assert_close(ranks(PLANES, X, Y), expected, atol=1e-6)
+
+
+def test_the_nearest_distance_has_a_gradient_in_shards():
+    gradient = jax.grad(lambda planes: jd.nearest(planes, X, 1)[0].sum())
+    expected = finite_differences(
+        lambda *planes: np.abs(distances64(planes, X)).min(-1).sum(), *map(f64, PLANES)
+    )
+    assert_close(jax.jit(sharded(gradient, SPLIT))(PLANES), expected, atol=1e-5)
 
 
 def test_each_shard_fits_its_own_x():

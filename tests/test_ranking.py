@@ -77,6 +77,10 @@ def test_classify_takes_points_of_any_shape():
         np.testing.assert_array_equal(jd.classify(planes, x), expected)
 
 
+def test_classify_takes_an_empty_batch():
+    assert jd.classify((np.zeros((0, 2, 4)), 0.0), X).shape == (0, N)
+
+
 def test_classify_skips_an_absent_class_and_refuses_a_failed_one():
     w, x = [[0.0], [-1.0], [1.0]], column([-1, 1])
     assert jd.classify((w, [-np.inf, 0, 0]), x).tolist() == [1, 2]
@@ -111,6 +115,10 @@ def test_the_scale_of_a_plane_changes_nothing(scale):
     plane, x = (f32([3 * scale, 4 * scale]), 0.0), f32([[3, 4], [-6, -8]]) * 1e19
     assert_close(jd.nearest(plane, x, 1)[0], [5e19])
     assert jd.auc(plane, x, [1, 0]) == 1
+    assert jd.classify((f32([[scale], [2 * scale]]), 0.0), f32([[scale], [-scale]])).tolist() == [
+        1,
+        0,
+    ]
 
 
 def test_the_nearest_distances_move_with_their_rows(x64):

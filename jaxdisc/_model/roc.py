@@ -26,7 +26,8 @@ def roc_area(
     """
     n = x.shape[0]
     fitting = xp.current_plan().block // (_RANKING_VALUES * n), x.size // (_PART_OF_X * n)
-    most = min(max(*fitting, 1), group_size(_RANKING_VALUES * n))
+    # If the rows are sharded, each device gathers the scores of every device's group.
+    most = max(min(max(fitting), group_size(_RANKING_VALUES * n)) // xp.device_count(), 1)
 
     def area(x: Array, plane: Hyperplane, rows: Rows, _: int) -> Array:
         # b changes no order, but adding it could round scores into ties.

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
 from jax.lax import PrecisionLike
 
 from jaxdisc._model.plane_groups import each_plane
@@ -16,7 +16,7 @@ from jaxdisc._model.rows import Rows
 from jaxdisc._model.scores import rescaled, scores
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import poison, ranked, same_rank
+from jaxdisc._runtime.numerics import poison, power_of_two, ranked, same_rank
 from jaxdisc._runtime.plan import group_size
 from jaxdisc._runtime.row_blocks import map_rows, rows_at
 
@@ -27,6 +27,10 @@ _ROWS_PER_CHOICE, _FEWEST_PLANES = 512, 32
 
 def best_plane(planes: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
     """Return the first of the `[*P, K]` planes whose score is highest, or -1 if one is NaN."""
+    # One power of two for all K keeps the scores in range, and changes no order.
+    sizes = jnp.maximum(jnp.max(jnp.abs(planes.w), axis=-1), jnp.abs(planes.b))
+    unit = power_of_two(jnp.max(sizes, -1, keepdims=True, where=jnp.isfinite(sizes), initial=0))
+    planes = Hyperplane(xp.divide(planes.w, unit[..., None]), xp.divide(planes.b, unit))
 
     # On a CPU two plain reductions take half the time of an argmax.
     def best(x: Array) -> Array:
@@ -35,7 +39,7 @@ def best_plane(planes: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
         highest = jnp.where(f == jnp.max(f, axis=-2, keepdims=True), index, f.shape[-2])
         return jnp.min(jnp.where(jnp.isnan(f), -1, highest), axis=-2)
 
-    return map_rows(best, x, operands=planes, planes=planes.b.size)
+    return map_rows(best, x, operands=planes, planes=max(planes.b.size, 1))
 
 
 def nearest_rows(
@@ -87,7 +91,7 @@ def _least_heights_jvp(k: int, precision: PrecisionLike, primals: Any, tangents:
         return heights + (height - lax.stop_gradient(height))
 
     heights, change = jax.jvp(at_nearest, primals[:2], tangents[:2])
-    return (heights, index), (change, np.zeros(index.shape, jax.dtypes.float0))
+    return (heights, index), (change, zero_from_primal(index))
 
 
 def _candidates(values: Array, k: int, limit: Array) -> tuple[Array, Array]:

@@ -27,7 +27,7 @@ def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
         return jax_sparse.products(w, x)
     d, plain = w.shape[-1], functools.partial(_dot, precision)
     large = not jax.export.is_symbolic_dim(x.size) and x.size >= _MANY_VALUES
-    if large and x.dtype != w.dtype:  # Only a block of x is ever widened.
+    if large and w.size and x.dtype != w.dtype:  # Only a block of x is ever widened.
         return map_rows(lambda x: plain(w, x.astype(w.dtype)), x, operands=w, planes=w.size // d)
     x = x.astype(w.dtype)
     if not (w.size == d and large and w.dtype == jnp.float32):
