@@ -1,13 +1,13 @@
 """Sphinx settings. Build with `sphinx-build -W docs build/docs`."""
 
 import importlib
+import re
+from pathlib import Path
 
 from sphinx.util import logging
 
 project = "jaxdisc"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-# The navigation has a file of its own, so that index.md stays plain Markdown.
-root_doc = "contents"
 html_theme = "furo"
 html_title = project
 
@@ -25,6 +25,21 @@ strip_signature_backslash = True
 toc_object_entries_show_parents = "hide"
 
 PUBLIC_MODULES = ["jaxdisc", "jaxdisc.losses", "jaxdisc.sklearn", "jaxdisc.plot"]
+README = Path(__file__).parent.parent / "README.md"
+
+
+def front_page(app, name, source):
+    """Make the README the front page, and its table of pages the navigation.
+
+    A page that the table leaves out is in no toctree, which fails a strict build.
+    """
+    if name == "index":
+        app.env.note_dependency(README)
+        text = README.read_text("utf-8")
+        pages = re.findall(r"^\| \[.+?\]\(docs/([\w-]+)\.md\) \|", text, re.MULTILINE)
+        # The README's links start one folder up. Files outside this one become downloads.
+        text = re.sub(r"\]\((?!\w+:|#)", "](path:../", text).replace("](path:../docs/", "](")
+        source[0] = "\n".join([text, "```{toctree}", ":hidden:", "", *pages, "```"])
 
 
 def check_coverage(app, env):
@@ -36,4 +51,5 @@ def check_coverage(app, env):
 
 
 def setup(app):
+    app.connect("source-read", front_page)
     app.connect("env-check-consistency", check_coverage)

@@ -124,7 +124,11 @@ def fit(
     Without `C` it ends `SEPARATED` at the first such plane, and doesn't maximise the margin. If
     the loss settles first it ends `CONVERGED`, which doesn't prove that no plane separates.
     Leading axes of `y`, `sample_weight`, `where`, `C` and `init` make a batch of problems that
-    share `x`.
+    share `x`. Each has its own optimizer state. A large batch runs in groups that fit in memory,
+    and so does a `vmap`, with the default optimizer and a built-in loss.
+
+    It can't be differentiated. `search` says which plane is returned for optimizers that keep two,
+    and which optimizers are refused.
 
     Args:
         x: `[n, d]` features, scaled or not, dense or sparse.
@@ -132,7 +136,7 @@ def fit(
         loss: A loss of `jaxdisc.losses`, or any elementwise function of the margin.
         optimizer: Any optax optimizer. The default is L-BFGS.
         C: If given, minimise `objective / (C Σs)` in place of `margin_loss`.
-        geometric: Apply the loss to geometric margins. Not with `C`.
+        geometric: Apply the loss to geometric margins. Not with `C`, which leaves no minimiser.
         sample_weight: `[*B, n]` weights. A weight of 0 removes the row.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, the plane goes through the origin.
@@ -146,8 +150,11 @@ def fit(
         rtol: End `CONVERGED` once the gradient is under `rtol` times the mean `|φ′|`. With 0,
             only the target and `max_steps` end the run, the last plane is returned, and nothing
             warns.
-        max_steps: The most optimizer steps to take, counting those in which it waits.
-        history: Record the loss and the margin at each step.
+        max_steps: The most optimizer steps to take, counting those in which it waits, as
+            `MultiSteps` or a schedule at rate 0 does. Those don't count towards `STALLED`, so a
+            schedule that stays at 0 ends at `MAX_STEPS`.
+        history: Record the loss and the margin, in `max_steps + 1` entries: the start, each step,
+            then NaN.
         progress: Show a progress bar. Needs the extra `progress`.
 
     >>> result = jd.fit([[10_000.0], [10_001.0]], [0, 1])

@@ -43,7 +43,8 @@ class MarginBounds(NamedTuple):
     """The result of `max_margin` and `separability`. In a batch every field leads with its axes.
 
     Attributes:
-        plane: If it separates, its least functional margin is 1. Otherwise it means nothing.
+        plane: If it separates, its least functional margin is 1, to within `rtol`. Otherwise it
+            means nothing.
         lower: The margin of `plane`, so no more than the largest margin.
         upper: No less than the largest margin: half the distance between the witness's class
             means, or without an intercept `‖Σ witnessᵢ yᵢ xᵢ‖`.
@@ -127,7 +128,8 @@ def separability(
     """Prove that a plane separates the classes, or that none does.
 
     It takes the arguments of `max_margin`, and stops as soon as the verdict is known, so its
-    bounds may be far apart. One class alone is `SEPARABLE` if there is an intercept.
+    bounds may be far apart. One class alone is `SEPARABLE` if there is an intercept, with `upper`
+    infinite. An `init` that still separates settles the verdict in no steps.
 
     >>> result = jd.separability([[0.0], [1.0], [2.0]], [1, 0, 1])
     >>> jd.Verdict(result.verdict).name, result.witness.round(3)

@@ -89,6 +89,20 @@ def search(
     The optimizer runs exactly as given, on one plane or separately on each of a batch. A step
     with every row masked reports NaN and leaves the state as it was.
 
+    The optimizer gets whatever it asks for: the loss for a line search, the gradient function for
+    `sam`, the objective for `sophia`. Three optimizers train one plane and evaluate another. Here
+    and in `fit`, every result describes the one to evaluate, so don't convert it again:
+
+    - For `lookahead` it is the slow parameters.
+    - For `schedule_free` and its aliases it is that of `schedule_free_eval_params`.
+    - For `sam` it is that of the last outer step, and never the adversarial point.
+
+    These raise a `ValueError` that names the cause:
+
+    - `dpsgd`, which needs a gradient for each row.
+    - One of those three inside another, or `schedule_free` or `sam` on only part of the plane.
+    - A `lookahead` that optax can't run: inside `MultiSteps`, or around a line search.
+
     Args:
         optimizer: Any optax optimizer.
         loss: A loss of `jaxdisc.losses`, or any elementwise function of the margin.

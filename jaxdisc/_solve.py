@@ -36,7 +36,8 @@ class Solution(NamedTuple):
     Attributes:
         plane: The best plane found, or NaN for bad input.
         dual: `[n]` multipliers α, which prove the gap, or a softmax's `[K, n]` probabilities.
-            With the hinge, α is exactly 0 on the rows beyond the margin.
+            A removed row has α = 0. With the hinge, so has a row beyond the margin, and
+            `dual > 0` marks the support points.
         objective: P at the plane.
         gap: P(plane) − D(dual), with an allowance for rounding. The objective is at most this
             far above the optimum.
@@ -78,6 +79,11 @@ def solve(
     problems that share `x`. The plane and the objective are differentiable in `x`, `C`,
     `l1_ratio` and `sample_weight`.
 
+    With the hinge, the plane is scaled by between 1 + rtol/8 and 1 + rtol/3 so that its support
+    points clear the margin, because C would multiply any shortfall. `squared` is scikit-learn's
+    `RidgeClassifier(alpha=1 / (2 * C))`, and its labelings that share C, mask and weights share
+    one factorisation.
+
     Args:
         x: `[n, d]` features, scaled or not, dense or sparse.
         y: `[*B, n]` labels: bool, {0, 1} or {-1, +1}.
@@ -89,7 +95,8 @@ def solve(
         sample_weight: `[*B, n]` weights. A weight of 0 removes the row.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, the plane goes through the origin. `b` is never penalised.
-        init: An earlier result or a plane to start from. A bad one costs only time.
+        init: An earlier result or a plane to start from. One that is worse than the zero plane, or
+            NaN, is ignored.
         rtol: `CONVERGED` means `gap ≤ rtol · objective` and `‖w − w*‖ ≤ √rtol · ‖w*‖`. The default
             is 1e-4 in float32 and 1e-8 in float64.
         max_steps: The most steps to take.

@@ -9,7 +9,30 @@ from jax.experimental import multihost_utils
 
 
 class Status(enum.IntEnum):
-    """How one problem ended. Results hold it as an integer array, and print it by name."""
+    """How one problem ended. Results hold it as an integer array, and print it by name.
+
+    `Status(result.status)` names one code. For a batch, compare: `result.status == CONVERGED`.
+    Those from `BAD_LABELS` on, as listed here, are bad input. A direct call raises a `ValueError`
+    for them, and compiled code gives that problem a NaN plane.
+
+    Attributes:
+        CONVERGED: The tolerance is met, or the verdict is `NOT_SEPARABLE`. For `separability`,
+            either verdict is proved.
+        SEPARATED: `fit` reached its target margin.
+        MAX_STEPS: The steps ran out. Raise `max_steps`.
+        STALLED: Progress stopped short of the goal, usually because of rounding. Accept the gap or
+            the bounds, which still hold, or centre the data, or enable x64.
+        UNBOUNDED: With `C=inf` there is no optimum. Pass a finite C, or use `max_margin`.
+        BAD_LABELS: A kept label is not bool, {0, 1} or {-1, +1}, or not a class of the softmax.
+            For one class against the rest, pass `y == k`.
+        NOT_FINITE: A kept row, or `fit`'s `init`, holds NaN or inf. Mend the row, or mask it.
+        BAD_WEIGHTS: A weight is negative or not finite.
+        NO_ROWS: Every row is masked or has weight 0.
+        BAD_C: C is not positive, or is a traced inf, or `l1_ratio` is outside [0, 1]. For a hard
+            margin use `max_margin`.
+        ONE_CLASS: The kept rows hold one class, so b has no best value. Add the other class, or
+            pass `fit_intercept=False`.
+    """
 
     CONVERGED = 0
     SEPARATED = 1
@@ -25,7 +48,14 @@ class Status(enum.IntEnum):
 
 
 class Verdict(enum.IntEnum):
-    """Whether a plane separates the classes. Results hold it as an integer array."""
+    """Whether a plane separates the classes. Results hold it as an integer array.
+
+    Attributes:
+        NOT_SEPARABLE: The witness's class means agree to rounding in every feature, so the classes
+            overlap, or rounding x could make them. The plane means nothing.
+        SEPARABLE: The plane separates by more than rounding.
+        UNDECIDED: Neither proof was found, or the input was bad. The status says which.
+    """
 
     NOT_SEPARABLE = 0
     SEPARABLE = 1

@@ -1,5 +1,9 @@
 """Elementwise losses of a margin `m`.
 
+`solve` takes `logistic`, `hinge`, `squared_hinge`, `smooth_hinge`, `exponential` and `squared`.
+Those and `perceptron` are convex. `hinge`, `perceptron`, `ramp` and `zero_one` are not smooth.
+`margin_loss`, `objective`, `fit` and `search` also take any elementwise function of your own.
+
 >>> jd.losses.hinge([-1.0, 0.5, 2.0])
 Array([2. , 0.5, 0. ], dtype=float32)
 """
@@ -40,7 +44,9 @@ class Loss:
     """A loss `φ(m)` that says what it can do.
 
     `solve` takes a loss of your own if it is convex, never rises, is not negative, declares its
-    conjugate, and is either smooth or exactly the hinge. It checks the fields against `value`.
+    conjugate, and is either smooth or exactly the hinge. It chooses its method and its proof from
+    the fields. So the first use compares them with `value` at 257 margins, and raises a
+    `ValueError` that says what to declare. The functions can't close over a traced value.
 
     Attributes:
         name: The name in `jaxdisc.losses`.
@@ -48,9 +54,23 @@ class Loss:
         convex: Whether φ is convex.
         smooth: Whether φ′ is continuous.
         has_slope: Whether φ′ is anywhere nonzero, so that an optimizer can follow it.
-        conjugate: `ψ(u) = −φ*(−u)`, the loss's term in the dual objective, or None.
-        dual_limit: ψ is defined on `0 ≤ u ≤ dual_limit`, so this is the largest −φ′.
+        conjugate: `ψ(u) = −φ*(−u)`, the loss's term in the dual objective, or None. It is the
+            least value of `φ(m) + u m` over m.
+        dual_limit: ψ is defined on `0 ≤ u ≤ dual_limit`, so this is the largest −φ′, or inf.
         softness: q, if `ψ(u) = u − q u²/2`: the width over which the hinge's kink is rounded.
+            It is 0 for the hinge, and None for a loss of another form.
+
+    >>> from jax.scipy.special import entr
+    >>> steep = jd.losses.Loss(
+    ...     "steep",
+    ...     lambda m: jnp.exp(-2 * m),
+    ...     convex=True,
+    ...     smooth=True,
+    ...     conjugate=lambda u: u / 2 + entr(u / 2),
+    ...     dual_limit=np.inf,
+    ... )
+    >>> round(float(jd.solve([[-1.0], [1.0]], [0, 1], loss=steep).plane.w[0]), 1)
+    0.8
     """
 
     name: str

@@ -1,4 +1,10 @@
-"""Soft-margin problems that share x: what they can share besides, and in what groups they run."""
+"""Soft-margin problems that share x: what they can share besides, and in what groups they run.
+
+Eight or more start with one Hessian where that saves time: the covariance of x, rescaled to each
+problem. A step of the batch is then a few matrix products, and a problem that is slow to converge
+goes on with its own Hessian. Each turn advances a group of the unfinished problems (`xp.queued`),
+so a slow problem holds up no others.
+"""
 
 import functools
 import math

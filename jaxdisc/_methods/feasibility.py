@@ -7,6 +7,9 @@ are scaled down: they cost less, and aim at a margin as much greater than 1.
 
 Matrix-free steps take long to end the small shortfalls of rows that belong to no witness. So their
 rounds stop early, and every other one leaves those rows out of its witness.
+
+Each round is stricter than the last. It examines the plane and the witness on the caller's rows,
+and corrects the witness a few times towards equal class means.
 """
 
 import functools

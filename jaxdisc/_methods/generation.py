@@ -2,6 +2,9 @@
 
 About d + 1 rows fix the plane of largest margin, and d + 2 prove an overlap. A witness on some rows
 is one for all, so only the plane has to meet the others, in one product with x a round.
+
+Each round keeps half of the set, and draws the rest from the rows that the plane violates. Only
+the nearest rows get exact sums.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""Bracket the largest margin of labelings that share x: first the verdict, then the maximum."""
+"""Bracket the largest margin of labelings that share x: first the verdict, then the maximum.
+
+The maximum is that of the hinge with C = 2/lower². The hard margin's multipliers sum to at most
+1/lower², so none reaches that bound and the two optima are the same. The hinge's plane gives the
+lower bound, and its α the witness.
+"""
 
 import math
 from collections.abc import Callable

@@ -3,6 +3,8 @@
 A round takes cycles of proximal Newton steps until its estimates meet the aim, and ends with a
 certificate. If that proves the gap but not w, one more Newton step, from the exact sums, estimates
 how far w has yet to go.
+
+In a direct call, each value of C along a path starts from the last one's plane.
 """
 
 import functools

@@ -2,6 +2,15 @@
 
 The loops, from the inside: steps with one Hessian, cycles that each build a new one, and rounds
 that each end with a certificate. Its exact sums correct the next round, if one is needed.
+
+    round, until a certificate proves rtol or two rounds gain nothing:
+        cycle, until the estimates meet the round's aim or stop falling:
+            enter the next stage, if one is due
+            build and factor a Hessian, from a sample if there are many rows
+            step, for about as long as that took, and on while convergence is fast
+        smooth loss: balance α, form exact sums, and bound the gap and w
+        hinge: finish on a working set
+        keep the better certificate, and aim lower
 """
 
 import functools

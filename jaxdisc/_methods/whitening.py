@@ -1,4 +1,14 @@
-"""The coordinates that an optimizer moves in, and the size of a gradient there."""
+"""The coordinates that an optimizer moves in, and the size of a gradient there.
+
+Rows are weighted by the slope of their loss, so a far outlier doesn't set the coordinates. Only
+coordinates fitted to the current point can call it converged. So `fit` goes in rounds, each of
+which whitens and starts the optimizer afresh. The default optimizer's rounds double in length, and
+a user's is restarted only once it has converged in the old coordinates.
+
+Where the terms of w·x cancel, as on far rows, `fit` scores each plane on x itself before it counts
+as the best. If only the rounding of far rows hides a separation, the default optimizer goes on to
+give them margins in proportion to their size.
+"""
 
 from typing import Any, NamedTuple
 

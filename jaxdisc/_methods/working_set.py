@@ -2,6 +2,8 @@
 
 A round takes the rows whose side is in doubt, and holds the other multipliers. An interior-point
 method tells which of them are free, and a crossover solves for the plane through those.
+
+Exact sums then count the rows of all x that violate optimality.
 """
 
 from jax import Array

@@ -21,8 +21,9 @@ def history(
 ) -> Axes:
     """Draw the loss or the margin at each step of a search, and return the axes.
 
-    Each problem of a batch is one curve, with a dot where it ended. Losses that are positive and
-    span a factor of 100 get a logarithmic axis.
+    Each problem of a batch is one curve, with a dot where it ended, and up to ten get a legend.
+    Further calls on the same axes add curves in new styles. Losses that are positive and span a
+    factor of 100 get a logarithmic axis.
 
     Args:
         result: The result of `fit(..., history=True)`, its `history`, or any record with `loss`

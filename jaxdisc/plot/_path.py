@@ -26,7 +26,8 @@ def path(
 
     Args:
         planes: A `Hyperplane` or `(w, b)` pair with w of shape `[Cs, d]`, as from
-            `solve(x, y, C=C)`. A plane of NaN leaves a gap.
+            `solve(x, y, C=C)`. Pick one fold or class of a larger batch. A plane of NaN leaves
+            a gap.
         C: `[Cs]` values, in any order. The coefficients at inf are marked on the right edge.
         feature_names: `d` names for the legend.
         ax: The axes to draw on.

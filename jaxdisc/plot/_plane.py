@@ -31,10 +31,21 @@ def plane(
 
     Two features are drawn as they are, and one against the class. With more, each point's signed
     distance is drawn against its place along the direction within the plane in which the points
-    vary most. Only a plane that separates has a band.
+    vary most. Finding that direction factors a matrix of side min(n, d), so x may be wide. Two
+    features get equal scales if their ranges are within a factor of 2.
+
+    Each side is tinted with its class's colour, and the view always includes the boundary. Rings
+    mark the points within 1% of the least distance, which for `max_margin` are the support points.
+    Only a plane that separates has a band. For any other, the legend counts the points on the wrong
+    side or on the plane. A band too thin to see is still in the legend, and with more than two
+    features `ax.set_yscale("symlog", linthresh=margin)` opens it up.
+
+    Every point is drawn. Past 1,000 the markers shrink, and the classes alternate in layers so that
+    neither buries the other. Past 20,000 they are rasterised in vector files.
 
     K planes, such as those of `solve_softmax`, are drawn as the regions in which each has the
-    highest score. They need one or two features. A plane with b = −inf has no region.
+    highest score. They need one or two features. A plane with b = −inf has no region. The legend
+    names up to 20 classes.
 
     Args:
         plane: A `Hyperplane` or `(w, b)` pair: one plane, or K with w of shape `[K, d]`.

@@ -25,6 +25,21 @@ class MarginClassifierCV(LossClassifier):
 
     One C serves all classes. `loss`, `fit_intercept`, `class_weight`, `tol`, `l1_ratio` and
     `max_iter` are as in `MarginClassifier`, and `"balanced"` weights are counted within each fold.
+    With a softmax, with `l1_ratio` and on text, each C starts from the planes of the one below.
+    Otherwise the values of C join the batch. With a smooth loss the refit starts from the folds'
+    mean plane.
+
+    - A fold that trains without some class never predicts it. A fold with no weighted row to score
+      is dropped, and one whose scores are all NaN has no say in the choice.
+    - A scorer of probabilities or scores is told all the classes, so it can score a fold that holds
+      out only some. Averages over predictions, such as `f1_macro`, cover the classes that occur, as
+      in `GridSearchCV`.
+    - `fit(X, y, groups=groups)` feeds a splitter such as `GroupKFold`, and `sample_weight` weights
+      the scores too.
+    - With `sklearn.set_config(enable_metadata_routing=True)`, the splitter and the scorer get what
+      they request from `fit` and `score`, as in `LogisticRegressionCV`. `groups` then passes
+      through a `Pipeline`, and a weighted fit needs a scorer that has called
+      `set_score_request(sample_weight=...)`.
 
     Args:
         Cs: The values of C to try, which may include inf, or how many to space logarithmically

@@ -18,7 +18,8 @@ class MaxMarginClassifier(LinearClassifier):
 
     More than two classes get a plane each, against the rest. `fit` raises a `ValueError` if it
     proves that the classes overlap. If it proves neither that nor the opposite, it gives a
-    `ConvergenceWarning`, and the plane need not separate.
+    `ConvergenceWarning`, and the plane need not separate. Weights matter only where they are 0, so
+    there is no `class_weight`.
 
     Args:
         fit_intercept: If false, only planes through the origin count.

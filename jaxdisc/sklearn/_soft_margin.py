@@ -22,6 +22,7 @@ class MarginClassifier(LossClassifier):
             `"squared"`, or the object from `jaxdisc.losses`. Only the logistic has `predict_proba`.
         C: The weight of the loss against the penalty, as in `SVC` and `LogisticRegression`. With
             inf there is no penalty, which needs the logistic or the squared loss and dense, tall X.
+            `l1_ratio` then has no effect.
         fit_intercept: If false, the planes go through the origin. `b` is never penalised.
         class_weight: A dict from labels to weights, or `"balanced"` to give every class the same
             total weight.
@@ -30,7 +31,7 @@ class MarginClassifier(LossClassifier):
             Hessian, as text is, or where large float32 data is solved in float32.
         l1_ratio: ρ from 0 to 1, which makes the penalty `½(1 − ρ)‖w‖² + ρ‖w‖₁` and sets
             coefficients to exactly 0. None means 0, which is all that the hinge takes.
-        max_iter: The most steps to take for each problem.
+        max_iter: The most steps to take for each problem, at least 1.
         warm_start: If true, start from the last fit's planes, where the classes and the number of
             features are the same. That changes the steps taken, and the answer only within `tol`.
 
@@ -39,7 +40,8 @@ class MarginClassifier(LossClassifier):
         coef_: `[planes, d]`, with one plane for two classes.
         intercept_: `[planes]`.
         objective_: `[problems]`: the objective of each plane, or the one of a softmax.
-        gap_: `[problems]`: each objective is at most this far above its optimum.
+        gap_: `[problems]`: each objective is at most this far above its optimum. It is the gap of
+            the multipliers before they are rounded, so a column of timestamps converges too.
         support_: With the hinge, the sorted indices of the rows that support any plane.
         n_iter_: The most steps that any problem took.
         n_features_in_: The number of features, d.
