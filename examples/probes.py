@@ -1,6 +1,23 @@
 """Find which layers of DistilBERT know that two words were swapped, in which neurons, and erase it.
 
 It needs the extra `probes`, and downloads the model on its first run.
+
+The text is runs of eight words from Python's help, so it varies with the version of Python. A
+phrase's features in a layer are the mean over its tokens. Layer 0 is the embeddings, whose mean
+hardly depends on the order of the words, so it is a control, as the shuffled labels are. The call
+that solves every probe is timed against a loop over scikit-learn.
+
+That a few neurons suffice doesn't show that the model uses them, or that no others would do. Layers
+4 and 5 nearly tie, so rounding can change which is studied.
+
+Erasing hides the concept from linear probes only, and provably only on the eraser's own rows. Don't
+erase from all rows and then cross-validate: the class means differ oppositely in the training and
+the held-out rows, so the probe scores far below chance. On the eraser's rows the best w is only
+rounding, so `solve` may end `STALLED` there and warn.
+
+For your own activations, `study(layers, y, rng)` takes any `[layers, n, d]` NumPy array and bool
+labels. It takes chance to be 0.5 and deals rows to folds in turn, so balance the classes, mix their
+order and drop duplicates.
 """
 
 import argparse
@@ -10,7 +27,6 @@ import time
 from pydoc_data.topics import topics
 
 import jax
-import jax.numpy as jnp
 import joblib
 import matplotlib.pyplot as plt
 import numpy as np
@@ -20,9 +36,9 @@ import jaxdisc as jd
 from jaxdisc import plot
 
 MODEL = "distilbert/distilbert-base-uncased"
-PHRASES, FOLDS, SHUFFLES, ROUNDS, CHANCE = 1000, 5, 19, 10, 0.5
-# A strong penalty turns w towards the difference of the class means, so erasing takes few rounds.
-PROBE_C, ERASER_C = 1.0, 0.03
+PHRASES, FOLDS, SHUFFLES, CHANCE, PROBE_C = 1000, 5, 19, 0.5, 1.0
+# The eraser is fitted to these shares of a fold's training rows.
+SHARES = np.array([1 / 8, 1 / 4, 1 / 2, 3 / 4, 1])
 # Neurons suffice if they keep this share of the dense probe's lead over chance.
 SPARSE_CS, ENOUGH = np.geomspace(0.005, 0.2, 12), 0.8
 
@@ -109,18 +125,32 @@ def compare(layers, labels, train):
     return accuracies
 
 
-@jax.jit
-def erase(x, y, train):
-    """Return a new probe's held-out accuracy after 0 to ROUNDS projections, for one fold."""
+def audit(x, y, seen, unseen):
+    """Return the AUC of a probe on the rows `seen` that trained it, and of probes among `unseen`.
 
-    def one_round(x, _):
-        result = jd.solve(x, y, C=jnp.array([PROBE_C, ERASER_C]), where=train)
-        accuracy = jd.accuracy(result.plane, x, y, where=~train)[0]
-        eraser = jd.Hyperplane(result.plane.w[1], result.plane.b[1])
-        # Once nothing is left to find, w can be 0, and there is no plane to project on.
-        return jnp.where(eraser.w.any(), jd.project(eraser, x), x), accuracy
+    Each half of the unseen rows trains a probe, and the other half scores it.
+    """
+    first = np.cumsum(unseen) <= unseen.sum() // 2
+    halves = unseen & first, unseen & ~first
+    planes = jd.solve(x, y, C=PROBE_C, where=np.stack([seen, *halves])).plane
+    own, *others = np.asarray(jd.auc(planes, x, y, where=np.stack([seen, *halves[::-1]])))
+    return own, np.mean(others)
 
-    return jax.lax.scan(one_round, x, length=ROUNDS + 1)[1]
+
+def erasure(x, y, train):
+    """Return one fold's table, with a row for x itself and one for each size of eraser.
+
+    It holds the number of the eraser's rows, the two AUCs of `audit`, and the mean squared change
+    of the eraser's rows and of the held-out rows, as a share of the variance.
+    """
+    table = [(0, *audit(x, y, train, ~train), 0, 0)]
+    for share in SHARES:
+        seen = train & (np.cumsum(train) <= share * train.sum())
+        erased = jd.erase(jd.eraser(x, y, where=seen), x)
+        change = np.sum(np.square(erased - x), axis=1) / x.var(axis=0).sum()
+        scores = audit(erased, y, seen, ~train)
+        table.append((seen.sum(), *scores, change[seen].mean(), change[~train].mean()))
+    return np.array(table)
 
 
 def sparse_probes(x, y, train):
@@ -158,11 +188,12 @@ def draw(accuracy, best, sparse, erased):
     names = [f"neuron {j}" for j in range(sparse.w.shape[1])]
     plot.path(sparse, SPARSE_CS, feature_names=names, ax=middle)
     middle.set(title=f"Sparse probes of layer {best}")
-    right.sharey(left)
-    right.plot(erased, "o-")
-    right.set(
-        title=f"Erasing that from layer {best}", xlabel="projections", ylabel="held-out accuracy"
-    )
+    rows, own, unseen = erased.T[:3]
+    right.plot(rows, unseen, "o-", label="on other rows")
+    right.plot(rows, own, "s-", label="on the eraser's rows")
+    right.set(title=f"Erasing that from layer {best}", ylabel="AUC of a new probe")
+    right.set(xlabel="rows that fit the eraser")
+    right.legend(loc="upper right")
     for ax in (left, right):
         ax.axhline(CHANCE, color="black", linestyle="--", linewidth=1, label="chance")
     left.legend(loc="center right")
@@ -184,10 +215,11 @@ def study(layers, y, rng):
     print(f"\nSparse probes of layer {best}\n      C  neurons  accuracy")
     name_neurons(np.asarray(sparse.w), held_out, accuracy[best, 0])
 
-    erased = np.mean([erase(layers[best], y, rows) for rows in train], axis=0)
-    print(f"\nErasing from layer {best}\nprojections  accuracy  chance")
-    for count, value in enumerate(erased):
-        print(f"{count:11} {value:9.3f} {CHANCE:7.3f}")
+    erased = np.mean([erasure(layers[best], y, rows) for rows in train], axis=0)
+    print(f"\nErasing from layer {best}")
+    print("  rows  AUC: on them  on others  change: of them  of others")
+    for row in erased:
+        print("{:6.0f} {:13.3f} {:10.3f} {:16.3f} {:10.3f}".format(*row))
     return draw(accuracy, best, sparse, erased)
 
 

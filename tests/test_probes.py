@@ -59,16 +59,23 @@ def test_scikit_learn_solves_the_same_problems(study):
 
 
 def test_erasing_takes_the_best_layer_to_chance(study):
-    accuracy = study.erasure[:, 1]
-    assert accuracy[0] == pytest.approx(study.probes[1, 1], abs=0.01)
-    np.testing.assert_allclose(accuracy[-3:], 0.5, atol=NOISE)
+    rows, own, unseen = study.erasure.T[:3]
+    assert rows.tolist() == [0, 60, 120, 240, 360, 480]
+    best = norm.cdf(np.sqrt(2) * SHIFTS[1])
+    np.testing.assert_allclose([own[0], unseen[0]], best, atol=0.02)
+    np.testing.assert_allclose(own[1:], 0.5, atol=0.02)
+    assert unseen[-1] == pytest.approx(0.5, abs=2 * NOISE)
 
 
-def test_held_out_labels_do_not_reach_the_eraser(study):
-    train = np.arange(N) % 5 != 0
-    honest = example.erase(study.layers[1], study.y, train)
-    flipped = example.erase(study.layers[1], study.y ^ ~train, train)
-    np.testing.assert_allclose(np.add(honest, flipped), 1, atol=1e-6)
+def test_the_eraser_sees_no_held_out_row_and_changes_as_little_as_leace(study):
+    x, train = np.float64(study.layers[1]), np.arange(N) % 5 != 0
+    centred, z = x - x[train].mean(axis=0), study.y[train] - study.y[train].mean()
+    direction, readout = z @ centred[train], np.linalg.lstsq(centred[train], z)[0]
+    change = (centred @ readout / (direction @ readout)) ** 2 * (direction @ direction)
+    expected = np.array([change[train].mean(), change[~train].mean()]) / x.var(axis=0).sum()
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        table = example.erasure(study.layers[1], study.y ^ ~train, train)
+    np.testing.assert_allclose(table[-1, 3:], expected, rtol=1e-4)
 
 
 def test_a_sparse_probe_names_the_neurons_that_hold_the_label(study, capsys):
@@ -86,8 +93,10 @@ def test_a_sparse_probe_names_the_neurons_that_hold_the_label(study, capsys):
 
 
 def test_the_figure_shows_the_printed_values(study):
-    for ax, table in zip(study.figure.axes[::2], (study.probes, study.erasure), strict=True):
-        np.testing.assert_allclose(ax.lines[0].get_xydata(), table[:, :2], atol=1e-3)
+    left, _, right = study.figure.axes
+    np.testing.assert_allclose(left.lines[0].get_xydata(), study.probes[:, :2], atol=1e-3)
+    for line, column in zip(right.lines, (2, 1), strict=False):
+        np.testing.assert_allclose(line.get_xydata(), study.erasure[:, [0, column]], atol=1e-3)
 
 
 def test_phrases_are_distinct_and_their_labels_are_true():
