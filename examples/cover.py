@@ -2,6 +2,9 @@
 
 N points in general position in d dimensions have 2 Σ_{k<d} binom(N − 1, k) of them, wherever the
 points lie. That is half of all labelings at N = 2d, and the fall there sharpens as d grows.
+
+The formula is exact at every size, so where labelings are sampled, that is the only error. A
+verdict of `UNDECIDED` is counted apart, and never as a labeling that no plane separates.
 """
 
 import argparse

@@ -2,6 +2,15 @@
 
 For standard Gaussian points with random labels and no intercept, the capacity N/d tends to
 1 / E[max(0, t + κ)²] as d grows, where t is standard normal.
+
+At κ = 0 the expected N is exactly 2d at every d, by Cover's formula. For κ > 0 Gardner's value is
+only the limit: with `--d 8 --trials 2048` the mean at κ = 1 is five standard errors below it, about
+a fifth of a row. At d = 40 a gap of that many rows is smaller than the sampling error. The values
+of κ share their points, so their errors are correlated.
+
+A trial is undecided if a verdict is `UNDECIDED`, or if the bounds on a margin straddle κ. It counts
+with the rows that it is proved to hold, and the largest mean that deciding it could give is
+printed.
 """
 
 import argparse

@@ -2,6 +2,11 @@
 
 On separable data ‖w‖ grows as log(t) / γ*, and the margin's shortfall falls only as 1 / log t.
 Steps of length ½ / √t along the normalised gradient make it fall about as 1 / √t.
+
+For both, the shortfall tends to K / (γ* ‖w‖), where K = log max p − Σ pᵢ log pᵢ and p is the
+witness of `max_margin`. They differ in how fast ‖w‖ grows: as log(t) / γ*, or as √t. After a
+million steps log t is only 14, so the plain shortfall times log t is still twice its limit K, and
+falling.
 """
 
 import argparse
