@@ -84,9 +84,8 @@ def probe_with_sklearn(layers, labels, train):
     """Return the planes of the same problems, and the seconds that a loop on every core takes."""
 
     def fit_fold(x, labels):
-        fits = [
-            LogisticRegression(C=PROBE_C, solver="newton-cg", tol=3e-5).fit(x, y) for y in labels
-        ]
+        # PROBE_C is the default, and scikit-learn 1.10 deprecates passing C.
+        fits = [LogisticRegression(solver="newton-cg", tol=3e-5).fit(x, y) for y in labels]
         return [np.append(fit.coef_, fit.intercept_) for fit in fits]
 
     jobs = [joblib.delayed(fit_fold)(x[rows], labels[:, rows]) for x in layers for rows in train]
