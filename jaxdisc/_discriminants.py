@@ -12,8 +12,7 @@ from jaxdisc._closed_form import as_data_to_factor, direct_or_compiled, prepared
 from jaxdisc._derivatives.least_norm import least_norm_solve
 from jaxdisc._inputs.arguments import as_parameter, batch_shape
 from jaxdisc._inputs.data import as_data, shares
-from jaxdisc._linalg.coordinates import centred_rows
-from jaxdisc._linalg.covariance import pooled_covariance
+from jaxdisc._linalg.covariance import centre_for_means, mean_from, pooled_covariance
 from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced
 from jaxdisc._model.rows import Rows
 from jaxdisc._model.shrinkage import automatically_shrunk
@@ -118,12 +117,11 @@ def _mean_difference(x: Array, rows: Rows) -> tuple[Hyperplane, Array]:
 
     def with_weight(weight: Array) -> Callable[[Array], Array]:
         share = shares(weight)[0]
-        z, centre = centred_rows(x, xp.stop_gradient(share) > 0)
+        centre = centre_for_means(x, share > 0)
 
         def plane(positive: Array) -> Array:
             low, high = (
-                xp.row_sum(shares(xp.where(group, share, 0))[0], z)
-                for group in (~positive, positive)
+                mean_from(x, centre, xp.where(group, share, 0)) for group in (~positive, positive)
             )
             return _through(high - low, centre + (high + low) / 2, 0)
 
@@ -150,8 +148,8 @@ def _fisher(x: Array, rows: Rows, shrinkage: Array | None) -> tuple[Hyperplane, 
         positive, (share, total) = own[0], shares(own[1])
         covariance, (centres, shifts, unit) = pooled_covariance(x, share, positive)
         factored = reduced(covariance)
-        difference = (centres[1] - centres[0]) / unit + (shifts[1] - shifts[0])
-        midpoint = (centres[0] + centres[1]) / 2 + unit * (shifts[0] + shifts[1]) / 2
+        difference = ((centres[1] - centres[0]) + (shifts[1] - shifts[0])) / unit
+        midpoint = (centres[0] + centres[1]) / 2 + (shifts[0] + shifts[1]) / 2
         low, high = (positive_or_one(xp.sum(xp.where(g, share, 0))) for g in (~positive, positive))
 
         def plane(a: Array | None) -> Array:

@@ -23,6 +23,7 @@ from jaxdisc._runtime.numerics import (
     epsilon,
     float_dtype,
     matmul,
+    norm,
     positive_or_one,
 )
 from jaxdisc._runtime.programs import HEAVY, LIGHT
@@ -31,6 +32,8 @@ from jaxdisc._status import Status
 
 # A feature's correlation with a concept is real only if it exceeds this many roundings.
 _ROUNDINGS = 8
+# Scores have a spread of 1. If the mean's terms in one are larger than this, points are centred.
+_FAR = 16
 
 
 class Eraser(NamedTuple):
@@ -130,7 +133,7 @@ def _eraser(x: Array, rows: Rows) -> tuple[Eraser, Array]:
     one = xp.ones((), x.dtype)
     probes = least_norm_solve(Shrunk(covariance, one, 0 * one), reduced(covariance), directions)
     directions, probes = biorthonormal(directions, probes)
-    fields = centre + unit * shift, probes / unit, directions * unit
+    fields = centre + shift, probes / unit, directions * unit
     result = Eraser(*(unless_bad(a, xp.max(status)) for a in fields))
     return result, status if rows.y.ndim > 1 else status[0]
 
@@ -155,7 +158,11 @@ def _erase(eraser: Eraser, x: Array) -> Array:
     points = xp.asarray(x, dtype).reshape(-1, x.shape[-1])
     finite = finite_rows(xp.stop_gradient(points))
     # A NaN in one point must not reach the gradient of the others.
-    scores = xp.products(probes, kept_rows(points - mean[None], finite))
-    erased = matmul(scores.T, -directions)
-    erased += points
+    points = kept_rows(points, finite)
+    scores = xp.only_if(
+        xp.any(norm(probes * mean[None]) > _FAR),
+        lambda: xp.products(probes, points - mean[None]),
+        lambda: xp.products(probes, points) - matmul(probes, mean)[:, None],
+    )
+    erased = xp.plus_product(points, scores.T, -directions)
     return xp.where(finite[:, None], erased, xp.nan).reshape(x.shape)

@@ -91,9 +91,11 @@ def _kinds():
         "square": x[:40, :40],
         "wide": x[:40],
         "wide offset": x[:40] + 1e4,
-        "wide decades": x[:40] * np.logspace(-3, 3, 120),
+        "wide decades": x[:40] * np.logspace(-4, 4, 120),
         "wide repeated rows": x[np.arange(40) % 30],
         "wide low rank": x[:40, :4] @ normal(4, 4, 120),
+        "wide with a sentinel": x[:40] + 1e8 * np.outer(np.arange(40) == 3, np.arange(120) == 2),
+        "rare flags": np.c_[x[:40, :30] > 2, np.zeros((40, 5))][np.arange(40) % 20],
         "wide activations": activations[:40],
     }
     return {name: (f32(a), y[: len(a)]) for name, a in (tall | wide).items()}

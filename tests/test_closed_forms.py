@@ -42,8 +42,8 @@ def accuracy64(plane, x, y):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_mean_difference(kind):
     x, y = KINDS[kind]
-    if kind != "huge":  # Its b would be over 1e38.
-        assert_near(jd.mean_difference(x, y).w, midplane64(x, y)[0], 1e-5)
+    assert_near(jd.mean_difference(x, y).w, midplane64(x, y)[0], 1e-5)
+    if kind != "huge":  # Its b is over 1e38.
         assert_near(jd.mean_difference(x, y).b, f32(midplane64(x, y)[1]), 1e-4)
 
 
@@ -187,7 +187,7 @@ def test_small_degenerate_problems(kind, data):
 
 
 @pytest.mark.parametrize("fit", FITS)
-@pytest.mark.parametrize("filler", [np.nan, 1e30])
+@pytest.mark.parametrize("filler", [np.nan, 3e38])
 @each_shape
 def test_a_removed_row_has_no_effect(fit, filler, x):
     kept = coins(4, 60, p=0.7)

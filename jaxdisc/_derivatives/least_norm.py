@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxdisc._linalg.pseudo_inverse import PseudoInverse, Reduced, Shrunk, pseudo_inverse
+from jaxdisc._linalg.pseudo_inverse import Reduced, Shrunk, pseudo_inverse
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.control_flow import varying_alike
 
@@ -13,7 +13,7 @@ def least_norm_solve(shrunk: Shrunk, rows: Reduced, v: Array) -> Array:
     """Return S⁺v for each row of `v: [k, d]`. Derivatives hold the rank of S fixed."""
     inverse = pseudo_inverse(shrunk, rows)
     if not xp.has_derivatives:
-        return _refined(shrunk, inverse, v)
+        return inverse.refined(shrunk, v)
     shrunk, inverse, v, zero = varying_alike((shrunk, inverse, v, xp.zeros_like(v)))
 
     # w = S⁺v if the residual s lies in the null space of S, and w in its range:
@@ -27,15 +27,9 @@ def least_norm_solve(shrunk: Shrunk, rows: Reduced, v: Array) -> Array:
     def solve(_: Any, sides: tuple[Array, ...]) -> tuple[Array, ...]:
         p, q, r = sides
         s = inverse.times(p)
-        w = _refined(shrunk, inverse, q - s) + inverse.null_part(r)
+        w = inverse.refined(shrunk, q - s) + inverse.null_part(r)
         # Only a null space makes t matter, and it could overflow.
         t = inverse.times(xp.where(inverse.is_singular, r - w, 0))
         return t, w, s + inverse.null_part(q)
 
     return lax.custom_linear_solve(system, (zero, v, zero), solve, symmetric=True)[1]
-
-
-def _refined(shrunk: Shrunk, inverse: PseudoInverse, v: Array) -> Array:
-    """Return S⁺v after a step of iterative refinement, which wins back what squaring x lost."""
-    w = inverse.times(v)
-    return w + inverse.times(v - shrunk.times(w))

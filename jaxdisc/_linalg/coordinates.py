@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._linalg.design import Design, stored_entries
 from jaxdisc._linalg.factor import r_factor, row_basis
 from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._plane import Hyperplane
@@ -93,16 +92,6 @@ def central_point(x: Array, kept: Array | None, centred: bool) -> Array:
     sample = x[xp.asarray(spread_rows(len(x), kept))[1::3]]
     full, origin = xp.all((sample != 0) & xp.isfinite(sample), axis=0), xp.zeros(x.width, x.dtype)
     return xp.only_if(xp.any(full), lambda: xp.where(full, rough_median(sample), 0), lambda: origin)
-
-
-def centred_rows(x: Any, kept: Array) -> tuple[Any, Array]:
-    """Return x less a point near the kept rows, and that point. Sparse x stays as sparse."""
-    centre = central_point(xp.stop_gradient(x), kept, True)
-    if not isinstance(x, Sparse):
-        return x - centre[None], centre
-    stored, weight = x.with_values((x.values != 0).astype(x.dtype)), kept.astype(x.dtype)
-    centre = xp.where(xp.row_sum(weight, stored) == xp.sum(weight), centre, 0)
-    return x.with_values(stored_entries(Design(x, centre))[0]), centre
 
 
 def _rows_by_size(x: Array, kept: Array, dtype: jnp.dtype) -> Array:

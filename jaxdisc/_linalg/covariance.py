@@ -1,14 +1,21 @@
 """A covariance matrix, held as the rows that it is made of."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.coordinates import LARGEST, sample_centre
-from jaxdisc._linalg.design import Design
+from jaxdisc._linalg.coordinates import LARGEST, central_point, sample_centre
+from jaxdisc._linalg.design import Design, stored_entries
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul, positive_or_one, power_of_two
+from jaxdisc._runtime.sparse import Sparse
+
+# Features within this factor of 1 need no change of unit.
+_ORDINARY = 2.0**16
+# Rounding a mean matters if it lies this many ranges of its feature from the origin.
+_FAR = 4
 
 
 class Covariance(NamedTuple):
@@ -19,7 +26,7 @@ class Covariance(NamedTuple):
         share: `[n]` weights, which sum to 1.
         variances: `[d]`: the diagonal of Σ.
         rounding: `[d]`: the spread that rounding x could give each feature.
-        spanning: `[n]`: the rows with a share, less one of each group, which the others imply.
+        implied: `[groups, n]` flags of one row in each group, which the others and the mean imply.
         matrix: Σ, or None for wide data, where it would be a square of the long side.
     """
 
@@ -27,7 +34,7 @@ class Covariance(NamedTuple):
     share: Array
     variances: Array
     rounding: Array
-    spanning: Array
+    implied: Array
     matrix: Array | None
 
     @property
@@ -54,7 +61,7 @@ class Covariance(NamedTuple):
 
 
 class Means(NamedTuple):
-    """The mean of each group, as `centre + unit · shift`. The two parts keep twice the digits."""
+    """The mean of each group, as `centre + shift` to keep more digits, and the unit of z."""
 
     centres: list[Array]
     shifts: list[Array]
@@ -69,40 +76,84 @@ def pooled_covariance(
     Rows are first measured from a median of their group. That is exact for features far from the
     origin, and leaves exactly 0 of a constant one.
     """
-    fixed, kept = xp.stop_gradient(x), xp.stop_gradient(share) > 0
+    fixed, kept = xp.stop_gradient(x), share > 0
     groups = [xp.ones_like(kept)] if positive is None else [~positive, positive]
     samples = [sample_centre(fixed, kept & group, True, x.dtype) for group in groups]
     centres = [centre for centre, _ in samples]
-    unit = _middle_unit(xp.concatenate([sample - centres[0][None] for _, sample in samples]))
+    size = xp.maximum(xp.abs(centres[0]), xp.abs(centres[-1]))
+    both = xp.concatenate([sample for _, sample in samples])
+    spread = xp.max(xp.abs(both - centres[0][None]), axis=0)
+    unit = _middle_unit(spread)
 
     def of_each_row(values: Sequence[Array]) -> Array:
-        first, last = values[0][None], values[-1][None]
-        return first if positive is None else xp.where(positive[:, None], last, first)
+        if positive is None:
+            return values[0][None]
+        return xp.take(xp.stack(values), positive.astype(xp.int32))
 
-    z = x - of_each_row(centres)
-    z *= 1 / unit
     own = [xp.where(group, share, 0) for group in groups]
-    shifts = [matmul(weight / positive_or_one(xp.sum(weight)), z) for weight in own]
-    z -= of_each_row(shifts)
+    shifts = [mean_from(x, centre, weight) for centre, weight in zip(centres, own, strict=True)]
+    z = xp.only_if(
+        xp.any(size > _FAR * spread),
+        lambda: (x - of_each_row(centres)) - of_each_row(shifts),
+        lambda: x - of_each_row([c + s for c, s in zip(centres, shifts, strict=True)]),
+    )
+    z = xp.only_if(unit != 1, lambda: z * (1 / unit), lambda: z)
+    # A row of weight 0 keeps its derivative in that weight, but must overflow no product.
+    limit = xp.where(kept, xp.inf, xp.full_like(share, LARGEST))[:, None]
+    z = xp.only_if(~xp.all(kept), lambda: xp.clip(z, -limit, limit), lambda: z)
 
     matrix = gram(z, share) if len(z) >= z.shape[1] else None
     variances = xp.sum(share[:, None] * z * z, axis=0) if matrix is None else xp.diagonal(matrix)
-    size = xp.maximum(xp.abs(centres[0]), xp.abs(centres[-1])) / unit
-    rounding = xp.where(variances > 0, epsilon(z) * size, 0)
-    spanning = kept & ~at_greatest(own[0]) & ~at_greatest(own[-1])
-    return Covariance(z, share, variances, rounding, spanning, matrix), Means(centres, shifts, unit)
+    rounding = xp.where(variances > 0, epsilon(z) * size / unit, 0)
+    implied = xp.stack([at_greatest(weight) for weight in own])
+    return Covariance(z, share, variances, rounding, implied, matrix), Means(centres, shifts, unit)
+
+
+def centre_for_means(x: Any, kept: Array) -> Array:
+    """Return a point near the kept rows, which is 0 wherever one of them is sparse."""
+    centre = central_point(xp.stop_gradient(x), kept, True)
+    if not isinstance(x, Sparse):
+        return centre
+    stored, weight = x.with_values((x.values != 0).astype(x.dtype)), kept.astype(x.dtype)
+    return xp.where(xp.row_sum(weight, stored) == xp.sum(weight), centre, 0)
+
+
+def mean_from(x: Any, centre: Array, weight: Array) -> Array:
+    """Return the weighted mean of `x − centre`. For sparse x, use `centre_for_means`."""
+    share = weight / positive_or_one(xp.sum(weight))
+    if isinstance(x, Sparse):
+        return xp.row_sum(share, x.with_values(stored_entries(Design(x, centre))[0]))
+
+    def term(x: Array, share: Array) -> Array:
+        return matmul(share, x - centre[None])
+
+    return _differentiated_as(term, functools.partial(xp.sum_rows, term), x, share)
 
 
 def gram(z: Array, share: Array) -> Array:
-    """Return `zᵀ diag(share) z`, summed in blocks of rows but differentiated as one product."""
-    fixed, weight = xp.stop_gradient((z, share))
-    value = Design(fixed, xp.zeros(z.shape[1], z.dtype)).gram(weight)
-    return xp.straight_through(value, matmul(z.T * share[None], z)) if xp.has_derivatives else value
+    """Return `zᵀ diag(share) z`."""
+
+    def summed(z: Array, share: Array) -> Array:
+        return xp.only_if(
+            xp.min(share) != xp.max(share),
+            lambda: Design(z, xp.zeros(z.shape[1], z.dtype)).gram(share),
+            lambda: share[0] * matmul(z.T, z),
+        )
+
+    return _differentiated_as(lambda z, share: matmul(z.T * share[None], z), summed, z, share)
 
 
-def _middle_unit(sample: Array) -> Array:
+def _differentiated_as(
+    plain: Callable[..., Array], in_blocks: Callable[..., Array], *arrays: Array
+) -> Array:
+    """Return a sum over blocks of rows, whose own gradient would add up a copy of x a block."""
+    value = in_blocks(*xp.stop_gradient(arrays))
+    return xp.straight_through(value, plain(*arrays)) if xp.has_derivatives else value
+
+
+def _middle_unit(size: Array) -> Array:
     """Return a unit between the sizes of the columns, in which their squares stay in range."""
-    size = xp.max(xp.abs(sample), axis=0)
     high = xp.max(size)
     low = xp.maximum(xp.min(xp.where(size > 0, size, high)), high / LARGEST**2)
-    return power_of_two(xp.sqrt(high) * xp.sqrt(low))
+    ordinary = (high < _ORDINARY) & (low > 1 / _ORDINARY)
+    return xp.where(ordinary, 1, power_of_two(xp.sqrt(high) * xp.sqrt(low)))

@@ -1,20 +1,24 @@
 """The pseudo-inverse of a shrunk covariance, with its rank judged in each feature's own unit."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
 from jaxdisc._linalg.covariance import Covariance, gram
 from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.factor import inverse_root, plus_diagonal, r_factor
+from jaxdisc._linalg.factor import inverse_root, plus_diagonal, r_factor, row_basis
 from jaxdisc._linalg.least_norm import least_norm_root
-from jaxdisc._linalg.row_space import GRAM_CONDITION, by_gram
+from jaxdisc._linalg.row_space import GRAM_CONDITION, RowSpace, by_gram
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul, norm, positive_or_one
+from jaxdisc._runtime.sparse import kept_rows
 
 # Enough steps of power iteration to find a norm within a small factor.
 _POWER_STEPS = 3
+# A projection leaves eps of a vector inside the span, which a ridge far below the largest variance
+# magnifies. Repeating it this often covers features whose sizes span twelve orders in float32.
+_PROJECTIONS = 4
 # Centring a row and taking its coordinates may round it this many times.
 _CENTRING = 4
 
@@ -37,19 +41,24 @@ class PseudoInverse(NamedTuple):
     Attributes:
         root: A square whose product with its transpose is S⁺.
         null: A square whose columns are 0, or an orthonormal basis of the null space.
-        span: For wide data, `[n, d]` rows that are 0 or orthonormal and span those of Σ. The
-            squares are in their coordinates.
+        span: For wide data, a basis of the rows of Σ. The squares are in its coordinates.
         ridge: What S is outside that span.
     """
 
     root: Array
     null: Array
-    span: Array | None
+    span: RowSpace | None
     ridge: Array
 
     def times(self, v: Array) -> Array:
         """Return S⁺v."""
         return self._apply(self.root, xp.where(self.ridge > 0, 1 / self.ridge, 0), v)
+
+    def refined(self, shrunk: Shrunk, v: Array) -> Array:
+        """Return S⁺v after a step of iterative refinement, which wins back what squaring lost."""
+        w = self.times(v)
+        # Outside the span w is right already, and the residual is only rounding.
+        return w + self._apply(self.root, xp.zeros_like(self.ridge), v - shrunk.times(w))
 
     def null_part(self, v: Array) -> Array:
         """Return the projection of v on the null space."""
@@ -62,11 +71,15 @@ class PseudoInverse(NamedTuple):
     def _apply(self, square: Array, outside: Array, v: Array) -> Array:
         if self.span is None:
             return matmul(matmul(v, square), square.T)
-        inside = xp.products(v, self.span)
-        rest = v - matmul(inside, self.span)
-        # A small ridge magnifies whatever one projection leaves inside the span, so project twice.
-        inside = matmul(matmul(inside, square), square.T) - outside * xp.products(rest, self.span)
-        return matmul(inside, self.span) + outside * rest
+        span = self.span
+
+        def project(_: Array, parts: tuple[Array, Array]) -> tuple[Array, Array]:
+            more = span.project(parts[1])
+            return parts[0] + more, parts[1] - span.lift(more)
+
+        start = xp.zeros((len(v), len(square)), v.dtype), v
+        inside, rest = xp.fori_loop(0, xp.where(outside > 0, _PROJECTIONS, 1), project, start)
+        return span.lift(matmul(matmul(inside, square), square.T)) + outside * rest
 
 
 class Reduced(NamedTuple):
@@ -75,23 +88,36 @@ class Reduced(NamedTuple):
     z: Array
     matrix: Array
     rounding: Array
-    span: Array | None
+    span: RowSpace | None
 
 
 def reduced(covariance: Covariance) -> Reduced:
     """Do the part of the factorisation that is the same for every shrinkage."""
-    z, share, variances, rounding, spanning, matrix = xp.stop_gradient(covariance)
+    z, share, variances, rounding, implied, matrix = xp.stop_gradient(covariance)
     if matrix is not None:
         return Reduced(z, matrix, rounding, None)
-    n, d = z.shape
-    basis = by_gram(Design(z, xp.zeros(d, z.dtype)), spanning, False)[2]
-    assert basis.turn is not None
-    span = matmul(basis.turn.T, basis.rows)
-    z = matmul(xp.where(share[:, None] > 0, z, 0), span.T)
-    # The errors of d features add up in the n directions that the rows span.
+    (n, d), spanning = z.shape, (share > 0) & ~xp.any(implied, axis=0)
+    origin = xp.zeros(d, z.dtype)
+
+    def by_qr(*_: Any) -> tuple[Array, Array, RowSpace]:
+        """Unlike `by_householder`, let a far row count in full, so that it gets its own axis."""
+        rows = kept_rows(z, spanning)
+        own, basis_times = row_basis(lambda which: rows[:, which], variances, xp.ones_like(share))
+        return origin, kept_rows(own, spanning), RowSpace(basis_times(None).T)
+
+    _, coordinates, span = by_gram(Design(z, origin), spanning, False, by_qr)
+    picks = implied.astype(z.dtype)
+    coordinates += matmul(picks.T, span.project(matmul(picks, z)))
+
+    # A direction's error is a mean of its features'. Those of d features add up in n directions.
     errors = xp.square(rounding) + (_CENTRING * epsilon(z)) ** 2 * variances
-    rounding = xp.sqrt(xp.products(errors, xp.square(span))) * (1 + math.sqrt(d / n))
-    return Reduced(z, gram(z, share), rounding, span)
+    squares = RowSpace(*map(xp.square, span))
+    total, weight = squares.project(xp.stack([errors, xp.ones_like(errors)]))
+    rounding = xp.sqrt(total / positive_or_one(weight)) * (1 + math.sqrt(d / n))
+    # A QR fills its basis up with directions that hold only rounding. They belong outside the span.
+    real = (matmul(share, xp.square(coordinates)) > xp.square(rounding)).astype(z.dtype)
+    coordinates, span = coordinates * real[None], span._replace(turn=span.turn * real[None])
+    return Reduced(coordinates, gram(coordinates, share), rounding * real, span)
 
 
 def pseudo_inverse(shrunk: Shrunk, rows: Reduced) -> PseudoInverse:
@@ -109,7 +135,9 @@ def pseudo_inverse(shrunk: Shrunk, rows: Reduced) -> PseudoInverse:
     def thorough() -> tuple[Array, Array]:
         r = r_factor(rows.z, keep * share, xp.zeros_like(squares))
         r = xp.qr_r(xp.concatenate([r, xp.sqrt(ridge) * identity]))
-        return least_norm_root(r, rounding, xp.ones_like(squares))[:2]
+        # A constant feature has no size of its own, and a large one would blur the null space.
+        least = epsilon(r) * xp.sqrt(xp.min(xp.where(squares > 0, squares, xp.max(squares))))
+        return least_norm_root(r, xp.maximum(rounding, least), xp.ones_like(squares))[:2]
 
     root, null = xp.when(~sound, thorough, (root, xp.where(both, 0, identity)))
     return PseudoInverse(root, null, rows.span, ridge)

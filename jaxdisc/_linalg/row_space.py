@@ -1,6 +1,7 @@
 """The span of wide rows, in which a problem has as many unknowns as rows."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -38,8 +39,10 @@ def by_householder(x: Array, kept: Array, centred: bool) -> tuple[Array, Array, 
     return centre, z * unit[0], RowSpace(basis.T)
 
 
-def by_gram(design: Design, kept: Array, centred: bool) -> tuple[Array, Array, RowSpace]:
-    """Return the same from a Cholesky factor, unless squaring the rows would lose too much."""
+def by_gram(
+    design: Design, kept: Array, centred: bool, fallback: Callable[..., Any] = by_householder
+) -> tuple[Array, Array, RowSpace]:
+    """Return the same from a Cholesky factor, or the `fallback`'s if squaring loses too much."""
     rows = xp.where(kept[:, None], design.rows(None), 0)
     gram = matmul(rows, rows.T)
     padded = plus_diagonal(gram, (~kept).astype(gram.dtype))
@@ -48,7 +51,7 @@ def by_gram(design: Design, kept: Array, centred: bool) -> tuple[Array, Array, R
     sound = sound & xp.all(squares > xp.finfo(gram.dtype).tiny ** 0.5)
 
     def thorough() -> tuple[Array, Array, RowSpace]:
-        centre, z, basis = by_householder(design.z, kept, centred)
+        centre, z, basis = fallback(design.z, kept, centred)
         return centre, z, basis._replace(turn=xp.eye(len(z), dtype=z.dtype))
 
     return xp.when(~sound, thorough, (design.offset, matmul(gram, turn), RowSpace(rows, turn)))

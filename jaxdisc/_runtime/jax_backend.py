@@ -111,6 +111,10 @@ def compensated_sum(main: Array, small: Array) -> tuple[Array, Array]:
     return lax.reduce(terms, zeros, add, (0,))
 
 
+def plus_product(x: Array, a: Array, b: Array) -> Array:
+    return x + matmul(a, b)
+
+
 def take(a: Array | Sparse, index: Array) -> Array:
     if isinstance(a, Sparse):
         return a[index]

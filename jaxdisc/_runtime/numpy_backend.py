@@ -34,6 +34,8 @@ _SCALARS = np.float32, np.float64, np.int32, np.bool_
 # SciPy's LAPACK has threads of its own, which would spin on the cores that NumPy's need. It starts
 # none for a square up to this size.
 _SMALL_SQUARE = 96
+# JAX copies an array from the host unless its address is a multiple of this.
+_ALIGNMENT = 64
 
 
 def __getattr__(name: str) -> Any:
@@ -225,6 +227,17 @@ def products(w: Any, x: Any, precision: Any = None) -> Any:
 def row_sum(r: Any, x: Any) -> Any:
     """Return `Σ rᵢ xᵢ` for `r: [n]`."""
     return numpy_sparse.row_sum(r, x) if type(x) is Sparse else matmul(r, x)
+
+
+def plus_product(x: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return `x + ab` for a thin product, in memory that JAX can take over without a copy."""
+    memory = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+    result = memory[-memory.ctypes.data % _ALIGNMENT :][: x.nbytes].view(x.dtype).reshape(x.shape)
+    size = np.maximum(plan.NUMPY.sweep // x.shape[1], 1)
+    for rows in (slice(first, first + size) for first in range(0, len(x), size)):
+        np.dot(a[rows], b, out=result[rows])
+        result[rows] += x[rows]
+    return result
 
 
 def qr(a: np.ndarray) -> tuple[np.ndarray, ...]:
