@@ -26,7 +26,10 @@ from jaxdisc._runtime.tangents import kinked
 from jaxdisc._status import ADVICE, Status
 
 _ADVICE = ADVICE | {
-    Status.NOT_FINITE: "x holds NaN or inf; mend the rows or mask them with where=",
+    Status.NOT_FINITE: (
+        "x holds NaN or inf, or values whose squares overflow; mend the rows or mask them with "
+        "where="
+    ),
     Status.BAD_C: "shrinkage must lie in [0, 1]",
     Status.ONE_CLASS: (
         "y holds only one class among the kept rows, so there are no two means to compare; "
@@ -72,11 +75,18 @@ def prepared(x: Array, rows: Rows, rank: int) -> tuple[Array, Array, Array, Arra
     return x, rows.signs(dtype) > 0, weight, check(rows)
 
 
-def unless_bad(vectors: Array, status: Array) -> Array:
-    """Return `[*B, d]` vectors, or NaN for bad input, which spoils only gradients that use it."""
-    bad = xp.broadcast_to_rank(status != 0, vectors.ndim - 1)[..., None]
+def unless_bad(vectors: Array, status: Array) -> tuple[Array, Array]:
+    """Return `[*B, d]` results, or NaN for bad input, and the status with any overflow noted.
+
+    Such a NaN spoils only the gradients that use it.
+    """
+    overflowed = ~xp.all(xp.isfinite(vectors), axis=-1)
+    status = xp.where((status == 0) & overflowed, int(Status.NOT_FINITE), status)
+    bad = (status != 0)[..., None]
     value = poison(vectors, bad)
-    return xp.straight_through(value, kinked(vectors, bad)) if xp.has_derivatives else value
+    if xp.has_derivatives:
+        value = xp.straight_through(value, kinked(vectors, bad))
+    return value, status
 
 
 def refuse(status: Array, x: Array, rows: Rows) -> None:

@@ -66,7 +66,8 @@ def fisher(
 
     `S = (1 − a)·Σ + a·(tr Σ / d)·I`, where Σ is the covariance within the classes, and the priors
     are the classes' shares. This is scikit-learn's `LinearDiscriminantAnalysis(solver="lsqr")`.
-    If S is singular, w has the least norm, and derivatives hold the rank fixed.
+    If S is singular, w has the least norm, and derivatives hold the rank fixed. A direction counts
+    as singular if its spread is only rounding: in float32, under about 1e-5 of its features' own.
 
     Leading axes of `y`, `sample_weight`, `where` and `shrinkage` make a batch of problems that
     share `x`. The plane is differentiable in `x`. A problem holds a few copies of `x`, and factors
@@ -205,5 +206,5 @@ def _through(w: Array, point: Array, score: Any) -> Array:
 
 
 def _result(augmented: Array, status: Array) -> tuple[Hyperplane, Array]:
-    augmented = unless_bad(augmented, status)
+    augmented, status = unless_bad(augmented, status)
     return Hyperplane(augmented[..., :-1], augmented[..., -1]), status

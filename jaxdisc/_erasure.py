@@ -133,8 +133,10 @@ def _eraser(x: Array, rows: Rows) -> tuple[Eraser, Array]:
     one = xp.ones((), x.dtype)
     probes = least_norm_solve(Shrunk(covariance, one, 0 * one), reduced(covariance), directions)
     directions, probes = biorthonormal(directions, probes)
-    fields = centre + shift, probes / unit, directions * unit
-    result = Eraser(*(unless_bad(a, xp.max(status)) for a in fields))
+    fields = xp.concatenate([(centre + shift)[None], probes / unit, directions * unit])
+    flat, worst = unless_bad(fields.ravel(), xp.max(status))
+    fields, status = flat.reshape(fields.shape), xp.where(xp.any(status != 0), status, worst)
+    result = Eraser(fields[0], fields[1 : 1 + len(probes)], fields[1 + len(probes) :])
     return result, status if rows.y.ndim > 1 else status[0]
 
 

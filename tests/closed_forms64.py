@@ -27,7 +27,8 @@ def automatic_shrinkage64(z):
     correlations = np.corrcoef(z[:, variances > 0].T)
     error = (np.sum(correlations**2) + len(own) ** 2) / (len(z) - 1)
     distance = np.sum(correlations**2) - len(own) + len(own) * np.var(np.log(own))
-    intensity = error / max(distance, error / 0.999)
+    floor = 0.4 / (1 + (len(z) / len(own) / 1.5) ** 4)
+    intensity = max(error / max(distance, error / 0.99), floor)
     log = brentq(lambda t: np.mean(1 / (1 + own / np.exp(t))) - intensity, -200, 200, xtol=1e-14)
     return np.exp(log) / (np.exp(log) + variances.mean())
 

@@ -63,6 +63,10 @@ def softmax(x, y):
     return jd.solve_softmax(x, y, n_classes=3)
 
 
+def closed_forms(x, y):
+    return jd.mean_difference(x, y), jd.fisher(x, y), jd.erase(jd.eraser(x, y), x)
+
+
 def svm_gradient(x, y):
     def value(x):
         result = jd.solve(x, y, loss=jd.losses.hinge, C=0.1)
@@ -157,6 +161,7 @@ CASES = {
     "evaluate traffic": (traffic, "Auto", evaluate),
     "auc rows": (by_rows, "Explicit", rank),
     "auc problems": (by_problem, "Explicit", rank, PLANES),
+    "closed forms rows": (by_rows, "Explicit", closed_forms),
     "fit rows": (by_rows, "Explicit", fit),
     "hinge rows": (by_rows, "Auto", jax.jit(svm_gradient)),
     "max_margin on two axes": (on_two_axes,),

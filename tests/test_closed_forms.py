@@ -39,12 +39,12 @@ def accuracy64(plane, x, y):
     return np.mean((scores64(plane, x) > 0) == y)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "huge"])  # Its b overflows.
 def test_the_mean_difference(kind):
     x, y = KINDS[kind]
-    assert_near(jd.mean_difference(x, y).w, midplane64(x, y)[0], 1e-5)
-    if kind != "huge":  # Its b is over 1e38.
-        assert_near(jd.mean_difference(x, y).b, f32(midplane64(x, y)[1]), 1e-4)
+    w, b = jd.mean_difference(x, y)
+    assert_near(w, midplane64(x, y)[0], 1e-5)
+    assert_near(b, f32(midplane64(x, y)[1]), 1e-4)
 
 
 @pytest.mark.parametrize("a", [0, 0.01, 0.5, 1])
@@ -92,6 +92,13 @@ def test_auto_is_as_good_as_scikit_learns_on_unscaled_tables(name):
         theirs.append(peer.score(x[~train], y[~train]))
         ours.append(accuracy64(jd.fisher(x, y, where=train), x[~train], y[~train]))
     assert np.mean(ours) > np.mean(theirs) - 0.02
+
+
+def test_auto_copes_with_as_many_rows_as_features():
+    x, y = load_breast_cancer(return_X_y=True)
+    train = coins(0, 10, len(x), p=30 / len(x))
+    planes = jd.fisher(x, y, where=train)
+    assert np.mean((scores64(planes, x) > 0) == y, where=~train) > 0.85  # Unshrunk, it is 0.7.
 
 
 @pytest.mark.parametrize("d", [1, 3, 50])
@@ -208,7 +215,7 @@ def test_weights_are_repeats(fit, x):
 
 @each_shape
 def test_each_problem_of_a_batch_is_as_if_alone(x):
-    x = f32(np.r_[x[:-1], 1e30 * x[-1:]])  # A row that only one mask keeps.
+    x = f32(np.r_[x[:-1], 1e12 * x[-1:]])  # A row that only one mask keeps.
     y, where, a = coins(0, 3, 1, 60), coins(1, 2, 60, p=0.8), f32([0, 0.2])
     where[:, -1] = False, True
     fishers = jd.fisher(x, y, where=where, shrinkage=a[:, None, None])
@@ -275,6 +282,14 @@ def test_a_direct_call_compiles_nothing():
 def test_bad_data_is_refused(fit, change, message):
     with pytest.raises(ValueError, match=message):
         fit(**{"x": X, "y": Y, **change})
+
+
+@pytest.mark.parametrize("fit", FITS)
+def test_an_overflow_is_refused(fit):
+    x, y = overlapping(300, 4)
+    x[3, 2] = 1e30
+    with pytest.raises(ValueError, match="squares overflow"):
+        fit(x, y)
 
 
 HUGE = np.broadcast_to(np.float32(0), (20_000, 20_000))

@@ -68,6 +68,18 @@ def test_derivatives_match_finite_differences(shape, kind):
     assert np.all(backward[4] == 0)
 
 
+def test_second_derivatives_of_a_least_norm_plane():
+    left, right = normal(4, 2, 12, 4), normal(5, 2, 4, 6)
+
+    def intercept(t):
+        return jd.fisher((left[0] + t * left[1]) @ (right[0] + t * right[1]), Y, shrinkage=0).b
+
+    x, step = path("low rank", 12, 6), 1e-4
+    before, at, after = (fisher64(x(t), Y, 0)[1] for t in (-step, 0, step))
+    expected = (before - 2 * at + after) / step**2
+    assert_close(jax.jit(jax.grad(jax.grad(intercept)))(0.0), expected, 1e-3)
+
+
 def test_a_nan_point_spoils_only_itself():
     eraser, points = jd.eraser(normal(0, 12, 6), Y), normal(1, 3, 6)
     gradient = jax.jit(jax.grad(lambda eraser, x: jd.erase(eraser, x)[:2].sum()))

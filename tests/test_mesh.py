@@ -19,6 +19,7 @@ from soak_softmax import check_softmax
 
 import jaxdisc as jd
 
+from closed_forms64 import fisher64, leace64, midplane64
 from helpers import (
     assert_close,
     f64,
@@ -56,6 +57,11 @@ def outcome(tmp_path_factory):
         return results[name]
 
     return get
+
+
+def test_closed_forms_of_sharded_rows(outcome):
+    expected = midplane64(X, Y), fisher64(X, Y, "auto"), leace64(X, Y, X)
+    assert_close(outcome("closed forms rows"), expected, atol=1e-5)
 
 
 def assert_optimal(result, C):

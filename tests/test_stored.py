@@ -14,6 +14,7 @@ from sklearn.multiclass import OneVsRestClassifier
 
 import jaxdisc as jd
 
+from closed_forms64 import leace64
 from helpers import assert_close, assert_same, logistic_optimum, margin64
 
 FOLDER = Path(__file__).parent / "stored/version_1"
@@ -105,6 +106,15 @@ def test_a_softmax_or_an_l1_estimator_predicts_as_it_did(name):
     assert repr(clone(model)) == repr(model)
     with np.load(folder / "expected.npz") as file:
         assert_close(model.predict_proba(file[f"{name}.x"]), file[f"{name}.predict_proba"], 1e-12)
+
+
+def test_an_eraser_and_its_exported_program():
+    folder = FOLDER.with_name("version_3")
+    eraser = pickle.loads((folder / "eraser.pickle").read_bytes())
+    erase = jax.export.deserialize(bytearray((folder / "erase.export").read_bytes()))
+    with jax.default_device(jax.devices("cpu")[0]):
+        for erased in jd.erase(eraser, X), erase.call(eraser, X):
+            assert_close(erased, leace64(X, Y, X), atol=1e-5)
 
 
 def test_losses():

@@ -17,7 +17,7 @@ from jaxdisc._runtime.sparse import kept_rows
 # Enough steps of power iteration to find a norm within a small factor.
 _POWER_STEPS = 3
 # A projection leaves eps of a vector inside the span, which a ridge far below the largest variance
-# magnifies. Repeating it this often covers features whose sizes span twelve orders in float32.
+# magnifies. Each repeat leaves eps of that.
 _PROJECTIONS = 4
 # Centring a row and taking its coordinates may round it this many times.
 _CENTRING = 4

@@ -15,8 +15,12 @@ from jaxdisc._runtime.numerics import kept_sum, positive_or_one
 # A feature that is constant within the classes counts with this share of the squared distance
 # between its means for a variance, which makes the odds certain without making them infinite.
 _LEAST_VARIANCE = 1e-4
-# The intensity stays inside (0, 1), where its ridge is finite.
-_LEAST, _MOST = 1e-12, 0.999
+# OAS judges Σ and not its inverse, which blows up when there are about as many rows as features.
+# So the intensity is at least this, with half of it left at so many rows a feature. Both were
+# chosen by held-out accuracy on tables of 15 to 150 rows.
+_FLOOR, _FLOOR_ROWS = 0.4, 1.5
+# It stays inside (0, 1), where its ridge is finite.
+_LEAST, _MOST = 1e-12, 0.99
 _BISECTIONS = 16
 # Beyond this the square of an exponential, which its derivative needs, would overflow.
 _FAR = 40
@@ -55,7 +59,9 @@ def _ridge(covariance: Covariance, least: Array, count: Array) -> Array:
     logs = xp.log(variances)
     unevenness = kept_sum(xp.square(logs - kept_sum(logs, counts) / features), counts)
     error = (correlations + features + features * features) / xp.maximum(count - 1, 1)
-    intensity = xp.clip(error / xp.maximum(correlations + unevenness, error), _LEAST, _MOST)
+    scarcity = xp.square(xp.square(_FLOOR_ROWS * features / count))
+    floor = _LEAST + _FLOOR * scarcity / (1 + scarcity)
+    intensity = xp.clip(error / xp.maximum(correlations + unevenness, error), floor, _MOST)
     return xp.exp(_log_ridge(logs, counts, intensity))
 
 

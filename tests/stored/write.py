@@ -43,6 +43,7 @@ def records():
         "fit": jd.fit(X, Y, C=1.0, max_steps=30, history=True),
         "search_state": state,
         "search_info": info,
+        "eraser": jd.eraser(X, Y),
     }
 
 
@@ -66,6 +67,7 @@ def write(folder):
     plane = objects["solution"].plane
     np.savez(folder / "plane.npz", **plane._asdict())
     programs = {"margin": (jd.margin, plane, X, Y > 0), "solve": (jd.solve, X, Y > 0)}
+    programs["erase"] = jd.erase, objects["eraser"], X
     for name, (function, *arguments) in programs.items():
         exported = jax.export.export(jax.jit(function))(*arguments)
         (folder / f"{name}.export").write_bytes(exported.serialize())
