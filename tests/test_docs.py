@@ -18,6 +18,8 @@ import jaxdisc as jd
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+#: test_recipes.py runs the recipes, one of which needs PyTorch.
+PAGES_TO_RUN = [p for p in PAGES if p.stem != "recipes" and BLOCK.search(p.read_text("utf-8"))]
 DOCSTRINGS = [
     test
     for module in pkgutil.walk_packages(jd.__path__, "jaxdisc.")
@@ -54,9 +56,7 @@ def test_docstring(test):
     assert doctest.DocTestRunner(verbose=False).run(test).failed == 0
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES_TO_RUN, ids=lambda page: page.name)
 def test_page(page):
     """A page's blocks run in order in one namespace, and state their claims as assertions."""
     text, names = page.read_text("utf-8"), {}
