@@ -12,8 +12,10 @@ from jaxdisc._closed_form import as_data_to_factor, direct_or_compiled, prepared
 from jaxdisc._derivatives.least_norm import least_norm_solve
 from jaxdisc._inputs.arguments import as_parameter, batch_shape
 from jaxdisc._inputs.data import as_data, shares
-from jaxdisc._linalg.covariance import centre_for_means, mean_from, pooled_covariance
-from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced
+from jaxdisc._linalg.coordinates import centre_for_means
+from jaxdisc._linalg.covariance import pooled_covariance
+from jaxdisc._linalg.moments import mean_from
+from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced, without_null_noise
 from jaxdisc._model.rows import Rows
 from jaxdisc._model.shrinkage import automatically_shrunk
 from jaxdisc._plane import ArrayLike, Hyperplane
@@ -158,7 +160,8 @@ def _fisher(x: Array, rows: Rows, shrinkage: Array | None) -> tuple[Hyperplane, 
                 shrunk = automatically_shrunk(covariance, difference, total)
             else:
                 shrunk = Shrunk(covariance, 1 - a, a * covariance.mean_variance)
-            w = least_norm_solve(shrunk, factored, difference[None])[0] / unit
+            w = least_norm_solve(shrunk, factored, difference[None])[0]
+            w = without_null_noise(shrunk, factored, difference, w) / unit
             return _through(w, midpoint, xp.log(high) - xp.log(low))
 
         return plane

@@ -12,6 +12,7 @@ from jaxdisc._inputs.arguments import as_points, refuse_sparse
 from jaxdisc._inputs.data import finite_rows, shares
 from jaxdisc._linalg.covariance import Covariance, pooled_covariance
 from jaxdisc._linalg.gram_schmidt import biorthonormal
+from jaxdisc._linalg.moments import row_sums
 from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced
 from jaxdisc._model.rows import Rows
 from jaxdisc._plane import ArrayLike
@@ -143,8 +144,8 @@ def _eraser(x: Array, rows: Rows) -> tuple[Eraser, Array]:
 def _cross_covariance(covariance: Covariance, labels: Array) -> Array:
     """Return rows that span the covariances of x with the labels, with 0 for a redundant one."""
     z, share, variances, rounding, *_ = covariance
-    centred = labels - matmul(labels, share)[:, None]
-    cross = matmul(centred * share[None], z)
+    centred = labels - xp.sum(labels * share[None], axis=1)[:, None]
+    cross = row_sums(centred * share[None], z, xp.zeros_like(variances))
     summing = dot_rounding(z, len(z)) * math.sqrt(len(labels)) * xp.max(xp.abs(cross), axis=0)
     noise = _ROUNDINGS * epsilon(z) * xp.sqrt(variances) + rounding * xp.sqrt(xp.max(share))
     noise = xp.stop_gradient(positive_or_one(noise + summing))[None]

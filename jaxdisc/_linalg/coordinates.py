@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdisc._linalg.factor import r_factor, row_basis
+from jaxdisc._linalg.factor import rank_revealing_factor, row_basis
+from jaxdisc._linalg.moments import mean_from
 from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
@@ -92,6 +93,15 @@ def central_point(x: Array, kept: Array | None, centred: bool) -> Array:
     sample = x[xp.asarray(spread_rows(len(x), kept))[1::3]]
     full, origin = xp.all((sample != 0) & xp.isfinite(sample), axis=0), xp.zeros(x.width, x.dtype)
     return xp.only_if(xp.any(full), lambda: xp.where(full, rough_median(sample), 0), lambda: origin)
+
+
+def centre_for_means(x: Any, kept: Array) -> Array:
+    """Return a point near the kept rows, which is 0 wherever one of them is sparse."""
+    centre = central_point(xp.stop_gradient(x), kept, True)
+    if not isinstance(x, Sparse):
+        return centre
+    stored, weight = x.with_values((x.values != 0).astype(x.dtype)), kept.astype(x.dtype)
+    return xp.where(xp.row_sum(weight, stored) == xp.sum(weight), centre, 0)
 
 
 def _rows_by_size(x: Array, kept: Array, dtype: jnp.dtype) -> Array:
@@ -212,7 +222,9 @@ def affine_coordinates(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -
     # In units of each column's noise, a direction is real if its spread exceeds 1.
     if d <= n:
         z = z * varying[None]
-        size, directions = xp.principal_axes(r_factor(z, share, mean * varying) / noise[None])
+        mean = mean_from(z, xp.zeros_like(mean), share) * int(centred)
+        r = rank_revealing_factor(z, share, mean)
+        size, directions = xp.principal_axes(r / noise[None])
         null = xp.where(size[:, None] > 1, 0, directions)
         range_projector = xp.eye(d, dtype=dtype) - matmul(null.T, null)
         range_projector = range_projector * (varying / noise)[:, None] * (varying * noise)[None]

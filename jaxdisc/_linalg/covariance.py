@@ -1,16 +1,14 @@
 """A covariance matrix, held as the rows that it is made of."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.coordinates import LARGEST, central_point, sample_centre
-from jaxdisc._linalg.design import Design, stored_entries
+from jaxdisc._linalg.coordinates import LARGEST, sample_centre
+from jaxdisc._linalg.moments import gram, mean_from
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul, positive_or_one, power_of_two
-from jaxdisc._runtime.sparse import Sparse
+from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul, power_of_two
 
 # Features within this factor of 1 need no change of unit.
 _ORDINARY = 2.0**16
@@ -107,48 +105,6 @@ def pooled_covariance(
     rounding = xp.where(variances > 0, epsilon(z) * size / unit, 0)
     implied = xp.stack([at_greatest(weight) for weight in own])
     return Covariance(z, share, variances, rounding, implied, matrix), Means(centres, shifts, unit)
-
-
-def centre_for_means(x: Any, kept: Array) -> Array:
-    """Return a point near the kept rows, which is 0 wherever one of them is sparse."""
-    centre = central_point(xp.stop_gradient(x), kept, True)
-    if not isinstance(x, Sparse):
-        return centre
-    stored, weight = x.with_values((x.values != 0).astype(x.dtype)), kept.astype(x.dtype)
-    return xp.where(xp.row_sum(weight, stored) == xp.sum(weight), centre, 0)
-
-
-def mean_from(x: Any, centre: Array, weight: Array) -> Array:
-    """Return the weighted mean of `x − centre`. For sparse x, use `centre_for_means`."""
-    share = weight / positive_or_one(xp.sum(weight))
-    if isinstance(x, Sparse):
-        return xp.row_sum(share, x.with_values(stored_entries(Design(x, centre))[0]))
-
-    def term(x: Array, share: Array) -> Array:
-        return matmul(share, x - centre[None])
-
-    return _differentiated_as(term, functools.partial(xp.sum_rows, term), x, share)
-
-
-def gram(z: Array, share: Array) -> Array:
-    """Return `zᵀ diag(share) z`."""
-
-    def summed(z: Array, share: Array) -> Array:
-        return xp.only_if(
-            xp.min(share) != xp.max(share),
-            lambda: Design(z, xp.zeros(z.shape[1], z.dtype)).gram(share),
-            lambda: share[0] * matmul(z.T, z),
-        )
-
-    return _differentiated_as(lambda z, share: matmul(z.T * share[None], z), summed, z, share)
-
-
-def _differentiated_as(
-    plain: Callable[..., Array], in_blocks: Callable[..., Array], *arrays: Array
-) -> Array:
-    """Return a sum over blocks of rows, whose own gradient would add up a copy of x a block."""
-    value = in_blocks(*xp.stop_gradient(arrays))
-    return xp.straight_through(value, plain(*arrays)) if xp.has_derivatives else value
 
 
 def _middle_unit(size: Array) -> Array:

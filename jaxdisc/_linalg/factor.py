@@ -11,20 +11,48 @@ from jaxdisc._runtime.shards import shards
 
 # Wide data is factored in at most this many blocks of features.
 _MOST_BLOCKS = 16
+# The QR of up to this many rows is right to a few roundings.
+_FEW_ROWS = 2048
+# For any number, a singular value above this is real, if the columns have about unit size.
+_DOUBTFUL = 0.01
 # A singular value under this many eps of the largest is rounding.
 _RANK_ROUNDINGS = 32
 
 
-def r_factor(z: Array, weight: Array, mean: Array) -> Array:
-    """Return a square `R` with `RᵀR = Design(z, mean).gram(weight)`, without forming that."""
+def r_factor(z: Array, weight: Array, mean: Array, turn: Array | None = None) -> Array:
+    """Return a triangle `R` with `RᵀR = Design(z, mean).gram(weight)`, without forming that.
+
+    With a square `turn`, it is that of the centred rows times the square.
+    """
     count, k = shards(len(z)), z.shape[1]
 
     def step(r: Array, z: Array, weight: Array) -> tuple[Array, None]:
         rows = xp.sqrt(weight)[:, None] * (z - mean[None])
+        rows = rows if turn is None else matmul(rows, turn)
         return xp.qr_r(xp.concatenate([r, rows]), batched=count > 1), None
 
     r = xp.sweep_rows(step, xp.zeros((k, k), z.dtype), z, weight, fewest=ROWS_PER_COLUMN * k)[0]
     return r[0] if count == 1 else xp.qr_r(r.reshape(-1, k))
+
+
+def rank_revealing_factor(z: Array, weight: Array, mean: Array) -> Array:
+    """Return a square like `r_factor`'s, whose least singular values hold for any number of rows.
+
+    A QR's error in a column grows with the rows, and follows that column's size. So a second QR,
+    in the principal axes of the first, finds the small directions to their own digits.
+    """
+    r = r_factor(z, weight, mean)
+    if len(z) <= _FEW_ROWS:
+        return r
+    size = xp.max(xp.abs(r), axis=0)
+    unit = power_of_two(size)
+    spread, axes = xp.principal_axes(r / unit[None])
+
+    def again() -> Array:
+        turned = r_factor(z, weight, mean, axes.T / unit[:, None])
+        return matmul(turned, axes * xp.where(size > 0, unit, 0)[None])
+
+    return xp.when(spread[-1] < min(len(z) * epsilon(r), _DOUBTFUL), again, r)
 
 
 def plus_diagonal(matrix: Array, value: Array | float) -> Array:

@@ -3,7 +3,8 @@
 from jax import Array
 
 from jaxdisc._linalg.coordinates import scaled_coordinates
-from jaxdisc._linalg.factor import r_factor
+from jaxdisc._linalg.factor import rank_revealing_factor
+from jaxdisc._linalg.moments import mean_from
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import dot_rounding, epsilon, matmul, positive_or_one
 
@@ -19,22 +20,26 @@ def least_norm_basis(x: Array, weight: Array, centred: bool) -> tuple[Array, Arr
     """
     z, centre, unit, _, robust_weight, *_ = scaled_coordinates(x, weight > 0, centred, x.dtype)
     share = robust_weight * weight / positive_or_one(xp.sum(robust_weight * weight))
-    mean = matmul(share, z) * int(centred)
+    mean = mean_from(z, xp.zeros_like(centre), share) * int(centred)
     rounding = epsilon(z) * xp.abs(centre / unit)
-    basis, _, inverse = least_norm_root(r_factor(z, share, mean), rounding, unit)
+    basis, _, inverse = least_norm_root(rank_revealing_factor(z, share, mean), rounding, unit)
     return centre + mean * unit, basis, inverse
+
+
+def null_noise(spread: Array, rounding: Array) -> Array:
+    """Return how much spread each feature may give a direction that still counts as null."""
+    return dot_rounding(spread, len(spread)) * _ROUNDINGS * spread + rounding
 
 
 def least_norm_root(r: Array, rounding: Array, unit: Array) -> tuple[Array, Array, Array]:
     """Return that basis, orthonormal columns for the directions that it drops, and its inverse.
 
     Args:
-        r: The R factor of the rows, with each feature measured in its `unit`.
+        r: A square factor of the rows' covariance, with each feature measured in its `unit`.
         rounding: The spread that rounding could give each feature, in the same unit.
         unit: `[d]`.
     """
-    spread = xp.sqrt(xp.sum(r * r, axis=0))
-    noise = positive_or_one(dot_rounding(r, len(r)) * _ROUNDINGS * spread + rounding)
+    noise = positive_or_one(null_noise(xp.sqrt(xp.sum(r * r, axis=0)), rounding))
     size, axes = (a[::-1] for a in xp.principal_axes(r / noise[None]))
     real, scale = (size > 1)[None], (noise * unit)[:, None]
 

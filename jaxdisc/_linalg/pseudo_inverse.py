@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.covariance import Covariance, gram
+from jaxdisc._linalg.covariance import Covariance
 from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.factor import inverse_root, plus_diagonal, r_factor, row_basis
-from jaxdisc._linalg.least_norm import least_norm_root
+from jaxdisc._linalg.factor import inverse_root, plus_diagonal, rank_revealing_factor, row_basis
+from jaxdisc._linalg.least_norm import least_norm_root, null_noise
+from jaxdisc._linalg.moments import gram
 from jaxdisc._linalg.row_space import GRAM_CONDITION, RowSpace, by_gram
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul, norm, positive_or_one
 from jaxdisc._runtime.sparse import kept_rows
 
+# An error of this share of w is not worth another factorisation.
+_HARMLESS = 1e-4
 # Enough steps of power iteration to find a norm within a small factor.
 _POWER_STEPS = 3
 # A projection leaves eps of a vector inside the span, which a ridge far below the largest variance
@@ -133,7 +136,7 @@ def pseudo_inverse(shrunk: Shrunk, rows: Reduced) -> PseudoInverse:
     sound = _spectral_norm(noise[:, None] * root) < 1
 
     def thorough() -> tuple[Array, Array]:
-        r = r_factor(rows.z, keep * share, xp.zeros_like(squares))
+        r = rank_revealing_factor(rows.z, keep * share, xp.zeros_like(squares))
         r = xp.qr_r(xp.concatenate([r, xp.sqrt(ridge) * identity]))
         # A constant feature has no size of its own, and a large one would blur the null space.
         least = epsilon(r) * xp.sqrt(xp.min(xp.where(squares > 0, squares, xp.max(squares))))
@@ -141,6 +144,28 @@ def pseudo_inverse(shrunk: Shrunk, rows: Reduced) -> PseudoInverse:
 
     root, null = xp.when(~sound, thorough, (root, xp.where(both, 0, identity)))
     return PseudoInverse(root, null, rows.span, ridge)
+
+
+def without_null_noise(shrunk: Shrunk, rows: Reduced, v: Array, w: Array) -> Array:
+    """Return `w = S⁺v` for one vector, less its part in the null space of Σ if that is rounding.
+
+    Only the ridge holds w there, so a small one would magnify the rounding of v.
+    """
+    shrunk, v, fixed = xp.stop_gradient((shrunk, v, w))
+    covariance, one = shrunk.covariance, xp.ones_like(shrunk.ridge)
+    spread = xp.sqrt(covariance.variances)
+
+    def cleaned() -> Array:
+        inverse = pseudo_inverse(Shrunk(covariance, one, 0 * one), rows)
+        part = inverse.null_part(inverse.null_part(v[None]))[0]
+        # The null space is known as closely as rounding leaves the rows, so far out it is less so.
+        reach = 1 + xp.sqrt(xp.abs(matmul(v, inverse.times(v[None])[0])))
+        noise = null_noise(spread, covariance.rounding) * reach
+        is_rounding = norm(part) <= norm(noise * part / positive_or_one(norm(part)))
+        return xp.where(is_rounding, fixed - inverse.null_part(fixed[None])[0], fixed)
+
+    magnified = epsilon(v) * norm(spread + xp.abs(v)) > _HARMLESS * shrunk.ridge * norm(fixed)
+    return xp.straight_through(xp.when(magnified & (shrunk.ridge > 0), cleaned, fixed), w)
 
 
 def _spectral_norm(a: Array) -> Array:

@@ -52,6 +52,12 @@ def sums(design: Design, w: Array, r: Array, thorough: Array | bool) -> tuple[Ar
     return f, errors, sizes, xp.sqrt(squares), xp.where(spread == 0, 0, v), v_error, spread
 
 
+def row_sum(r: Array, x: Sparse) -> Array:
+    """Return `Σ rᵢ xᵢ`."""
+    main, small, _ = _product(True, True, x, r, xp.zeros(x.width, r.dtype))
+    return main + small
+
+
 def _magnitudes(x: Sparse, values: Array, w: Array, r: Array) -> tuple[Array, Array, Array]:
     """Return `Σⱼ |wⱼzᵢⱼ|`, `Σⱼ zᵢⱼ²` and `Σᵢ |rᵢzᵢⱼ|`, for a z with these values."""
     size = x.with_values(xp.abs(values))

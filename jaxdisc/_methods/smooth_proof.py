@@ -7,8 +7,8 @@ from jaxdisc._methods import continuation, nonlinear_cg
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
-from jaxdisc._model.distance import Sensitivity, is_level, smooth_distance
-from jaxdisc._model.duality_gap import Certificate, balanced, certify, vanishes, with_low_part
+from jaxdisc._model.distance import Sensitivity, is_zero, smooth_distance
+from jaxdisc._model.duality_gap import Certificate, balanced, certify, with_low_part
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, norm, weighted_mean
 
@@ -42,9 +42,10 @@ def prove(
     if data.basis is not None:  # Off the span of the rows, the Hessian is the identity.
         sensitivity = sensitivity._replace(variance=xp.ones_like(w))
     distance = smooth_distance(original, xp.divide(w, scale), alpha, refined, e, drift, sensitivity)
-    zero = vanishes(sums) & is_level(original, alpha)
+    zero = is_zero(original, alpha, sums)
 
-    at_centre = xp.where(zero, c + dc, scale * c)
+    mean_score = weighted_mean(sums.scores, curvature) * int(task.fit_intercept)
+    at_centre = xp.where(zero, c + dc + mean_score, scale * c)
     if loss.softness is not None and loss.dual_limit < xp.inf:
         at_centre = at_centre + scale * hinges.midpoint_shift(problem, alpha, exact, loss.softness)
     plane = original.plane(*xp.barrier((xp.where(zero, 0, w), at_centre)))

@@ -17,14 +17,15 @@ from jaxdisc._linalg.compensated import Sums
 from jaxdisc._linalg.preconditioner import Preconditioner, Root
 from jaxdisc._linalg.sampling import noise
 from jaxdisc._model.curve import SLOPE_ROUNDING
+from jaxdisc._model.duality_gap import vanishes, with_low_part
 from jaxdisc._model.problem import Problem
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, kept_sum, norm, positive_or_one
 
 # A margin is off by mere rounding if it is off by under this many eps of its terms.
 _ROUNDING = 32
-# Slopes agree to rounding if they differ by under this many eps.
-_AGREEMENT = 16
+# A plane may stand for w = 0 if its slopes are within this power of eps of that one's.
+_LEVEL = 0.4
 # A Hessian from a sample of the rows can overstate the least curvature by this factor.
 _SAMPLING = 4
 # A norm is estimated from this many random vectors.
@@ -112,9 +113,13 @@ def smooth_distance(
     return xp.where(bracketed, residual + xp.fmin(by_gradient, by_gap), xp.inf)
 
 
-def is_level(problem: Problem, alpha: Array) -> Array:
-    """Return whether each class has one slope, to rounding, as it has at a plane with w = 0."""
+def is_zero(problem: Problem, alpha: Array, sums: Sums) -> Array:
+    """Return whether w* is 0 to rounding, given multipliers near the optimum's and their sums.
+
+    At w = 0 each class has one slope, and that plane is the optimum if Σαyx vanishes there.
+    """
     positive, cost = (problem.sign > 0) & problem.fit_intercept, problem.cost
     slopes = [xp.divide(kept_sum(alpha, a), kept_sum(cost, a)) for a in (positive, ~positive)]
-    miss = xp.abs(alpha - cost * xp.where(positive, *slopes))
-    return xp.all((cost == 0) | (miss < _AGREEMENT * epsilon(alpha) * xp.abs(alpha)))
+    change = xp.where(cost > 0, cost * xp.where(positive, *slopes) - alpha, 0)
+    near = xp.all((cost == 0) | (xp.abs(change) < epsilon(alpha) ** _LEVEL * xp.abs(alpha)))
+    return xp.when(near, lambda: vanishes(with_low_part(problem, sums, change)), xp.array(False))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import trailing
 from jaxdisc._runtime.shards import shards
 
 
@@ -36,7 +37,7 @@ def sweep_rows(
         def body(total: Any, block: Array) -> Any:
             first = jnp.minimum(block * depth, length - depth)
             rows, weights = (lax.dynamic_slice_in_dim(a, first, depth) for a in (x, weight))
-            unseen = first + jnp.arange(depth) >= block * depth
+            unseen = trailing(first + jnp.arange(depth) >= block * depth, weight.ndim)
             return step(total, rows, jnp.where(unseen, weights, jnp.zeros_like(weights)))
 
         def joined(out: Array) -> Array:
@@ -48,7 +49,9 @@ def sweep_rows(
     if count == 1:
         total, out = sweep(x, weight)
         return jax.tree.map(lambda a: a[None], total), out
-    totals, out = jax.vmap(sweep)(x.reshape(count, length, d), weight.reshape(count, length))
+    totals, out = jax.vmap(sweep)(
+        x.reshape(count, length, d), weight.reshape(count, length, *weight.shape[1:])
+    )
     return totals, jax.tree.map(jnp.ravel, out)
 
 
