@@ -95,7 +95,11 @@ def as_table(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
     """Return `x` as `[n, d]` or as `Sparse`, with at least one row and one feature."""
     x = as_array("x", as_matrix(x))
     if x.ndim != 2:
-        hint = "for one feature pass x[:, None]" if x.ndim < 2 else "use jax.vmap for many x"
+        hint = (
+            "for one feature pass x[:, None]"
+            if x.ndim < 2
+            else "reshape it, or use jax.vmap for many x"
+        )
         raise ValueError(f"x must have shape [n, d], but has shape {x.shape}; {hint}")
     if 0 in x.shape:
         raise ValueError(f"x has no {'features' if x.shape[0] else 'rows'}: its shape is {x.shape}")
@@ -215,24 +219,25 @@ def refuse_bad_input(
     # Under `grad` the status is known though the arrays are not.
     if not any(map(is_hidden, (*rows, x))):
         own = jax.tree.map(lambda a: np.broadcast_to(a, bad.shape + a.shape[-1:])[index], rows)
-        message = _evidence(cause, own, x) + message
+        message = _with_evidence(message, cause, own, x)
     if cause == Status.BAD_LABELS:
-        message += "; for one class against the rest pass y == k"
+        message += "; for one class against the rest pass y == k, or use solve_softmax"
     raise ValueError(name_problem(bad) + message)
 
 
-def _evidence(cause: Status, rows: Rows, x: Array | None) -> str:
+def _with_evidence(advice: str, cause: Status, rows: Rows, x: Array | None) -> str:
     kept = np.ones(rows.y.shape, bool) if rows.kept is None else rows.kept
     if cause == Status.BAD_LABELS:
         labels = np.unique(rows.y[kept].astype(float))
         shown = ", ".join(f"{label:.8g}" for label in labels[:10])
-        return f"y has {len(labels)} distinct labels ({shown}{', ...' * (len(labels) > 10)}); "
+        shown += ", ..." * (len(labels) > 10)
+        return f"y has {len(labels)} distinct labels ({shown}); {advice}"
     if cause == Status.BAD_WEIGHTS:
         (row,) = first_true(kept & ~(np.isfinite(rows.weight) & (rows.weight >= 0)))
-        return f"row {row} has weight {rows.weight[row]}; "
+        return f"row {row} has weight {rows.weight[row]}; {advice}"
     if cause == Status.NOT_FINITE and x is not None and (place := _first_not_finite(x, kept)):
-        return f"x{place} is not finite in {x.dtype}; "
-    return ""
+        return f"x{place} is not finite in {x.dtype}; mend the row or mask it with where="
+    return advice
 
 
 def _first_not_finite(x: Array | Sparse, kept: np.ndarray) -> list[int]:

@@ -7,13 +7,13 @@ rounding. With Σᵢ αₖᵢ = 0 the gap is then ½‖w − v‖² + Σ costᵢ
 
 from jax import Array
 
-from jaxdisc._linalg.compensated import exact_sums, plane_scores
+from jaxdisc._linalg.compensated import Sums, exact_sums, plane_scores
 from jaxdisc._linalg.double_word import exact_sum
 from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._methods.nonlinear_cg import Iterate
 from jaxdisc._methods.task import Task
 from jaxdisc._model.curve import SLOPE_ROUNDING
-from jaxdisc._model.distance import Sensitivity
+from jaxdisc._model.distance import LEVEL, Sensitivity
 from jaxdisc._model.duality_gap import Certificate, relative_error, vanishes
 from jaxdisc._model.softmax import Softmax
 from jaxdisc._runtime.backend import xp
@@ -58,9 +58,10 @@ def prove(
     by_gap = xp.sqrt(2 * xp.sum(mismatch)) * xp.where(rounded, sensitivity.response, 1)
     distance = residual + xp.fmin(by_gap, 4 * problem.total(pull * sums.lengths[0]))
 
-    level = xp.abs(sums.scores) <= _ROUNDING * eps * (1 + xp.abs(c))[:, None]
-    zero = vanishes(sums) & xp.all(level | ~kept)
-    plane = original.plane(*xp.barrier((xp.where(zero, 0, w), c + dc)))
+    zero = _is_zero(original, alpha, sums)
+    mean_scores = xp.per_class(lambda cost, f: weighted_mean(f, cost), task.cost, sums.scores)
+    at_centre = c + dc + xp.where(zero & task.fit_intercept, mean_scores, 0)
+    plane = original.plane(*xp.barrier((xp.where(zero, 0, w), at_centre)))
     scores, errors = xp.per_class(
         lambda centre, *a: plane_scores(a[0], centre, a[1]), data.original.offset, plane, sums
     )
@@ -89,6 +90,21 @@ def prove(
         imbalance=total,
         drift=xp.zeros_like(it.drift),
     )
+
+
+def _is_zero(problem: Softmax, alpha: Array, sums: Sums) -> Array:
+    """Return whether w* is 0 to rounding: whether the sums vanish at that plane's multipliers."""
+    level = (xp.abs(sums.scores) <= epsilon(alpha) ** LEVEL) | (problem.cost == 0)[None]
+
+    def at_zero() -> Array:
+        mass = xp.where(problem.truth, problem.cost[None], 0)
+        mass = xp.add(*xp.compensated_sum(mass.T, xp.zeros_like(mass.T)))
+        mass = mass if problem.fit_intercept else xp.ones_like(mass)
+        prior = xp.divide(mass, xp.sum(mass))
+        change = problem.from_rivals(prior[:, None] * problem.cost[None]) - alpha
+        return vanishes(sums._replace(rows=sums.rows + problem.sums(change)[0]))
+
+    return xp.when(xp.all(level), at_zero, xp.array(False))
 
 
 def balanced(problem: Softmax, it: Iterate) -> tuple[Array, Array, Array]:

@@ -24,8 +24,8 @@ from jaxdisc._runtime.numerics import epsilon, kept_sum, norm, positive_or_one
 
 # A margin is off by mere rounding if it is off by under this many eps of its terms.
 _ROUNDING = 32
-# A plane may stand for w = 0 if its slopes are within this power of eps of that one's.
-_LEVEL = 0.4
+#: A plane may stand for w = 0 if its slopes are within this power of eps of that one's.
+LEVEL = 0.4
 # A Hessian from a sample of the rows can overstate the least curvature by this factor.
 _SAMPLING = 4
 # A norm is estimated from this many random vectors.
@@ -121,5 +121,5 @@ def is_zero(problem: Problem, alpha: Array, sums: Sums) -> Array:
     positive, cost = (problem.sign > 0) & problem.fit_intercept, problem.cost
     slopes = [xp.divide(kept_sum(alpha, a), kept_sum(cost, a)) for a in (positive, ~positive)]
     change = xp.where(cost > 0, cost * xp.where(positive, *slopes) - alpha, 0)
-    near = xp.all((cost == 0) | (xp.abs(change) < epsilon(alpha) ** _LEVEL * xp.abs(alpha)))
+    near = xp.all((cost == 0) | (xp.abs(change) < epsilon(alpha) ** LEVEL * xp.abs(alpha)))
     return xp.when(near, lambda: vanishes(with_low_part(problem, sums, change)), xp.array(False))

@@ -21,8 +21,8 @@ _LEAST_VARIANCE = 1e-4
 _FLOOR, _FLOOR_ROWS = 0.4, 1.5
 # It stays inside (0, 1), where its ridge is finite.
 _LEAST, _MOST = 1e-12, 0.99
-# This keeps the kink between two ways of counting rows away from weights that are all 1.
-_KISH_SHARE = 0.99
+# Two counts of the rows tie within this share, so that weights of 1 have a derivative as repeats.
+_TIE = 1e-3
 _BISECTIONS = 16
 # Beyond this the square of an exponential, which its derivative needs, would overflow.
 _FAR = 40
@@ -37,7 +37,8 @@ def automatically_shrunk(covariance: Covariance, difference: Array, total: Array
         total: The sum of the rows' weights.
     """
     # Weights that were scaled down, say to a sum of 1, still count as Kish's effective number.
-    count = xp.maximum(total, _KISH_SHARE / positive_or_one(xp.sum(xp.square(covariance.share))))
+    kish = 1 / positive_or_one(xp.sum(xp.square(covariance.share)))
+    count = xp.where(total < (1 - _TIE) * kish, kish, total)
     least = _LEAST_VARIANCE * xp.square(difference)
     ridge, target = _ridge(covariance, least, count), covariance.mean_variance
     # a = λ / (λ + tr Σ / d) makes S a multiple of Σ + λI. If Σ is 0, so is S for every a.

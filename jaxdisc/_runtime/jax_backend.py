@@ -33,6 +33,8 @@ from jaxdisc._runtime.tangents import straight_through  # noqa: F401
 
 # Up to this many entries, comparing with each beats a binary search.
 _SHORT = 256
+# Past this many terms the small part of a sum can grow until its own rounding matters.
+_LONG_SUM = 2**15
 
 has_derivatives, map_in_threads = True, map_axes
 # TPUs multiply in bfloat16 and GPUs in TF32 unless each product says otherwise.
@@ -105,7 +107,8 @@ def _with_x64(function: Callable[..., Any]) -> Callable[..., Any]:
 def compensated_sum(main: Array, small: Array) -> tuple[Array, Array]:
     def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         total, lost = two_sum(a[0], b[0])
-        return total, lost + (a[1] + b[1])
+        small = lost + (a[1] + b[1])
+        return (total, small) if len(main) <= _LONG_SUM else two_sum(total, small)
 
     terms, zeros = varying_alike(((main, small), (np.zeros((), main.dtype),) * 2))
     return lax.reduce(terms, zeros, add, (0,))
