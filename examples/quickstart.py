@@ -1,4 +1,4 @@
-"""Separate the breast-cancer data and the digits, and prove that digit 8 can't be separated."""
+"""Fit the breast-cancer data, find its largest margin, and prove which digits can be separated."""
 
 import jax
 import numpy as np
@@ -7,19 +7,16 @@ from sklearn.datasets import load_breast_cancer, load_digits
 import jaxdisc as jd
 
 x, y = load_breast_cancer(return_X_y=True)
-result = jd.fit(x, y)  # optax's L-BFGS on the logistic loss, until the margin is positive
+result = jd.solve(x, y)  # a logistic regression, with no need to scale the features
 plane = result.plane
 print(f"Breast cancer, {len(x)} x {x.shape[1]}, features up to {x.max():.0f}")
 print(f"  {jd.Status(result.status).name} after {result.steps} steps")
-print(f"  margin {result.margin:.2e}, accuracy {jd.accuracy(plane, x, y):.3f}")
+print(f"  objective {result.objective:.4f}, proved within {result.gap:.0e} of the optimum")
+print(f"  accuracy {jd.accuracy(plane, x, y):.3f}, AUC {jd.auc(plane, x, y):.3f}")
+print("  least sure of rows", *np.asarray(jd.nearest(plane, x, 3)[1]))
 
-nearest = int(jd.distance(plane, x).argmin())
-projection = jd.project(plane, x[nearest])
-print(f"  row {nearest} is nearest, at distance {jd.distance(plane, x[nearest]):.2e}")
-print(f"  its projection is at distance {jd.distance(plane, projection):.2e}")
-
-# fit stops at the first plane that separates, and max_margin finds the widest. This margin is so
-# small beside the features that float32 may not close its two bounds.
+# Some plane makes no error at all, and max_margin finds the widest. Its margin is so small beside
+# the features that float32 may not close the two bounds.
 with jax.enable_x64(True):
     best = jax.device_get(jd.max_margin(x, y))
 print(f"  the largest margin is between {best.lower:.6e} and {best.upper:.6e}")

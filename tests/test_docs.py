@@ -32,7 +32,7 @@ DOCSTRINGS = [
 #: What each short example must print. Those that reproduce known results have their own tests.
 OUTPUT = {
     "quickstart": (
-        r"(?s)SEPARATED.*accuracy 1\.000.*between 4\.13713\de-05 and 4\.13713\de-05\n"
+        r"(?s)objective 53\.79.*accuracy 0\.958.*between 4\.13713\de-05 and 4\.13713\de-05\n"
         r" +SEPARABLE, CONVERGED.*separable: 0 1 2 3 4 5 6 7\n.*is NOT_SEPARABLE.*within \de-0[6-9]"
     ),
     "minibatches": r"held-out accuracy 0\.9[5-9]",

@@ -22,7 +22,9 @@ from jaxdisc._runtime.row_blocks import map_rows, rows_at
 
 # Choosing k rows from a block costs little beside its product, if it has so many times k rows. But
 # a product with fewer planes than this is limited by reading x.
-_ROWS_PER_CHOICE, _FEWEST_PLANES = 512, 32
+_ROWS_PER_CHOICE, _FEWEST_PLANES = 1024, 64
+# So a large k takes up to this many of the plan's blocks as one.
+_MOST_BLOCKS = 4
 
 
 def best_plane(planes: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
@@ -60,7 +62,9 @@ def _least_heights(
     k: int, precision: PrecisionLike, plane: Hyperplane, x: Array, rows: Rows
 ) -> tuple[Array, Array]:
     """Return the k least |f|, with NaN read as -inf, and their rows."""
-    most = max(xp.current_plan().block // (_ROWS_PER_CHOICE * k), _FEWEST_PLANES)
+    block, wanted = xp.current_plan().block, _ROWS_PER_CHOICE * k
+    most = max(block // wanted, _FEWEST_PLANES)
+    blocks = min(-(-wanted * _FEWEST_PLANES // block), _MOST_BLOCKS)
 
     def search(x: Array, plane: Hyperplane, rows: Rows, group: int) -> tuple[Array, Array]:
         def step(best: Any, x: Array, rows: Rows, index: Array) -> tuple[Array, Array]:
@@ -73,7 +77,8 @@ def _least_heights(
             return _least(k, *map(jnp.ravel, best))
 
         start = jnp.full(k, jnp.inf, plane.w.dtype), jnp.full(k, -1, jnp.int32)
-        return fold_planes(step, merge, start, plane, x, rows, numbered=True, planes=group, outer=1)
+        sizes: Any = {"planes": group, "outer": 1, "blocks": blocks}
+        return fold_planes(step, merge, start, plane, x, rows, numbered=True, **sizes)
 
     return each_plane(search, plane, x, rows, min(most, group_size(4 * k)))
 

@@ -39,6 +39,7 @@ def fold_rows(
     copies: bool = True,
     numbered: bool = False,
     outer: int = _MAPPED_PLANES,
+    blocks: int = 1,
 ) -> Any:
     """Return `total` after `total = step(total, x[block], per_row[..., block])` for all blocks.
 
@@ -54,12 +55,13 @@ def fold_rows(
             because cutting a block out of `x` would cost as much as the product.
         numbered: Whether `step` takes the rows' indices as a last argument.
         outer: How many times as many planes a `vmap` over the operands may bring.
+        blocks: How many of the plan's blocks to take as one, if `step` has a high fixed cost.
     """
     indexed = step if numbered else lambda total, x, per_row, _: step(total, x, per_row)
     if jax.export.is_symbolic_dim(n := x.shape[0]):  # No size of block is known to fit.
         return indexed(start, x, per_row, jnp.arange(n, dtype=jnp.uint32))
     fold = functools.partial(_fold, indexed, merge, start, x, per_row)
-    return _by_size(fold, (operands, x, per_row), *_block_rows(x, planes, outer, copies))
+    return _by_size(fold, (operands, x, per_row), *_block_rows(x, planes, outer, copies, blocks))
 
 
 def map_rows(
@@ -119,9 +121,11 @@ def rows_at(x: Array | Sparse, index: Array) -> Array:
     return fold_rows(step, summed, 0.0, x, (), numbered=True, outer=1)
 
 
-def _block_rows(x: Array, planes: int, outer: int, copies: bool) -> tuple[int, int]:
+def _block_rows(
+    x: Array, planes: int, outer: int, copies: bool, blocks: int = 1
+) -> tuple[int, int]:
     """Return the rows in a block under a `vmap`, and under none."""
-    (n, d), values = x.shape, xp.current_plan().block
+    (n, d), values = x.shape, blocks * xp.current_plan().block
     fewest = min(_FEWEST_ROWS, max(values // (d + 1), 1))
     alone = n if planes == 1 and not copies else min(n, max(values // (planes + d), fewest))
     return min(alone, max(values // (planes * outer), fewest)), alone
@@ -220,12 +224,13 @@ def fold_sparse_rows(
     operands: Any = (),
     planes: int = 1,
     outer: int = _MAPPED_PLANES,
+    blocks: int = 1,
 ) -> Any:
     """Do as `fold_rows` does, with `total = step(total, x[block], per_row[..., block], i, real)`.
 
     The rows `i` of a block are padded to one length. `real` marks the others, or is None for all.
     """
-    n, values = len(x), xp.current_plan().block
+    n, values = len(x), blocks * xp.current_plan().block
 
     # A gradient in the planes is added up once a block, so a block has as many entries as a plane.
     def depth(values: int) -> int:
