@@ -18,7 +18,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from jaxdisc._runtime import convert
 from jaxdisc.sklearn import MarginClassifier, MarginClassifierCV, MaxMarginClassifier
-from jaxdisc.sklearn._data import Sample
+from jaxdisc.sklearn._data import TrainingSet
 
 from helpers import assert_close, coins, compilations, f32, f64, logistic_optimum, normal
 
@@ -141,7 +141,8 @@ def test_a_pickle_from_before_warm_start_refits():
 
 def test_float64_is_solved_on_the_host_wherever_x_lay(monkeypatch):
     monkeypatch.setattr(
-        "jaxdisc.sklearn._data.Sample", lambda *a: Sample(*a[:-1], device=jax.devices()[0])
+        "jaxdisc.sklearn._data.TrainingSet",
+        lambda *a: TrainingSet(*a[:-1], device=jax.devices()[0]),
     )
     with compilations() as compiled:
         assert_optimal(MarginClassifier().fit(X, Y), X, Y)

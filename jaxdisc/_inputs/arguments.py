@@ -236,7 +236,7 @@ def _with_evidence(advice: str, cause: Status, rows: Rows, x: Array | None) -> s
         (row,) = first_true(kept & ~(np.isfinite(rows.weight) & (rows.weight >= 0)))
         return f"row {row} has weight {rows.weight[row]}; {advice}"
     if cause == Status.NOT_FINITE and x is not None and (place := _first_not_finite(x, kept)):
-        return f"x{place} is not finite in {x.dtype}; mend the row or mask it with where="
+        return f"x{place} is not finite in {x.dtype}; mend or mask the rows with NaN or inf"
     return advice
 
 
