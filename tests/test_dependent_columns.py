@@ -82,3 +82,12 @@ def test_a_solver_converges_to_zero_on_erased_rows(classes, rtol):
     kept = (jd.solve if classes == 2 else jd.solve_softmax)(erased, y)
     assert kept.status == jd.Status.CONVERGED and not kept.plane.w.any()
     assert np.abs(kept.plane.b).max() < 1e-5
+
+
+@pytest.mark.parametrize("loss", [jd.losses.logistic, jd.losses.squared_hinge])
+def test_a_constant_column_keeps_no_solve_from_zero(loss):
+    # Each labeling has the same share of positives in both categories.
+    x = f32(np.c_[np.eye(2)[np.arange(140) % 2], np.full(140, 0.7)])
+    y = np.arange(140) // 2 < np.arange(1, 70)[:, None]
+    result = jd.solve(x, y, loss=loss, sample_weight=0.3 * np.ones(140))
+    assert np.all(result.status == jd.Status.CONVERGED) and not result.plane.w.any()

@@ -71,7 +71,8 @@ def with_low_part(problem: Problem, sums: Sums, low: Array) -> Sums:
 def vanishes(sums: Sums) -> Array:
     """Return whether rounding x could make Σαyx exactly 0."""
     small = xp.abs(sums.rows) <= _VANISHING * epsilon(sums.rows) * sums.spread
-    return xp.all(small & xp.isfinite(sums.spread))
+    # A constant feature's sum is 0, whatever rounding a plain correction has added to it.
+    return xp.all((small | (sums.spread == 0)) & xp.isfinite(sums.spread))
 
 
 def fenchel_young(problem: Problem | Softmax, m: Array, alpha: Array) -> Array:
