@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
+from jaxdisc._model.reductions import problem_count, problem_shape
 from jaxdisc._model.rows import Rows
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
@@ -25,7 +25,7 @@ def each_plane(run: Callable[..., Any], plane: Hyperplane, x: Array, rows: Rows,
         return in_groups(one, batch, most)
 
     def lanes(batch: Any) -> int:
-        return max(most // math.prod(_batch_shape(batch)), 1)
+        return max(most // problem_count(batch), 1)
 
     batch = same_rank((plane.w, plane.b[..., None], rows))
     return xp.grouped(run_all, lanes, batches=True)(x, batch)
@@ -34,7 +34,7 @@ def each_plane(run: Callable[..., Any], plane: Hyperplane, x: Array, rows: Rows,
 def in_groups(run: Callable[[Any, int], Any], vectors: Any, most: int) -> Any:
     """Map `run(vectors, group)` over all axes but the last, in groups of up to `most`."""
     vectors = same_rank(vectors)
-    shape = _batch_shape(vectors)
+    shape = problem_shape(vectors)
     count = math.prod(shape)
 
     # A vector that some problems share, such as a fold, goes by its number and is not copied.
@@ -51,7 +51,3 @@ def in_groups(run: Callable[[Any, int], Any], vectors: Any, most: int) -> Any:
 
     parts = jax.tree.map(numbered, vectors)
     return xp.map_in_threads(run_one, parts, shape, range(len(shape)), most)
-
-
-def _batch_shape(vectors: Any) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(a.shape[:-1] for a in jax.tree.leaves(vectors)))

@@ -52,9 +52,14 @@ def fold_planes(
     return fold_sparse_rows(masked, start, x, rows, **sizes)
 
 
+def problem_shape(tree: Any) -> tuple[int, ...]:
+    """Return the shape that the leading axes of some vectors broadcast to."""
+    return jnp.broadcast_shapes(*(a.shape[:-1] for a in jax.tree.leaves(tree)))
+
+
 def problem_count(tree: Any) -> int:
-    """Return how many problems the leading axes of some arrays broadcast to."""
-    return math.prod(jnp.broadcast_shapes(*(a.shape[:-1] for a in jax.tree.leaves(tree))))
+    """Return how many problems that is."""
+    return math.prod(problem_shape(tree))
 
 
 def rows_status(rows: Rows) -> Array:
