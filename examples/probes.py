@@ -12,7 +12,8 @@ That a few neurons suffice doesn't show that the model uses them, or that no oth
 
 Erasing hides the concept from linear probes only, and provably only on the eraser's own rows. Don't
 erase from all rows and then cross-validate: the class means differ oppositely in the training and
-the held-out rows, so the probe scores far below chance.
+the held-out rows, so the probe scores far below chance. On the eraser's rows the best w is only
+rounding, so `solve` may end `STALLED` there and warn.
 
 For your own activations, `study(layers, y, rng)` takes any `[layers, n, d]` NumPy array and bool
 labels. It takes chance to be 0.5 and deals rows to folds in turn, so balance the classes, mix their
