@@ -148,16 +148,22 @@ def hinge_optimum(x, sign, cost, fit_intercept, start=None):
 def smooth_optimum(x, sign, cost, loss_name, fit_intercept, start=None):
     """Return a smooth loss's w, b and α. `start` is a guess `(w, b)` or `(w, b, alpha)`."""
     x, sign, cost, kept = _kept_rows(x, sign, cost)
-    loss = LOSSES[loss_name]
+    if start is not None and len(start) > 2:
+        start = *start[:2], np.asarray(start[2])[kept]
+    return _on_all_rows(long_optimum(x, sign, cost, LOSSES[loss_name], fit_intercept, start), kept)
+
+
+def long_optimum(x, sign, cost, loss, fit_intercept, start):
+    """Return `smooth_optimum` before it is rounded to float64, for rows of positive cost."""
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         found, certified = _by_newton(x, sign, cost, loss, fit_intercept, start)
-    if not certified:
-        if loss.ridge is None:
-            raise Uncertified("Newton's method did not reach its tolerance")
-        # Near a hard margin, 1 − m is lost in the rounding of m, but few rows are active.
-        guess = found.alpha if start is None or len(start) < 3 else np.asarray(start[2])[kept]
-        found = _by_active_set(x, sign, cost, loss, fit_intercept, guess.astype(float))
-    return _on_all_rows(found, kept)
+    if certified:
+        return found
+    if loss.ridge is None:
+        raise Uncertified("Newton's method did not reach its tolerance")
+    # Near a hard margin, 1 − m is lost in the rounding of m, but few rows are active.
+    guess = found.alpha if start is None or len(start) < 3 else start[2]
+    return _by_active_set(x, sign, cost, loss, fit_intercept, guess.astype(float))
 
 
 def _kept_rows(x, sign, cost):
@@ -235,7 +241,7 @@ def _newton(z, cost, loss, penalised, theta):
                 pull = (cost * loss.slope(m + t * move)) @ move
                 return (penalised * step) @ (theta + t * step) - pull
 
-            theta = theta + _line_search(slope) * step
+            theta = theta + line_search(slope) * step
     return theta, False
 
 
@@ -254,7 +260,7 @@ def _inverse_root(z, curvature, penalised, least):
     return np.linalg.inv(np.linalg.qr(rows / scale, mode="r")) / scale[:, None]
 
 
-def _line_search(slope):
+def line_search(slope):
     """Return a length in (0, 1] near the least point. Slopes stay exact where values cancel."""
     if slope(1) <= 0:
         return 1

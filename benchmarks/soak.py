@@ -2,12 +2,15 @@
 
 A result is false if its gap, bounds, witness, verdict or w is not what it says. It is short if it
 ended STALLED or MAX_STEPS, and unchecked if the reference solver could not certify itself.
-The exit status is 1 if any is false.
+A smooth model's short ending is needless if the reference optimum meets the tolerance once w is
+rounded to the result's dtype and b is refitted and rounded, or if C = inf is clearly unbounded.
+The exit status is 1 if any result is false, or if over 0.1% of the smooth models' are needless.
 
 A problem is named program-family-seed-index, and `problem_named` draws it again from that name.
 """
 
 import argparse
+import contextlib
 import functools
 import multiprocessing
 import sys
@@ -22,16 +25,21 @@ from typing import NamedTuple
 import exact
 import jax
 import numpy as np
-from soak_checks import SHORT, FalseClaim, check_bounds, check_solution
+from soak_checks import check_bounds, check_solution
+from soak_claims import SHORT, FalseClaim
 from soak_families import FAMILIES, Problem, draw
 from soak_l1 import check_l1
-from soak_softmax import check_softmax
+from soak_smooth import ALLOWANCE, TPU_ALLOWANCE, check_smooth
 from soak_unpenalised import check_unpenalised
 
 import jaxdisc as jd
 from jaxdisc._runtime.sparse import Sparse
 
 SMOOTH = ("logistic", "squared_hinge", "smooth_hinge", "exponential")
+#: The loss of each job at C = inf.
+INF = {"inf": "logistic", "inf_squared": "squared", "inf_softmax": "softmax"}
+#: The jobs whose short endings are judged.
+SMOOTH_MODELS = (*SMOOTH, "squared", "softmax", *INF)
 #: The loss and the `l1_ratio` of each job that has one.
 L1 = {
     "l1_logistic": ("logistic", 1.0),
@@ -45,16 +53,22 @@ L1 = {
 }
 #: The jobs behind each column of the table.
 GROUPS = {"smooth": SMOOTH, **{job: (job,) for job in ("hinge", "max_margin", "separability")}}
-GROUPS |= {"l1": tuple(L1), "softmax": ("softmax",), "ridge": ("squared",), "C=inf": ("inf",)}
+GROUPS |= {"l1": tuple(L1), "softmax": ("softmax",), "ridge": ("squared",), "C=inf": tuple(INF)}
 JOBS = [job for jobs in GROUPS.values() for job in jobs]
+#: Names that `--jobs` takes for several jobs.
+SHORTHANDS = {"smooth": SMOOTH_MODELS, "unpenalised": tuple(INF), "l1": tuple(L1)}
+#: The greatest share of the smooth models' problems that may end short needlessly.
+MOST_NEEDLESS = 1e-3
 # Problems in one call. Few, since all wait for the slowest.
 BATCH = 8
 # Short problems that `--save` keeps from each program and family.
 SHORT_SAVED = 2
+# Needless endings that the report names for each job.
+NEEDLESS_NAMED = 5
 
 
 class Program(NamedTuple):
-    """One compiled call. `share` is its relative number of problems."""
+    """One compiled call. `share` is its relative number of problems, and `lanes` a call's."""
 
     job: str
     n: int
@@ -63,6 +77,7 @@ class Program(NamedTuple):
     fit_intercept: bool = True
     shared_x: bool = False
     sparse: bool = False
+    lanes: int = BATCH
 
     @property
     def shape(self):
@@ -116,6 +131,17 @@ PROGRAMS = [
     Program("logistic", 20, 40, 0.5, sparse=True),
     Program("hinge", 20, 40, 0.25, sparse=True),
     Program("separability", 20, 40, 0.25, sparse=True),
+    Program("logistic", 12, 200, 1),
+    Program("squared_hinge", 12, 200, 1),
+    Program("softmax", 12, 100, 1),
+    Program("logistic", 20000, 40, 0.03, lanes=2),
+    Program("squared_hinge", 20000, 40, 0.03, lanes=2),
+    Program("softmax", 4000, 30, 0.03, lanes=2),
+    Program("logistic", 150, 3000, 0.03, lanes=2),
+    Program("logistic", 1500, 60, 0.25, shared_x=True),
+    Program("inf_softmax", 200, 4, 0.5),
+    Program("inf_squared", 60, 6, 0.5),
+    Program("inf", 150, 6, 0.5, sparse=True),
 ]
 
 
@@ -127,14 +153,28 @@ class Record(NamedTuple):
     family: str
     steps: int
     short: bool
+    needless: bool
     separable: bool
     false: str
     unchecked: str
 
 
-def three_classes(problem):
-    """Return labels that part the positive rows by their first two features."""
-    return (problem.y > 0) * (1 + (problem.x[:, 0] > problem.x[:, 1]))
+#: The fields of a `Record` that are counted.
+KINDS = "false", "unchecked", "short", "needless"
+
+
+def count(records, kind):
+    return sum(bool(getattr(record, kind)) for record in records)
+
+
+def labels_of(job, problem):
+    """Return the job's labels. A softmax parts the positive rows into two classes."""
+    if "softmax" not in job:
+        return problem.y
+    # The cut of a plane would leave few problems with an optimum at C = inf.
+    x = problem.x
+    third = np.arange(len(x)) % 2 == 0 if job in INF else x[:, 0] > x[:, 1]
+    return (problem.y > 0) * (1 + third)
 
 
 def as_sparse(x):
@@ -149,33 +189,38 @@ def call(job, fit_intercept, problem, sparse=False):
     x, y, where, weight, C = problem
     x = as_sparse(x) if sparse else x
     options = {"where": where, "fit_intercept": fit_intercept}
-    if job == "inf":
-        return jd.solve(x, y, C=np.inf, sample_weight=weight, **options)
-    if job in L1 or job in ("softmax", "squared"):
-        loss, ratio = L1.get(job, (job, None))
-        options |= {"C": C, "l1_ratio": ratio, "sample_weight": weight}
+    if job in L1 or job in INF or job in ("softmax", "squared"):
+        loss, ratio = L1.get(job, (INF.get(job, job), None))
+        options |= {"C": np.inf if job in INF else C, "l1_ratio": ratio, "sample_weight": weight}
         if loss == "softmax":
-            return jd.solve_softmax(x, three_classes(problem), n_classes=3, **options)
+            return jd.solve_softmax(x, labels_of(job, problem), n_classes=3, **options)
         return jd.solve(x, y, loss=getattr(jd.losses, loss), **options)
     if job in exact.LOSSES:
         return jd.solve(x, y, loss=getattr(jd.losses, job), C=C, sample_weight=weight, **options)
     return getattr(jd, job)(x, y, **options)
 
 
-def check(job, fit_intercept, problem, result):
-    """Raise `FalseClaim` or `exact.Uncertified` unless all that the result says is true."""
-    y = three_classes(problem) if "softmax" in job else problem.y
-    cost = np.where(problem.where, problem.C * problem.weight, 0)
-    if job in L1 or job == "squared":
-        check_l1(problem.x, y, cost, *L1.get(job, (job, 0.0)), fit_intercept, result)
-    elif job == "softmax":
-        check_softmax(problem.x, y, cost, fit_intercept, result)
-    elif job == "inf":
-        check_unpenalised(problem.x, y, np.where(problem.where, problem.weight, 0), result)
-    elif job in exact.LOSSES:
+def check(job, fit_intercept, problem, result, tpu=False):
+    """Raise `FalseClaim` or `exact.Uncertified`, or say whether it ended short needlessly."""
+    y = labels_of(job, problem)
+    if job in SMOOTH_MODELS:
+        weight = np.where(problem.where, problem.weight, 0).astype(float)
+        allowance = TPU_ALLOWANCE if tpu else ALLOWANCE
+        if job in INF:
+            needless = check_unpenalised(problem.x, y, weight, result, INF[job], allowance)
+        else:
+            cost = float(problem.C) * weight
+            needless = check_smooth(problem.x, y, cost, job, fit_intercept, result, allowance)
+        # Float32 arithmetic may stall where float32 could hold the answer.
+        return needless and not tpu
+    if job in L1:
+        cost = np.where(problem.where, problem.C * problem.weight, 0)
+        check_l1(problem.x, y, cost, *L1[job], fit_intercept, result)
+    elif job == "hinge":
         check_solution(problem, result, job, fit_intercept)
     else:
         check_bounds(problem, result, job == "max_margin", fit_intercept)
+    return False
 
 
 @functools.cache
@@ -184,14 +229,15 @@ def compiled(program):
     return jax.jit(one if program.shared_x else jax.vmap(one))
 
 
-def batch_of(program, family, seed, number, dtype):
+def batch_of(program, family, seed, number, dtype, direct=False):
     """Return the problems of one call, which no filter or count of problems changes."""
     words = [zlib.crc32(word.encode()) for word in (program.name, family)]
     rng = np.random.default_rng([seed, number, *words])
+    unrounded = direct and family == "raw" and program.job in SMOOTH_MODELS
+    one = functools.partial(draw, rng, family, program.n, program.d, dtype, unrounded=unrounded)
     if program.shared_x:
-        return draw(rng, family, program.n, program.d, dtype, BATCH)
-    problems = [draw(rng, family, program.n, program.d, dtype) for _ in range(BATCH)]
-    return Problem(*map(np.stack, zip(*problems, strict=True)))
+        return one(program.lanes)
+    return Problem(*map(np.stack, zip(*(one() for _ in range(program.lanes)), strict=True)))
 
 
 def lane_of(batch, lane):
@@ -199,36 +245,37 @@ def lane_of(batch, lane):
     return Problem(x, *(field[lane] for field in batch[1:]))
 
 
-def problem_named(name, dtype=np.float32):
+def problem_named(name, dtype=np.float32, direct=False):
     """Return the program and the problem of a name that the soak printed or saved."""
     program_name, family, seed, index = name.split("-")
     (program,) = (program for program in PROGRAMS if program.name == program_name)
-    number, lane = divmod(int(index), BATCH)
-    return program, lane_of(batch_of(program, family, int(seed), number, dtype), lane)
+    number, lane = divmod(int(index), program.lanes)
+    return program, lane_of(batch_of(program, family, int(seed), number, dtype, direct), lane)
 
 
-def judge(name, program, family, problem, result):
-    false = unchecked = ""
+def judge(name, program, family, problem, result, tpu):
+    false, unchecked, needless = "", "", False
     try:
-        check(program.job, program.fit_intercept, problem, result)
+        needless = check(program.job, program.fit_intercept, problem, result, tpu)
     except FalseClaim as error:
         false = str(error)
     except exact.Uncertified as error:
         unchecked = str(error)
     separable = int(getattr(result, "verdict", jd.Verdict.UNDECIDED)) == jd.Verdict.SEPARABLE
     steps, short = int(result.steps), int(result.status) in SHORT
-    return Record(name, program.job, family, steps, short, separable, false, unchecked)
+    return Record(name, program.job, family, steps, short, needless, separable, false, unchecked)
 
 
 def save(folder, record, program, problem):
     folder.mkdir(parents=True, exist_ok=True)
-    kind = "false" if record.false else "unchecked" if record.unchecked else "short"
+    kinds = "false", "unchecked", "needless", "short"
+    kind = next(kind for kind in kinds if getattr(record, kind))
     np.savez(
         folder / f"{kind}-{record.name}.npz",
         **problem._asdict(),
         job=program.job,
         fit_intercept=program.fit_intercept,
-        reason=record.false or record.unchecked or "short",
+        reason=record.false or record.unchecked or kind,
     )
 
 
@@ -238,38 +285,40 @@ def solved_directly(program, batch):
     with warnings.catch_warnings(action="ignore", category=jd.ConvergenceWarning):
         if program.shared_x:
             return one(batch)
-        results = [one(lane_of(batch, lane)) for lane in range(BATCH)]
+        results = [one(lane_of(batch, lane)) for lane in range(program.lanes)]
     return jax.tree.map(lambda *each: np.stack(each), *results)
 
 
-def run_family(program, family, batches, seed, dtype, folder, direct):
+def run_family(program, family, batches, seed, dtype, folder, direct, tpu):
     records, short = [], 0
     for number in range(batches):
-        batch = batch_of(program, family, seed, number, dtype)
+        batch = batch_of(program, family, seed, number, dtype, direct)
         results = solved_directly(program, batch) if direct else compiled(program)(batch)
         results = jax.device_get(results)
-        for lane in range(BATCH):
-            name = f"{program.name}-{family}-{seed}-{number * BATCH + lane}"
+        for lane in range(program.lanes):
+            name = f"{program.name}-{family}-{seed}-{number * program.lanes + lane}"
             problem = lane_of(batch, lane)
             result = jax.tree.map(lambda field, lane=lane: field[lane], results)
-            record = judge(name, program, family, problem, result)
+            record = judge(name, program, family, problem, result, tpu)
             short += record.short
             sample = record.short and short <= SHORT_SAVED
-            if folder and (record.false or record.unchecked or sample):
+            if folder and (record.false or record.unchecked or record.needless or sample):
                 save(folder, record, program, problem)
             records.append(record)
     return records
 
 
-def run(program, batches, families=FAMILIES, seed=0, x64=False, folder=None, direct=False):
+def run(
+    program, batches, families=FAMILIES, seed=0, x64=False, folder=None, direct=False, tpu=False
+):
     """Solve and check `batches` calls from each family. Return a `Record` of each problem."""
     records, start = [], time.perf_counter()
-    with jax.enable_x64(x64):
+    with jax.enable_x64(x64), jd.plan_for("tpu") if tpu else contextlib.nullcontext():
         for family in families:
             dtype = np.float64 if x64 else np.float32
-            records += run_family(program, family, batches, seed, dtype, folder, direct)
-    false, short = sum(bool(r.false) for r in records), sum(r.short for r in records)
-    counts = f"{len(records)} problems, {false} false, {short} short"
+            records += run_family(program, family, batches, seed, dtype, folder, direct, tpu)
+    counts = ", ".join(f"{count(records, kind)} {kind}" for kind in KINDS)
+    counts = f"{len(records)} problems, {counts}"
     print(f"{program.name}: {counts}, {time.perf_counter() - start:.0f} s", file=sys.stderr)
     return records
 
@@ -283,27 +332,54 @@ def table_row(label, records):
     return [
         label,
         str(len(records)),
-        str(sum(bool(r.false) for r in records)),
-        str(sum(bool(r.unchecked) for r in records)),
+        *(str(count(records, kind)) for kind in ("false", "unchecked", "needless")),
         *(mean([r.short for r in group], ".1%") for group in [*groups, separable]),
         " / ".join(mean([r.steps for r in group], ".0f") for group in groups),
     ]
 
 
+def print_table(header, rows):
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(row) + " |")
+    print()
+
+
+def report_models(records):
+    """Print the counts of each smooth model, and name its first needless endings."""
+    groups = {job: [r for r in records if r.job == job] for job in SMOOTH_MODELS}
+    groups = {job: group for job, group in groups.items() if group}
+    if not groups:
+        return
+    total = [r for group in groups.values() for r in group]
+    rows = [
+        [job, str(len(group)), *(str(count(group, kind)) for kind in KINDS)]
+        for job, group in (groups | {"all": total}).items()
+    ]
+    print_table(["Model", "Problems", *map(str.capitalize, KINDS)], rows)
+    for job, group in groups.items():
+        if names := [f"`{r.name}`" for r in group if r.needless]:
+            print(f"- {len(names)} × {job}, needless: {', '.join(names[:NEEDLESS_NAMED])}")
+
+
 def report(records, families):
-    """Print the table, then each kind of false claim with one problem that shows it."""
-    header = ["Family", "Problems", "False", "Unchecked", *(f"Short: {name}" for name in GROUPS)]
+    """Print the tables, then each kind of false claim with one problem that shows it."""
+    header = ["Family", "Problems", "False", "Unchecked", "Needless"]
+    header += [f"Short: {name}" for name in GROUPS]
     header += ["Short: max_margin, if separable", "Mean steps, in that order"]
     rows = [table_row(family, [r for r in records if r.family == family]) for family in families]
-    for row in [header, ["---"] * len(header), *rows, table_row("all", records)]:
-        print("| " + " | ".join(row) + " |")
+    print_table(header, [*rows, table_row("all", records)])
+    report_models(records)
 
     faults = [r for r in records if r.false or r.unchecked]
     kinds = [(r.job, r.false.split(":")[0] or "unchecked") for r in faults]
-    print()
-    for kind, count in Counter(kinds).most_common():
+    for kind, number in Counter(kinds).most_common():
         first = faults[kinds.index(kind)]
-        print(f"- {count} × {', '.join(kind)}. `{first.name}`: {first.false or first.unchecked}")
+        print(f"- {number} × {', '.join(kind)}. `{first.name}`: {first.false or first.unchecked}")
+
+
+def fails(records):
+    smooth = [record for record in records if record.job in SMOOTH_MODELS]
+    return count(records, "false") > 0 or count(smooth, "needless") > MOST_NEEDLESS * len(smooth)
 
 
 def main(arguments=None):
@@ -311,23 +387,27 @@ def main(arguments=None):
     shapes = list(dict.fromkeys(program.shape for program in PROGRAMS))
     parser.add_argument("--problems", type=int, default=100_000, help="rounded up to whole calls")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, *SHORTHANDS], default=JOBS)
     parser.add_argument("--families", nargs="+", choices=list(FAMILIES), default=list(FAMILIES))
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
     parser.add_argument("--x64", action="store_true", help="solve in float64")
     parser.add_argument("--direct", action="store_true", help="call directly, not under vmap")
+    parser.add_argument("--tpu", action="store_true", help="compile a TPU's plan, for the CPU")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write faults as .npz files")
     parser.add_argument("--workers", type=int, default=1, help="processes to share the programs")
     options = parser.parse_args(arguments)
-    programs = [p for p in PROGRAMS if p.job in options.jobs and p.shape in options.shapes]
+    jobs = {job for name in options.jobs for job in SHORTHANDS.get(name, [name])}
+    programs = [p for p in PROGRAMS if p.job in jobs and p.shape in options.shapes]
     if not programs:
         parser.error("no program has one of those jobs and one of those shapes")
     if options.problems < 1 or options.workers < 1 or options.seed < 0:
         parser.error("--problems and --workers must be positive, and --seed not negative")
+    if options.tpu and (options.direct or options.x64):
+        parser.error("--tpu is compiled and in float32, so it takes neither --direct nor --x64")
 
     families = list(dict.fromkeys(options.families))
-    unit = options.problems / (sum(p.share for p in programs) * len(families) * BATCH)
-    batches = [int(np.ceil(unit * program.share)) for program in programs]
+    unit = options.problems / (sum(p.share for p in programs) * len(families))
+    batches = [int(np.ceil(unit * program.share / program.lanes)) for program in programs]
     work = functools.partial(
         run,
         families=families,
@@ -335,6 +415,7 @@ def main(arguments=None):
         x64=options.x64,
         folder=options.save,
         direct=options.direct,
+        tpu=options.tpu,
     )
     if options.workers == 1:
         parts = list(map(work, programs, batches))
@@ -343,7 +424,7 @@ def main(arguments=None):
             parts = list(pool.map(work, programs, batches))
     records = [record for part in parts for record in part]
     report(records, families)
-    return int(any(record.false for record in records))
+    return int(fails(records))
 
 
 if __name__ == "__main__":

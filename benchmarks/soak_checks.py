@@ -1,6 +1,7 @@
 """Check what one result claims, in long double, on the data as the solver received it.
 
-A check returns None, or raises `FalseClaim`, or `exact.Uncertified` if it can't tell.
+A check raises `FalseClaim`, or `exact.Uncertified` if it can't tell. The hinge's and the margins'
+are here, and the smooth models' in `soak_smooth`.
 """
 
 import math
@@ -9,12 +10,12 @@ import exact
 import exact_dual
 import numpy as np
 from exact import LONG, NOISE, norm
+from soak_claims import RTOL, SHORT, FalseClaim, dtype_of, require
+from soak_smooth import check_smooth
 
 from jaxdisc import Status, Verdict
 
-#: The solvers' default tolerance in each precision.
-RTOL = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
-SHORT = (Status.STALLED, Status.MAX_STEPS)
+__all__ = ["FalseClaim", "check_bounds", "check_solution"]
 
 # What "to rounding" allows, in eps of the result's dtype. The unit tests allow the same.
 _BALANCE = 8  # Σαy against Σα, and a witness's total against 1
@@ -26,23 +27,13 @@ _LAST_PLACE = 2  # a comparison that the solver made in its own precision
 _UNIT_MARGIN = 1e-3
 
 
-class FalseClaim(AssertionError):
-    """A result says something untrue. The message is the kind of claim, a colon, and figures."""
-
-
-def require(holds, claim, **figures):
-    if not holds:
-        shown = ", ".join(f"{name} {float(value):.9g}" for name, value in figures.items())
-        raise FalseClaim(f"{claim}: {shown}" if figures else claim)
-
-
 class Rows:
     """The kept rows, and their coordinates from a centre at which an offset costs no digits."""
 
-    def __init__(self, problem, kept, fit_intercept):
+    def __init__(self, problem, kept, fit_intercept, dtype):
         self.x, self.sign = problem.x[kept].astype(float), problem.y[kept].astype(float)
-        self.fit_intercept, self.eps = fit_intercept, float(np.finfo(problem.x.dtype).eps)
-        self.rtol = RTOL[problem.x.dtype]
+        self.fit_intercept, self.eps = fit_intercept, float(np.finfo(dtype).eps)
+        self.rtol = RTOL[dtype]
         self.centre = exact.centre_of(self.x, fit_intercept)
         self.centred = self.x.astype(LONG) - self.centre
 
@@ -75,12 +66,23 @@ def _plane(result, fit_intercept):
 
 
 def check_solution(problem, result, loss_name, fit_intercept):
-    """Check a result of `solve` at its default tolerance."""
-    status, loss = _ending(result), exact.LOSSES[loss_name]
+    """Check a result of `solve` at its default tolerance.
+
+    With a smooth loss, return whether it ended short needlessly.
+    """
+    if loss_name == "hinge":
+        return _check_hinge(problem, result, fit_intercept)
+    cost = np.where(problem.where, float(problem.C) * problem.weight.astype(float), 0)
+    return check_smooth(problem.x, problem.y, cost, loss_name, fit_intercept, result)
+
+
+def _check_hinge(problem, result, fit_intercept):
+    status, loss = _ending(result), exact.LOSSES["hinge"]
     cost = np.where(problem.where, problem.C * problem.weight, 0).astype(float)
     kept, dual = cost > 0, np.asarray(result.dual, float)
     require(not dual[~kept].any(), "dual not 0 on a removed row")
-    rows, cost, alpha = Rows(problem, kept, fit_intercept), cost[kept], dual[kept].astype(LONG)
+    rows = Rows(problem, kept, fit_intercept, dtype_of(result))
+    cost, alpha = cost[kept], dual[kept].astype(LONG)
     w, b = _plane(result, fit_intercept)
     inside = np.isfinite(alpha) & (alpha >= 0) & (alpha <= loss.limit * cost)
     require(inside.all(), "dual outside its box")
@@ -100,7 +102,7 @@ def check_solution(problem, result, loss_name, fit_intercept):
         closed = claimed <= rows.rtol * objective * (1 + _LAST_PLACE * rows.eps)
         require(closed, "CONVERGED with an open gap", gap=claimed, objective=objective)
         with np.errstate(under="ignore"):
-            _check_optimum(rows, cost, loss_name, w, b, alpha)
+            _check_optimum(rows, cost, w, b, alpha)
 
 
 def _exact_sum(values):
@@ -145,24 +147,18 @@ def _beyond_margin(rows, w, b):
     return rows.margins(w, b)[0] > 1 + np.sqrt(rows.rtol) + rows.score_rounding(w, b)
 
 
-def _check_optimum(rows, cost, loss_name, w, b, alpha):
-    """Check what CONVERGED says of w, and of the hinge's multipliers."""
-    hinge, data = loss_name == "hinge", (rows.x, rows.sign, cost)
-    stray = (alpha > 0) & _beyond_margin(rows, w, b) if hinge else np.zeros(len(cost), bool)
+def _check_optimum(rows, cost, w, b, alpha):
+    """Check what CONVERGED says of the hinge's w and multipliers."""
+    stray = (alpha > 0) & _beyond_margin(rows, w, b)
     if w.any():
-        proved = _gap_proves_w(rows, cost, exact.LOSSES[loss_name], w, b, alpha)
-    elif hinge:
-        proved = _hinge_proves_zero(rows, cost, alpha)
+        proved = _gap_proves_w(rows, cost, exact.LOSSES["hinge"], w, b, alpha)
     else:
-        proved = rows.sums_to_zero(exact.class_shares(rows.sign, cost, rows.fit_intercept))
+        proved = _hinge_proves_zero(rows, cost, alpha)
     if proved and not stray.any():
         return
 
-    if hinge:
-        best = exact.hinge_optimum(*data, rows.fit_intercept, (w, b, alpha))
-        proved = proved or (not w.any() and _hinge_proves_zero(rows, cost, best.alpha))
-    else:
-        best = exact.smooth_optimum(*data, loss_name, rows.fit_intercept, (w, b, alpha))
+    best = exact.hinge_optimum(rows.x, rows.sign, cost, rows.fit_intercept, (w, b, alpha))
+    proved = proved or (not w.any() and _hinge_proves_zero(rows, cost, best.alpha))
     if not proved:
         error, size, allowed = norm(w - best.w), norm(best.w), np.sqrt(rows.rtol)
         require(size > 0 or error == 0, "w not 0 where the optimum is", norm=error)
@@ -178,7 +174,8 @@ def _check_optimum(rows, cost, loss_name, w, b, alpha):
 def check_bounds(problem, result, maximised, fit_intercept):
     """Check a result of `max_margin` if `maximised`, or else of `separability`."""
     status, verdict = _ending(result), Verdict(int(result.verdict))
-    rows, witness = Rows(problem, problem.where, fit_intercept), np.asarray(result.witness, float)
+    rows = Rows(problem, problem.where, fit_intercept, problem.x.dtype)
+    witness = np.asarray(result.witness, float)
     lower, upper = float(result.lower), float(result.upper)
     require(not witness[~problem.where].any(), "witness not 0 on a masked row")
     witness = witness[problem.where].astype(LONG)

@@ -6,6 +6,8 @@ import numpy as np
 
 # Shares of the problems that get each twist.
 _TINY_C, _FEW_COLUMNS, _PADDED, _MILD_WEIGHTS = 0.15, 0.15, 0.7, 0.15
+# The share of raw tables whose label follows an awkward column.
+_PREDICTS = 0.25
 
 
 class Problem(NamedTuple):
@@ -146,6 +148,57 @@ def mixed(rng, n, d):
     return (x + (rng.random(d) < 0.3) * decades(rng, 0, 4, d)) * decades(rng, -3, 3, d), y
 
 
+def _dates(rng, n):
+    """YYYYMMDD, over a quarter or over years."""
+    start = np.datetime64("2015-01-01") + rng.integers(3000)
+    days = start + rng.integers(rng.choice([91, 730, 3650]), size=n)
+    months, years = days.astype("M8[M]"), days.astype("M8[Y]")
+    month, day = (months - years).astype(int) + 1, (days - months).astype(int) + 1
+    return 10_000 * (1970 + years.astype(int)) + 100 * month + day
+
+
+def _ids(rng, n):
+    return rng.integers(10**8, 9 * 10**8) + np.arange(n)
+
+
+def _times(rng, n):
+    """Unix time in s, ms, µs or ns, over an hour to a year."""
+    seconds = 1.7e9 + decades(rng, np.log10(3600), np.log10(365 * 86400)) * rng.random(n)
+    return np.round(seconds * rng.choice([1, 1e3, 1e6, 1e9]))
+
+
+def _prices(rng, n):
+    return np.round(decades(rng, 1, 6) * rng.lognormal(0, rng.uniform(0.3, 1.5), n), 2)
+
+
+def _with_sentinels(rng, x):
+    """Mark missing values in a whole row, in some cells of a column, or in cells anywhere."""
+    (n, d), sentinel, kind = x.shape, rng.choice([99999999, -9999]), rng.integers(3)
+    if kind == 0:
+        x[rng.integers(n)] = sentinel
+    else:
+        count = max(1, round(n * decades(rng, -2.5, -0.7)))
+        x[rng.integers(n, size=count), rng.integers(d, size=count if kind == 1 else 1)] = sentinel
+
+
+def raw(rng, n, d):
+    """A table as users hold it: plain columns, with one to three awkward things among them."""
+    x = rng.normal(size=(n, d)) if rng.random() < 0.7 else _categories(rng, n, d)
+    kinds = rng.choice([_dates, _ids, _times, _prices, _with_sentinels], rng.integers(1, 4))
+    columns = [kind for kind in kinds if kind is not _with_sentinels][:d]
+    places = rng.choice(d, len(columns), replace=False)
+    for place, column in zip(places, columns, strict=True):
+        x[:, place] = column(rng, n)
+    plain = np.delete(x, places, axis=1)
+    if columns and rng.random() < _PREDICTS:
+        y = labels(rng, np.c_[x[:, places[0]], plain[:, : rng.integers(3)]])
+    else:
+        y = labels(rng, plain if plain.size else rng.normal(size=(n, 1)))
+    for _ in range(np.sum(kinds == _with_sentinels)):
+        _with_sentinels(rng, x)
+    return x, y
+
+
 #: Each family's table, and how many decades its weights span.
 FAMILIES = {
     "gaussian": (gaussian, 0),
@@ -163,6 +216,7 @@ FAMILIES = {
     "census": (census, 0),
     "weighted_census": (census, 4),
     "mixed": (mixed, 0),
+    "raw": (raw, 0),
 }
 
 
@@ -188,8 +242,11 @@ def _posed(rng, y, where, span):
     return np.where(y, 1, -1), where, weight, C
 
 
-def draw(rng, family, n, d, dtype, lanes=None):
-    """Return a problem padded to n × d with masked NaN rows, or `lanes` problems that share x."""
+def draw(rng, family, n, d, dtype, lanes=None, unrounded=False):
+    """Return a problem padded to n × d with masked NaN rows, or `lanes` problems that share x.
+
+    If `unrounded`, x stays float64 whatever the dtype of the rest.
+    """
     table, span = FAMILIES[family]
     rows = rng.integers((n + 1) // 2, n + 1) if rng.random() < _PADDED else n
     columns = rng.integers(1, d + 1) if rng.random() < _FEW_COLUMNS else d
@@ -209,4 +266,5 @@ def draw(rng, family, n, d, dtype, lanes=None):
         y, where, weight, C = _posed(rng, y, real, span)
     else:
         y, where, weight, C = map(np.stack, zip(*(lane() for _ in range(lanes)), strict=True))
-    return Problem(x.astype(dtype), y.astype(dtype), where, weight.astype(dtype), dtype(C))
+    x = x if unrounded else x.astype(dtype)
+    return Problem(x, y.astype(dtype), where, weight.astype(dtype), dtype(C))

@@ -4,9 +4,11 @@ Both take θ = (w, c) as a matrix with a row for each plane, where c is the scor
 """
 
 import exact
+import exact_newton
 import numpy as np
 from exact import ACCURACY, LONG, NOISE, Uncertified
-from soak_checks import RTOL, SHORT, require
+from exact_newton import LOSSES
+from soak_claims import RTOL, SHORT, dtype_of, require
 
 from jaxdisc import Status
 
@@ -18,30 +20,8 @@ _FLAT = 1e-11
 # What "to rounding" allows, in eps of the result's dtype.
 _ROUNDING = 32
 
-LOSSES = exact.LOSSES | {
-    "squared": exact.LOSSES["squared_hinge"]._replace(
-        value=lambda m: (1 - m) ** 2, slope=lambda m: 2 * (1 - m), curvature=lambda m: 2 + 0 * m
-    )
-}
 
-
-class Binary:
-    """The loss term of one plane, as a function of its `[1, n]` scores."""
-
-    def __init__(self, loss, y, cost):
-        self.loss, self.sign, self.cost = loss, np.where(y > 0, 1.0, -1.0), cost
-
-    def value(self, f):
-        return self.cost @ self.loss.value(self.sign * f[0])
-
-    def pull(self, f):
-        """Return minus the gradient."""
-        return self.cost * self.sign * self.loss.slope(self.sign * f)
-
-    def root(self, f):
-        """Return `[K, K, n]` factors R of each row's Hessian RᵀR."""
-        return np.sqrt(self.cost * self.loss.curvature(self.sign * f))[None]
-
+class Binary(exact_newton.Binary):
     def dual(self, alpha, eps):
         """Return the rows' weights r, how far rounding can move them, and Σ c ψ(α / c)."""
         low = -np.inf if self.loss.slope(np.array(2.0)) < 0 else 0
@@ -55,28 +35,7 @@ class Binary:
         )
 
 
-class Multinomial:
-    """The same for a softmax, whose scores are `[K, n]`."""
-
-    def __init__(self, classes, y, cost):
-        self.truth, self.cost = np.arange(classes)[:, None] == y, cost
-
-    def _rivals(self, f):
-        q = np.exp(f - f.max(axis=0))
-        return q / q.sum(axis=0), np.where(self.truth, 0, q) / q.sum(axis=0)
-
-    def value(self, f):
-        behind = np.where(self.truth, -np.inf, f - np.sum(f * self.truth, axis=0))
-        return self.cost @ np.logaddexp(0, np.logaddexp.reduce(behind))
-
-    def pull(self, f):
-        rivals = self._rivals(f)[1]
-        return self.cost * (self.truth * rivals.sum(axis=0) - rivals)
-
-    def root(self, f):
-        q, same = self._rivals(f)[0], np.eye(len(f))[..., None]
-        return np.sqrt(self.cost * q)[:, None] * np.where(same, (1 - same[..., 0]) @ q, -q)
-
+class Multinomial(exact_newton.Multinomial):
     def dual(self, q, eps):
         require((q >= 0).all() and np.abs(q.sum(axis=0) - 1).max() <= 16 * eps, "not probabilities")
         rivals = np.where(self.truth, 0, q)
@@ -159,9 +118,10 @@ def _newton(z, root, l2, free, g, noise):
 
 def check_l1(x, y, cost, loss_name, ratio, fit_intercept, result):
     """Raise `FalseClaim` or `Uncertified` unless all that the result says is true."""
-    status, rtol, eps = Status(int(result.status)), RTOL[x.dtype], np.finfo(x.dtype).eps
+    dtype = dtype_of(result)
+    status, rtol, eps = Status(int(result.status)), RTOL[dtype], np.finfo(dtype).eps
     require(status == Status.CONVERGED or status in SHORT, f"good input ended {status.name}")
-    kept, ratio = cost > 0, float(x.dtype.type(ratio))
+    kept, ratio = cost > 0, float(dtype.type(ratio))
     w, b = np.atleast_2d(np.asarray(result.plane.w, float)), np.atleast_1d(result.plane.b)
     x, y, cost, dual = x[kept].astype(float), y[kept], cost[kept].astype(float), result.dual
     if loss_name == "softmax":

@@ -1,52 +1,142 @@
-"""Check a result of logistic `solve` at C = inf, by linear programming and Newton's method."""
+"""Check a result at C = inf with an intercept, by linear programming and Newton's method.
 
-import exact
+Rank is judged at the rounding of x as given. A direction between clearly real and clearly rounding
+may be kept or dropped, so it leaves the least w open, and no short ending is then needless.
+"""
+
+from typing import NamedTuple
+
 import numpy as np
+from exact import LONG, Uncertified
+from exact_newton import newton
 from scipy.optimize import linprog
-from scipy.special import expit
-from soak_checks import RTOL, SHORT, require
+from soak_claims import SHORT, require
+from soak_smooth import ALLOWANCE, EPS64, Claims
 
 from jaxdisc import Status
 
-# A singular value is real above this many eps of the first. Below, rounding x could remove it.
+# A direction is real if its spread is above this many eps of the entries, and rounding below one.
 _REAL = 1000
+# The SVD's own error, in float64's eps.
+_SVD = 4
 # A direction of recession may lower a margin by this many eps, if it raises one by the second.
 _LOWERED, _RAISED = 1000, 1e-3
-_STEPS = 50
+# The linear program's direction holds a margin still if it raises it by less than this.
+_HELD = 1e-9
+# The least w is judged if rounding leaves it in doubt by under this share of its tolerance.
+_DOUBT = 0.1
 
 
-def check_unpenalised(x, sign, weight, result):
-    """Raise `FalseClaim` or `Uncertified` unless the status, the objective and w are true."""
-    status, eps, rtol = Status(int(result.status)), np.finfo(x.dtype).eps, RTOL[x.dtype]
-    if status in SHORT:
-        return
-    x, sign, weight = (a[weight > 0].astype(float) for a in (x, sign, weight))
-    centre = np.median(x, axis=0)
-    unit = np.quantile(np.abs(x - centre), 0.9, axis=0)
-    unit = np.where(unit > 0, unit, np.maximum(np.abs(x - centre).max(axis=0), 1e-300))
-    a = sign[:, None] * np.c_[(x - centre) / unit, np.ones(len(x))]
-    level = a / np.linalg.norm(a, axis=1, keepdims=True)
+class Directions(NamedTuple):
+    """Columns in the space of θ: the clearly real, whitened, and those not clearly rounding.
+
+    `null` is an orthonormal basis of the changes of w that are clearly rounding, with the change of
+    c that goes with each in its last row. `doubt` is how far rounding could turn it.
+    """
+
+    real: np.ndarray
+    possible: np.ndarray
+    null: np.ndarray
+    doubt: float
+
+
+def _levelled(x):
+    """Return (x, 1) scaled so that every entry's rounding is at most about eps, and the units."""
+    x = np.c_[x, np.ones(len(x))]
+    size = np.abs(x)
+    unit = np.quantile(size, 0.9, axis=0)
+    unit = np.where(unit > 0, unit, size.max(axis=0))
+    return x / unit / (size / unit).max(axis=1, keepdims=True), unit
+
+
+def directions(model, eps):
+    varies = np.append(np.ptp(model.x, axis=0) > 0, True)
+    level, unit = _levelled(model.x[:, varies[:-1]])
+    _, spread, axes = np.linalg.svd(level / len(level) ** 0.5, full_matrices=False)
+    real, possible = spread > _REAL * eps, spread > max(eps, _SVD * EPS64)
+    planes = np.zeros((len(axes), len(varies)))
+    planes[:, varies] = axes / unit
+    thetas = model.theta(planes[:, :-1], planes[:, -1]).T
+
+    null, doubt = thetas[:, ~possible].astype(float), 0.0
+    if null.size:
+        _, sizes, turn = np.linalg.svd(null[:-1], full_matrices=False)
+        angle = (spread[~possible].max() + _SVD * EPS64) / spread[possible].min()
+        null, doubt = null @ turn.T / sizes, angle * np.linalg.norm(1 / unit[:-1]) / sizes.min()
+    null = np.c_[null, np.eye(len(varies))[:, ~varies]]
+    return Directions(*(thetas[:, kept] / spread[kept] for kept in (real, possible)), null, doubt)
+
+
+def _recession(model, basis, lowered):
+    """Return the margins' unit rows, and the direction that raises them most in all."""
+    leads = model.term.leads((model.z @ basis).astype(float))
+    leads /= np.linalg.norm(leads, axis=1, keepdims=True)
+    best = linprog(-leads.sum(axis=0), -leads, np.full(len(leads), lowered), bounds=(-1, 1))
+    if best.x is None:
+        raise Uncertified("the linear program failed")
+    return leads, best.x
+
+
+def may_be_unbounded(model, basis, eps):
+    """Say whether a direction raises a margin, and lowers none by more than x's rounding."""
+    leads, direction = _recession(model, basis, _LOWERED * eps)
+    return (leads @ direction).max() > _RAISED
+
+
+def is_unbounded(model, basis):
+    """Say whether a direction raises a margin, and lowers none by more than float64's rounding."""
+    leads, direction = _recession(model, basis, 0)
+    # The linear program holds its constraints only to a tolerance, which this takes out.
+    held = leads[leads @ direction < _HELD]
+    direction = direction - np.linalg.lstsq(held, held @ direction, _LOWERED * EPS64)[0]
+    change = leads @ direction
+    return change.max() > _RAISED and change.min() >= -_LOWERED * EPS64
+
+
+def _optimum_through(model, theta, basis):
+    """Return the best planes that differ from θ only along the basis."""
+    # Measuring from the least w makes Newton's tolerance a share of the whole of w.
+    along = np.linalg.lstsq(basis[:-1].astype(float), theta[:, :-1].T.astype(float))[0].T
+    rest = theta - along @ basis.T
+    data = model.term, model.z @ basis, np.zeros(basis.shape[1])
+    found, settled = newton(*data, along.astype(LONG), rest @ model.z.T, basis[:-1])
+    if not settled:
+        raise Uncertified("Newton's method did not settle")
+    return rest + found @ basis.T
+
+
+def _optimum(claims, basis):
+    model = claims.model
+    if model.is_level(model.z[:, :-1], _SVD * EPS64):
+        return model.zero()
+    try:
+        return _optimum_through(model, claims.theta, basis)
+    except Uncertified:
+        return _optimum_through(model, model.zero(), basis)
+
+
+@np.errstate(all="ignore")
+def check_unpenalised(x, y, weight, result, loss_name="logistic", allowance=ALLOWANCE):
+    """Raise `FalseClaim` or `Uncertified`, or say whether the result ended short needlessly."""
+    claims = Claims(x, y, weight, loss_name, True, result, allowance, penalty=0.0)
+    model, status = claims.model, claims.status
+    claims.check_objective()
+    found = directions(model, claims.x_eps)
     if status == Status.UNBOUNDED:
-        best = linprog(-level.sum(axis=0), -level, np.full(len(x), _LOWERED * eps), bounds=(-1, 1))
-        require((level @ best.x).max() > _RAISED, "UNBOUNDED with no direction of recession")
-        return
-    require(status == Status.CONVERGED, f"good input ended {status.name}")
+        raised = loss_name != "squared" and may_be_unbounded(model, found.possible, claims.x_eps)
+        require(raised, "UNBOUNDED with no direction of recession")
+        return False
+    if loss_name != "squared" and is_unbounded(model, found.real):
+        require(status in SHORT, "CONVERGED with no optimum")
+        return True
 
-    w = np.asarray(result.plane.w, float)
-    theta = np.r_[w * unit, float(result.plane.b) + w @ centre]
-    _, sizes, axes = np.linalg.svd(level, full_matrices=False)
-    basis = axes[sizes > _REAL * eps * (1 + np.max(np.abs(centre) / unit)) * sizes[0]].T
-    for _ in range(_STEPS):
-        slope, z = expit(-a @ theta), a @ basis
-        hessian = (z.T * (weight * slope * expit(a @ theta))) @ z
-        step = basis @ np.linalg.lstsq(hessian, (weight * slope) @ z, 1e-30)[0]
-        theta = theta + step
-        if np.abs(level @ step).max() < exact.ACCURACY * rtol**0.5:
-            break
-    else:
-        require(False, "CONVERGED where Newton's method runs away")
-    excess = float(result.objective) / (weight @ np.logaddexp(0, -a @ theta)) - 1
-    require(excess <= rtol, "objective off", excess=excess)
-    if basis.shape[1] == len(theta) and w.any():
-        error = np.linalg.norm(w - theta[:-1] / unit) / np.linalg.norm(theta[:-1] / unit)
-        require(error <= rtol**0.5, "w off", relative=error)
+    best = _optimum(claims, found.real)
+    claims.check_gap(best)
+    if found.real.shape != found.possible.shape:
+        return False
+    least = best - best[:, :-1] @ found.null[:-1] @ found.null.T
+    if status in SHORT:
+        return claims.is_reachable(least)
+    if found.doubt <= _DOUBT * claims.rtol**0.5:
+        claims.check_w(least)
+    return False

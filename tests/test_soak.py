@@ -4,7 +4,8 @@ import exact
 import numpy as np
 import pytest
 import soak
-from soak_checks import FalseClaim
+from exact_newton import LOSSES, Binary, Model, Multinomial
+from soak_claims import FalseClaim
 from soak_families import FAMILIES, Problem
 
 import jaxdisc as jd
@@ -15,6 +16,11 @@ from helpers import f32, f64, hinge_optimum, logistic_optimum, objective64, over
 PROGRAMS = {program.name: program for program in soak.PROGRAMS}
 
 
+def faults(records):
+    reasons = {r.name: r.false or r.unchecked or "needless" * r.needless for r in records}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
 @pytest.mark.parametrize(
     "name", ["logistic.200x10", "hinge.120x10", "hinge.24x60", "max_margin.100x14"]
 )
@@ -22,15 +28,29 @@ PROGRAMS = {program.name: program for program in soak.PROGRAMS}
 def test_no_claim_is_false(name, direct):
     records = soak.run(PROGRAMS[name], batches=1, direct=direct)
     assert {record.family for record in records} == set(FAMILIES)
-    assert {r.name: r.false or r.unchecked for r in records if r.false or r.unchecked} == {}
+    assert faults(records) == {}
 
 
 @pytest.mark.parametrize(
-    "name", ["softmax.80x6", "squared.16x40", "inf.200x5", "logistic.150x10.sparse"]
+    "name",
+    [
+        "softmax.80x6",
+        "squared.16x40",
+        "squared_hinge.12x200",
+        "logistic.150x10.sparse",
+        "inf.200x5",
+        "inf.150x6.sparse",
+        "inf_squared.60x6",
+        "inf_softmax.200x4",
+    ],
 )
 def test_no_claim_of_the_other_models_is_false_in_numpy(name):
     records = soak.run(PROGRAMS[name], batches=1, direct=True)
-    assert {r.name: r.false or r.unchecked for r in records if r.false or r.unchecked} == {}
+    assert faults(records) == {}
+
+
+def test_no_claim_of_the_plan_for_a_tpu_is_false():
+    assert faults(soak.run(PROGRAMS["logistic.200x10"], batches=1, tpu=True)) == {}
 
 
 @pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
@@ -48,6 +68,27 @@ def test_a_name_draws_its_problem_again(name):
     np.testing.assert_equal(problem, expected)
 
 
+@pytest.mark.parametrize(
+    ("program", "direct", "dtype"),
+    [
+        ("logistic.200x10", True, np.float64),
+        ("logistic.200x10", False, np.float32),
+        ("hinge.120x10", True, np.float32),
+    ],
+)
+def test_a_raw_table_is_unrounded_in_a_direct_call_of_a_smooth_model(program, direct, dtype):
+    _, problem = soak.problem_named(f"{program}-raw-0-0", direct=direct)
+    assert (problem.x.dtype, problem.weight.dtype) == (dtype, np.float32)
+
+
+def test_the_soak_fails_on_a_false_claim_or_too_many_needless_endings():
+    good = soak.Record("name", "logistic", "raw", 1, False, False, False, "", "")
+    needless = good._replace(short=True, needless=True)
+    assert not soak.fails([needless] + 999 * [good])
+    assert soak.fails([needless] + 998 * [good] + 1000 * [good._replace(job="hinge")])
+    assert soak.fails([good._replace(false="w off")] + 9999 * [good])
+
+
 def problem_of(x, y, C=1.0):
     return Problem(f32(x), f32(y), np.ones(len(y), bool), np.ones(len(y), np.float32), f32(C))
 
@@ -58,10 +99,33 @@ def optimum_of(job, x, y, cost):
     return exact.smooth_optimum(x, y, cost, job, True)
 
 
-def solved(job, C):
+def model_of(job, problem):
+    loss, penalty = soak.INF.get(job, job), float(job not in soak.INF)
+    cost = np.full(len(problem.y), float(problem.C))
+    if loss == "softmax":
+        return Model(problem.x, Multinomial(3, soak.labels_of(job, problem), cost), True, penalty)
+    return Model(problem.x, Binary(LOSSES[loss], problem.y, cost), True, penalty)
+
+
+def result_at(model, theta, gap=1e-5, status=Status.CONVERGED):
+    """Return θ in float32 with its true objective, θ's multipliers, and that share as the gap."""
+    term, (w, b) = model.term, map(f32, model.plane(theta))
+    objective, pull = model.objective(model.theta(w, b)), term.pull(theta @ model.z.T)
+    if isinstance(term, Binary):
+        w, b, dual = w[0], b[0], term.sign * pull[0]
+    else:
+        dual = term.truth - pull / term.cost
+    values = f32(dual), f32(objective), f32(gap * objective)
+    return jd.Solution(jd.Hyperplane(w, b), *values, 1, status)
+
+
+def solved(job, C=1.0):
     """Return a problem and a true result for it, which owes nothing to the solvers."""
     x, y = overlapping(60, 3)
     problem = problem_of(x, signs(y), C)
+    if job != "hinge":
+        model = model_of(job, problem)
+        return problem, result_at(model, model.optimum())
     x, y, C = f64(problem.x), f64(problem.y), float(problem.C)
     w, b, alpha = optimum_of(job, x, y, C)
     objective = objective64((w, b), x, y, job, C)
@@ -73,7 +137,7 @@ def with_w(result, factor):
     return result._replace(plane=result.plane._replace(w=factor * result.plane.w))
 
 
-@pytest.mark.parametrize("job", exact.LOSSES)
+@pytest.mark.parametrize("job", [*LOSSES, "softmax"])
 @pytest.mark.parametrize("factor", [-1, 0, 1.02])
 def test_a_wrong_w_is_caught_where_the_gap_hides_it(job, factor):
     problem, result = solved(job, 1e-9)
@@ -86,7 +150,7 @@ def test_a_wrong_w_is_caught_where_the_gap_hides_it(job, factor):
 @pytest.mark.parametrize(
     ("corrupt", "claim"),
     [
-        (lambda r: with_w(r, 1.1)._replace(status=Status.STALLED), "gap understated"),
+        (lambda r: with_w(r, 1.1)._replace(status=Status.STALLED), "gap under|objective wrong"),
         (lambda r: r._replace(objective=1.001 * r.objective), "objective wrong"),
         (lambda r: r._replace(gap=1e-3 * r.objective), "open gap"),
         (lambda r: r._replace(gap=np.nan), "gap understated"),
@@ -100,6 +164,103 @@ def test_a_corrupted_solution_is_caught(job, corrupt, claim):
     soak.check(job, True, problem, result)
     with pytest.raises(FalseClaim, match=claim):
         soak.check(job, True, problem, corrupt(result))
+
+
+JUDGED = pytest.mark.parametrize("job", soak.SMOOTH_MODELS)
+PENALISED = pytest.mark.parametrize("job", [j for j in soak.SMOOTH_MODELS if j not in soak.INF])
+
+
+@JUDGED
+@pytest.mark.parametrize("status", [Status.STALLED, Status.MAX_STEPS])
+def test_a_needless_ending_is_caught(job, status):
+    problem, result = solved(job)
+    assert not soak.check(job, True, problem, result)
+    assert soak.check(job, True, problem, result._replace(status=status))
+    assert not soak.check(job, True, problem, result._replace(status=status), tpu=True)
+
+
+@pytest.mark.parametrize("job", ["logistic", "squared", "inf"])
+def test_a_short_ending_is_needed_where_float32_cannot_hold_b(job):
+    problem, _ = solved(job)
+    problem = problem._replace(x=f64(problem.x) + 1e9)
+    model = model_of(job, problem)
+    result = result_at(model, model.zero(), gap=1e3, status=Status.STALLED)
+    assert not soak.check(job, True, problem, result)
+
+
+@JUDGED
+def test_a_gap_below_the_true_excess_is_caught(job):
+    problem, best = solved(job)
+    model = model_of(job, problem)
+    result = result_at(model, 0.8 * model.optimum(), status=Status.STALLED)._replace(dual=best.dual)
+    excess = result.objective - best.objective
+    soak.check(job, True, problem, result._replace(gap=1.01 * excess))
+    with pytest.raises(FalseClaim, match="gap"):
+        soak.check(job, True, problem, result._replace(gap=0.9 * excess))
+
+
+@PENALISED
+def test_a_feasible_dual_that_misses_the_gap_is_caught(job):
+    problem, result = solved(job)
+    model = model_of(job, problem)
+    with pytest.raises(FalseClaim, match="dual misses the gap"):
+        soak.check(job, True, problem, result._replace(dual=result_at(model, model.zero()).dual))
+
+
+@JUDGED
+def test_an_objective_that_is_wrong_or_worse_than_no_plane_is_caught(job):
+    problem, result = solved(job)
+    model = model_of(job, problem)
+    with pytest.raises(FalseClaim, match="objective wrong"):
+        soak.check(job, True, problem, result._replace(objective=1.00001 * result.objective))
+    with pytest.raises(FalseClaim, match="worse than w = 0"):
+        soak.check(job, True, problem, result_at(model, -model.optimum(), 1e3, Status.STALLED))
+
+
+def test_w_may_be_0_only_at_the_rounding_of_x_as_given():
+    problem = problem_of([[1], [2], [1], [2 + 2**-20]], [-1, -1, 1, 1])
+    model = model_of("logistic", problem)
+    result = result_at(model, model.zero())
+    soak.check("logistic", True, problem, result)
+    with pytest.raises(FalseClaim, match="w off"):
+        soak.check("logistic", True, problem._replace(x=f64(problem.x)), result)
+
+
+@pytest.mark.parametrize("job", ["inf", "inf_squared"])
+def test_rounding_taken_for_data_is_caught(job):
+    problem, _ = solved(job)
+    x = problem.x
+    summed = problem._replace(x=np.c_[x, x[:, 0] + x[:, 1]])
+    model, best = model_of(job, summed), model_of(job, problem).optimum()
+    w, b = model_of(job, problem).plane(best)
+    w, null = np.append(w, 0), np.array([1, 1, 0, -1]) / np.sqrt(3)
+    least = w - (w @ null) * null
+    soak.check(job, True, summed, result_at(model, model.theta(least, b)))
+    with pytest.raises(FalseClaim, match="w off"):
+        soak.check(job, True, summed, result_at(model, model.theta(least + null, b)))
+
+
+@pytest.mark.parametrize("job", ["inf", "inf_softmax"])
+def test_only_an_unbounded_problem_may_be_called_so(job):
+    problem, result = solved(job)
+    with pytest.raises(FalseClaim, match="no direction of recession"):
+        soak.check(job, True, problem, result._replace(status=Status.UNBOUNDED))
+
+    problem = problem._replace(y=f32(signs(problem.x[:, 2] > 0)))
+    model = model_of(job, problem)
+    result = result_at(model, model.zero())
+    assert not soak.check(job, True, problem, result._replace(status=Status.UNBOUNDED))
+    assert soak.check(job, True, problem, result._replace(status=Status.STALLED))
+    with pytest.raises(FalseClaim, match="no optimum"):
+        soak.check(job, True, problem, result)
+
+
+def test_the_span_of_the_rows_gives_the_same_optimum():
+    x = np.random.default_rng(0).normal(size=(12, 100)) * np.logspace(-3, 6, 100)
+    y = signs(np.arange(12) < 5)
+    model = Model(x, Binary(LOSSES["logistic"], y, np.ones(12)), True)
+    expected = optimum_of("logistic", x, y, 1.0).w
+    assert exact.norm(model.optimum()[0, :-1] - expected) <= exact.ACCURACY * exact.norm(expected)
 
 
 def test_the_hinge_must_return_its_zeros_exactly():
