@@ -88,6 +88,10 @@ class Program(NamedTuple):
         tags = [self.job, self.shape] + ["origin"] * (not self.fit_intercept)
         return ".".join(tags + ["shared"] * self.shared_x + ["sparse"] * self.sparse)
 
+    def takes(self, family):
+        """Say whether the job is soaked on a family. Raw tables need float64 arithmetic."""
+        return family != "raw" or self.job in SMOOTH_MODELS
+
 
 PROGRAMS = [
     Program("logistic", 200, 10, 4),
@@ -233,7 +237,7 @@ def batch_of(program, family, seed, number, dtype, direct=False):
     """Return the problems of one call, which no filter or count of problems changes."""
     words = [zlib.crc32(word.encode()) for word in (program.name, family)]
     rng = np.random.default_rng([seed, number, *words])
-    unrounded = direct and family == "raw" and program.job in SMOOTH_MODELS
+    unrounded = direct and family == "raw"
     one = functools.partial(draw, rng, family, program.n, program.d, dtype, unrounded=unrounded)
     if program.shared_x:
         return one(program.lanes)
@@ -314,7 +318,7 @@ def run(
     """Solve and check `batches` calls from each family. Return a `Record` of each problem."""
     records, start = [], time.perf_counter()
     with jax.enable_x64(x64), jd.plan_for("tpu") if tpu else contextlib.nullcontext():
-        for family in families:
+        for family in filter(program.takes, families):
             dtype = np.float64 if x64 else np.float32
             records += run_family(program, family, batches, seed, dtype, folder, direct, tpu)
     counts = ", ".join(f"{count(records, kind)} {kind}" for kind in KINDS)

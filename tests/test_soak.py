@@ -27,7 +27,7 @@ def faults(records):
 @pytest.mark.parametrize("direct", [True, False], ids=["numpy", "compiled"])
 def test_no_claim_is_false(name, direct):
     records = soak.run(PROGRAMS[name], batches=1, direct=direct)
-    assert {record.family for record in records} == set(FAMILIES)
+    assert {record.family for record in records} == set(filter(PROGRAMS[name].takes, FAMILIES))
     assert faults(records) == {}
 
 
@@ -68,16 +68,9 @@ def test_a_name_draws_its_problem_again(name):
     np.testing.assert_equal(problem, expected)
 
 
-@pytest.mark.parametrize(
-    ("program", "direct", "dtype"),
-    [
-        ("logistic.200x10", True, np.float64),
-        ("logistic.200x10", False, np.float32),
-        ("hinge.120x10", True, np.float32),
-    ],
-)
-def test_a_raw_table_is_unrounded_in_a_direct_call_of_a_smooth_model(program, direct, dtype):
-    _, problem = soak.problem_named(f"{program}-raw-0-0", direct=direct)
+@pytest.mark.parametrize(("direct", "dtype"), [(True, np.float64), (False, np.float32)])
+def test_a_raw_table_is_unrounded_only_in_a_direct_call(direct, dtype):
+    _, problem = soak.problem_named("logistic.200x10-raw-0-0", direct=direct)
     assert (problem.x.dtype, problem.weight.dtype) == (dtype, np.float32)
 
 
