@@ -1,10 +1,16 @@
+import functools
 import os
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import settings
 
+import jaxdisc as jd
+from jaxdisc._inputs.arguments import as_rows
+from jaxdisc._inputs.data import report
 from jaxdisc._runtime import programs
+from jaxdisc._runtime.convert import as_matrix, as_numbers
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -51,11 +57,67 @@ def rtol(request):
         yield 1e-8 if request.param else 1e-4
 
 
+STATIC = "loss", "fit_intercept", "max_steps", "n_classes"
+SOLUTION_ADVICE = "The objective is still within the gap of its optimum."
+BOUNDS_ADVICE = "The bounds still hold. A verdict of UNDECIDED says nothing about the data."
+ADVICE = {
+    "solve": SOLUTION_ADVICE,
+    "solve_softmax": SOLUTION_ADVICE,
+    "max_margin": BOUNDS_ADVICE,
+    "separability": BOUNDS_ADVICE,
+}
+
+
+# A program holds memory maps, of which a process may have only so many. JAX frees it with its
+# function, so each signature gets a function of its own.
+@functools.lru_cache(maxsize=12)
+def jitted(solver, static, signature):
+    return jax.jit(lambda arrays: solver(**arrays, **dict(static)))
+
+
+def is_transformed(arguments):
+    # `jit` traces a call even if it closes over all the arguments, and then traces this too.
+    leaves = jax.tree.leaves((jax.device_put(0.0), arguments))
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+
+
+def split(options):
+    """Return the static options, and the others as arguments that `jit` takes."""
+    static, arrays = {}, {}
+    for name, value in options.items():
+        # C=inf chooses the method, so it can't be traced.
+        if name in STATIC or (name == "C" and isinstance(value, float) and value == np.inf):
+            static[name] = value
+        elif name == "init" or value is None or type(value) in (int, float):
+            arrays[name] = value
+        else:
+            arrays[name] = as_numbers(name, value)
+    return tuple(sorted(static.items())), arrays
+
+
+def under_jit(solver, advice):
+    """Return a solver that runs under `jax.jit`, and then raises or warns as a direct call does."""
+
+    @functools.wraps(solver)
+    def run(x, y, **options):
+        if is_transformed((x, y, options)):
+            return solver(x, y, **options)
+        x, (static, arrays) = as_matrix(x), split(options)
+        arrays |= {"x": x, "y": as_numbers("y", y)}
+        leaves, structure = jax.tree.flatten(arrays)
+        result = jitted(solver, static, (structure, *map(jax.typeof, leaves)))(arrays)
+        report(result, x, as_rows(x, y, options.get("sample_weight"), options.get("where")), advice)
+        return result
+
+    return run
+
+
 @pytest.fixture(params=["numpy", "compiled"], scope="module")
 def way(request):
-    """Run a file's direct calls as on a CPU, and then compiled as on an accelerator."""
+    """Run a file's calls of the solvers directly, and then each under `jax.jit`."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "compiled":
-            for module in ("_solve", "_max_margin"):
-                patch.setattr(f"jaxdisc.{module}.is_direct", lambda _: False)
+            for name, advice in ADVICE.items():
+                patch.setattr(jd, name, under_jit(getattr(jd, name), advice))
         yield request.param
+    jitted.cache_clear()
