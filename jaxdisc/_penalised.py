@@ -8,16 +8,15 @@ import numpy as np
 from jax import Array
 
 from jaxdisc._derivatives.implicit import Known, Optimum, attach
-from jaxdisc._inputs.arguments import batch_shape
-from jaxdisc._inputs.data import batch_plane, batch_rows, cleaned, input_status, kept_weights
+from jaxdisc._inputs.batch import as_batch, batch_axes, sound_rows
+from jaxdisc._inputs.data import batch_plane, batch_rows, cleaned
 from jaxdisc._methods.driver import Batch, minimise_all, minimise_with_l1
 from jaxdisc._methods.outcome import Outcome
 from jaxdisc._methods.task import Task, posed
 from jaxdisc._model.problem import Data, prepare
 from jaxdisc._model.rows import Rows
-from jaxdisc._model.softmax import CrossEntropy
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime import costs, plan
+from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import float_dtype, poison, trailing
@@ -32,20 +31,16 @@ class Options:
 
     Attributes:
         loss: A `Loss` or a `CrossEntropy`.
-        rounded_dual, rough: As in `Task`.
+        dtype: That of the results.
         unpenalised: "all" or "some", if that many of the problems have C = inf.
+        rounded_dual: As in `Task`.
     """
 
     loss: Any
     fit_intercept: bool
-    rounded_dual: bool = True
+    dtype: Any
     unpenalised: str | None = None
-    rough: bool = False
-
-
-def batch_of(loss: Any, init: Hyperplane | None) -> Any:
-    """Return a part of `init` that has the axes of its batch and one more."""
-    return init and (init.w[..., 0, :] if isinstance(loss, CrossEntropy) else init.w)
+    rounded_dual: bool = True
 
 
 def minimise(
@@ -60,20 +55,13 @@ def minimise(
 ) -> tuple[Any, ...]:
     """Return the fields of a `Solution`."""
     loss, fit_intercept = options.loss, options.fit_intercept
-    dtype, shape = float_dtype(x), batch_shape(rows, batch_of(loss, init), C)
+    dtype, shape = float_dtype(x), batch_axes(loss, rows, init, C)
     shape = shape if l1_ratio is None else np.broadcast_shapes(shape, l1_ratio.shape)
-    rows, size = batch_rows(rows, len(shape), dtype), Size.of(x)
-    if isinstance(loss, CrossEntropy):
-        labels, size = rows.y.astype(dtype), size._replace(classes=loss.classes)
-        rows = rows._replace(y=_against_the_last(labels, rows.kept, loss.classes))
-    else:
-        labels = rows.signs(dtype)
-    C = xp.broadcast_to_rank(C.astype(dtype), len(shape))
-    x, finite, used = cleaned(x, rows)
-    check = xp.broadcast_map(lambda rows, C: input_status(rows, finite, C, fit_intercept), shape)
-    status = check(rows, C)
-    weight = kept_weights(rows, xp.broadcast_to_rank(finite, len(shape) + 1), dtype)
-    C = xp.straight_through(xp.where((C > 0) & xp.isfinite(C), C, 1), C)
+    rows, C = batch_rows(rows, len(shape), dtype), xp.broadcast_to_rank(C, len(shape))
+    size = Size.of(x)._replace(classes=getattr(loss, "classes", 1))
+    x, finite, _ = cleaned(x, rows)
+    labels, weight, C, status, used = as_batch(loss, fit_intercept, rows, C, finite, dtype)
+    status = xp.broadcast_to(status, shape)
     init = batch_plane(init, len(shape) + (size.classes > 1), dtype)
     path = None
     if l1_ratio is not None:
@@ -87,7 +75,7 @@ def minimise(
     # Rows of weight 0 have a derivative, but must not touch the solver's sums.
     fixed = x if rows.weight is None or used is None else kept_rows(x, used)
     # An L1 penalty is not the same in another basis, so it takes the rows as they are.
-    matrix_free = l1_ratio is not None or (loss.smooth and costs.matrix_free_steps(size) > 0)
+    matrix_free = l1_ratio is not None
     data = prepare(xp.stop_gradient(fixed), used, fit_intercept, matrix_free=matrix_free)
     limits = xp.stop_gradient(rtol.astype(dtype)), max_steps.astype(xp.int32)
 
@@ -95,7 +83,7 @@ def minimise(
         (data, rtol, max_steps), unset = common, batch.status
         task = Task(data, loss, unset, unset, fit_intercept, rtol, max_steps, options.rounded_dual)
         if batch.l1_ratio is None:
-            return minimise_all(task._replace(rough=options.rough), batch)
+            return minimise_all(task, batch)
         return minimise_with_l1(task, batch, path)
 
     run_all = xp.grouped(run, lambda batch: plan.queue_capacity(size, batch.shape), batches=True)
@@ -106,7 +94,7 @@ def minimise(
     optimum = Optimum(best.plane, alpha, best.objective)
     if xp.has_derivatives:
         flags = ending == int(Status.CONVERGED), best.violations == 0, status != 0
-        known = Known(optimum, labels, _sound_rows(rows, finite), steps, *flags)
+        known = Known(optimum, labels, sound_rows(rows, finite, size.classes), steps, *flags)
         cost = batch.cost
         if rows.weight is not None and fit_intercept and loss.softness is not None:
             cost = C[..., None] * _with_kinks(weight, best.alpha, cost * loss.dual_limit)
@@ -135,13 +123,6 @@ def _path_axis(shape: tuple[int, ...], fixed: Any) -> int | None:
     return max(shared, key=lambda axis: shape[axis]) - len(shape) if shared else None
 
 
-def _against_the_last(y: Array, kept: Array | None, classes: int) -> Array:
-    """Return two-class labels with the same faults: 1 for the last kept class, and 2 if bad."""
-    valid = (y >= 0) & (y < classes) & (y == xp.floor(y))
-    last = xp.max(xp.where(valid if kept is None else valid & kept, y, 0), axis=-1, keepdims=True)
-    return xp.where(valid, (y == last).astype(y.dtype), 2)
-
-
 def _with_kinks(weight: Array, alpha: Array, limit: Array) -> Array:
     """Return the weights, with no derivative wherever a whole interval of b is optimal.
 
@@ -150,10 +131,3 @@ def _with_kinks(weight: Array, alpha: Array, limit: Array) -> Array:
     """
     flat = ~xp.any((alpha > 0) & (alpha < limit), axis=-1, keepdims=True)
     return kinked(xp.broadcast_to(weight, alpha.shape), flat & ((alpha > 0) | (weight == 0)))
-
-
-def _sound_rows(rows: Rows, finite: Array) -> Array:
-    """Return the rows that count, or that would if their weight were not 0."""
-    y = rows.y.astype(float_dtype(rows.y))
-    sound = xp.broadcast_to_rank(finite, y.ndim) & ((y == 0) | (xp.abs(y) == 1))
-    return sound if rows.where is None else sound & rows.where

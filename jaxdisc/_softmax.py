@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdisc._inputs.arguments import as_count
-from jaxdisc._inputs.data import as_given_data, as_init, refuse_lost_digits, report
+from jaxdisc._inputs.arguments import as_count, as_given_table, as_rows, batch_shape
+from jaxdisc._inputs.data import as_init, report
 from jaxdisc._model.rows import Rows
 from jaxdisc._model.softmax import CrossEntropy
 from jaxdisc._plane import ArrayLike
@@ -48,16 +48,15 @@ def solve_softmax(
     >>> jd.decision(result.plane, [[-5.0], [1.0]]).argmax(axis=0)
     Array([0, 1], dtype=int32)
     """
-    x, rows, wide = as_given_data(x, y, sample_weight, where)
+    x = as_given_table(x)
+    rows = as_rows(x, y, sample_weight, where)
+    batch_shape(rows)
     classes, init = _count_classes(rows, n_classes, bool(fit_intercept)), as_init(init, x)
     if classes * max(x.shape) >= _MOST_VALUES:
         raise ValueError(
             f"{classes} classes and x of shape {x.shape} need 2**31 or more scores or "
             "coefficients; number the classes from 0, as np.unique(y, return_inverse=True) does"
         )
-    if wide is not None:
-        each = jax.tree.map(lambda a: np.asarray(a)[..., None, :], rows)
-        refuse_lost_digits(wide, each._replace(y=each.y == np.arange(classes)[:, None]))
     if init is not None and init.w.shape[-2:-1] != (classes,):
         raise ValueError(
             f"init has w of shape {init.w.shape}, but needs a plane for each of {classes} classes"

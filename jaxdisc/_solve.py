@@ -3,31 +3,32 @@
 import functools
 from typing import Any, NamedTuple, cast
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdisc import _penalised as penalised
-from jaxdisc import _unpenalised as unpenalised
+from jaxdisc import _smooth as smooth
 from jaxdisc import losses
-from jaxdisc._inputs.arguments import as_count, as_loss, as_parameter, batch_shape
-from jaxdisc._inputs.data import (
-    as_data,
-    as_init,
-    as_rtol,
-    report,
-)
+from jaxdisc._inputs.arguments import as_count, as_given_table, as_loss, as_parameter, as_rows
+from jaxdisc._inputs.batch import batch_axes, batch_of, drops_penalty
+from jaxdisc._inputs.data import as_init, as_rtol, report, rounded_unless_lost
 from jaxdisc._inputs.l1_ratio import as_l1_ratio, refuse_l1
 from jaxdisc._inputs.loss_check import check_solvable
 from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.rows import Rows
 from jaxdisc._model.softmax import CrossEntropy
-from jaxdisc._penalised import Options, batch_of
+from jaxdisc._penalised import Options
 from jaxdisc._plane import ArrayLike, Hyperplane
-from jaxdisc._runtime.direct import is_direct, run_directly
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.direct import can_widen, is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
+from jaxdisc._runtime.numerics import float_dtype, trailing
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.sparse import Sparse
+from jaxdisc._solvers.driver import Job
 from jaxdisc._status import Status, show_result
-from jaxdisc._unpenalised import drops_penalty
 
 
 class Solution(NamedTuple):
@@ -107,17 +108,18 @@ def solve(
     """
     as_loss(loss)
     check_solvable(loss)
-    x, rows = as_data(x, y, sample_weight, where)
-    init = as_init(init, x)
-    result = run_checked(loss, fit_intercept, x, rows, C, rtol, max_steps, init, l1_ratio)
-    report(result, x, rows, ADVICE)
+    table = as_given_table(x)
+    rows = as_rows(table, y, sample_weight, where)
+    arguments = C, rtol, max_steps, as_init(init, table), l1_ratio
+    result = run_checked(loss, fit_intercept, table, rows, *arguments)
+    report(result, table, rows, ADVICE)
     return result
 
 
 def run_checked(
     loss: Any,
     fit_intercept: bool,
-    x: Array,
+    x: Any,
     rows: Rows,
     C: ArrayLike,
     rtol: ArrayLike,
@@ -125,23 +127,43 @@ def run_checked(
     init: Hyperplane | None,
     l1_ratio: ArrayLike = None,
 ) -> Solution:
-    """Check the arguments that `solve` and `solve_softmax` share, and solve."""
-    C = as_parameter("C", C)
-    shape = batch_shape(rows, batch_of(loss, init), C)
-    arrays: Any = x, rows, C, as_rtol(rtol, x), as_count("max_steps", max_steps), init
+    """Check the arguments that `solve` and `solve_softmax` share, and solve for x as given."""
+    C, dtype = as_parameter("C", C), jax.dtypes.canonicalize_dtype(float_dtype(x))
+    shape = batch_axes(loss, rows, init, C)
+    arrays: Any = rows, C, as_rtol(rtol, np.empty(0, dtype)), as_count("max_steps", max_steps), init
     if l1_ratio is not None:
         refuse_l1(loss, C)
         arrays = *arrays, as_l1_ratio(l1_ratio, shape)
-    options = Options(loss, bool(fit_intercept), unpenalised=drops_penalty(loss, x, C))
-    if (isinstance(loss, CrossEntropy) or is_built_in(loss)) and is_direct(arrays):
-        return run_directly(functools.partial(minimise, options), *arrays)
-    return compiled(options, *arrays)
+    options = Options(loss, bool(fit_intercept), dtype, drops_penalty(loss, x, C))
+    direct = is_direct((x, arrays))
+    if not loss.smooth or l1_ratio is not None or not (direct or can_widen((x, arrays))):
+        x = rounded_unless_lost(x, rows, getattr(loss, "classes", None))
+    if direct and (isinstance(loss, CrossEntropy) or is_built_in(loss)):
+        return run_directly(functools.partial(minimise, options), x, *arrays)
+    with jax.enable_x64(jax.config.jax_enable_x64 or x.dtype.itemsize == 8):
+        return compiled(options, x, *arrays)
 
 
-def minimise(options: Options, *arrays: Any) -> Solution:
-    """Run `_penalised.minimise` or its like with the current backend. The status is unchecked."""
-    run = unpenalised.minimise if options.unpenalised else penalised.minimise
-    return Solution(*run(options, *arrays))
+def minimise(options: Options, x: Any, rows: Rows, C: Any, *rest: Any) -> Solution:
+    """Solve with the current backend. The status is unchecked."""
+    if not options.loss.smooth or len(rest) > 3:
+        return Solution(*penalised.minimise(options, x, rows, C, *rest))
+    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
+    x_eps = float(np.finfo(np.float32 if narrow else np.float64).eps)
+    job = Job(options.loss, options.fit_intercept, True, options.dtype, x_eps)
+    if options.unpenalised is None:
+        return Solution(*smooth.minimise(job, x, rows, C, *rest)[:6])
+    infinite = np.inf == C
+    # Values of C that are all inf would only repeat a problem.
+    one = xp.ones((1,) * C.ndim, options.dtype)
+    found = Solution(*smooth.minimise(job._replace(penalised=False), x, rows, one, *rest)[:6])
+    shape = np.broadcast_shapes(found.status.shape, C.shape)
+    found = jax.tree.map(lambda a: xp.broadcast_to(a, shape + a.shape[len(shape) :]), found)
+    if options.unpenalised == "all":
+        return found
+    others = Solution(*smooth.minimise(job, x, rows, xp.where(infinite, 1, C), *rest)[:6])
+    infinite = xp.broadcast_to_rank(infinite, len(shape))
+    return jax.tree.map(lambda a, b: xp.where(trailing(infinite, a.ndim), a, b), found, others)
 
 
 def _layout(

@@ -92,8 +92,13 @@ def refuse_sparse(x: ArrayLike, name: str) -> None:
 
 
 def as_table(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
-    """Return `x` as `[n, d]` or as `Sparse`, with at least one row and one feature."""
-    x = as_array("x", as_matrix(x))
+    """Return `as_given_table`, in a dtype that a compiled function can take."""
+    return as_points(as_given_table(x), plane)
+
+
+def as_given_table(x: ArrayLike) -> Any:
+    """Return `x` as `[n, d]` or as `Sparse`, with at least one row and one feature, unrounded."""
+    x = as_matrix(x)
     if x.ndim != 2:
         hint = (
             "for one feature pass x[:, None]"
@@ -103,7 +108,7 @@ def as_table(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
         raise ValueError(f"x must have shape [n, d], but has shape {x.shape}; {hint}")
     if 0 in x.shape:
         raise ValueError(f"x has no {'features' if x.shape[0] else 'rows'}: its shape is {x.shape}")
-    return as_points(x, plane)
+    return x
 
 
 def as_rows(x: Array, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike) -> Rows:

@@ -43,6 +43,18 @@ def refuse_lost_digits(x: Any, rows: Rows) -> None:
     refuse_lost_gap(x, rows)
 
 
+def rounded_unless_lost(given: Any, rows: Rows, classes: int | None = None) -> Any:
+    """Return x in the working precision, unless that loses what tells a class from the others."""
+    table = as_table(given)
+    if (wide := narrowed(given, table, rows)) is None:
+        return table
+    if classes is not None:
+        rows = jax.tree.map(lambda a: np.asarray(a)[..., None, :], rows)
+        rows = rows._replace(y=rows.y == np.arange(classes)[:, None])
+    refuse_lost_digits(wide, rows)
+    return table
+
+
 def as_given_data(
     x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
 ) -> tuple[Array, Rows, np.ndarray | None]:

@@ -60,16 +60,17 @@ def conjugate_gradients(
     g: Array,
     most_steps: int,
     checked: bool = True,
+    accuracy: float | None = None,
 ) -> Array:
     """Return the u with `times(u) = g`. If `checked`, it is NaN where the steps don't find it."""
-    size, eps = norm(g), epsilon(g)
+    size, accuracy = norm(g), accuracy or epsilon(g) ** _ACCURACY
     g = g / positive_or_one(size)
 
     def going(state: Krylov, first: Array) -> Array:
-        return (state.square > eps ** (2 * _ACCURACY) * first) & (state.steps < most_steps)
+        return (state.square > accuracy**2 * first) & (state.steps < most_steps)
 
     u = iterate(times, precondition, g, going).u
     if not checked:
         return u * size
     left, first = (precondition(r)[1] for r in (times(u) - g, g))
-    return poison(u * size, ~(left <= eps ** (2 * _FAILURE) * first))
+    return poison(u * size, ~(left <= max(epsilon(g) ** _FAILURE, 10 * accuracy) ** 2 * first))

@@ -31,20 +31,24 @@ def null_noise(spread: Array, rounding: Array) -> Array:
     return dot_rounding(spread, len(spread)) * _ROUNDINGS * spread + rounding
 
 
-def least_norm_root(r: Array, rounding: Array, unit: Array) -> tuple[Array, Array, Array]:
+def least_norm_root(
+    r: Array, rounding: Array, unit: Array, eps: float = 0.0
+) -> tuple[Array, Array, Array]:
     """Return that basis, orthonormal columns for the directions that it drops, and its inverse.
 
     Args:
         r: A square factor of the rows' covariance, with each feature measured in its `unit`.
         rounding: The spread that rounding could give each feature, in the same unit.
         unit: `[d]`.
+        eps: The rounding of the rows, if it is coarser than the factor's.
     """
     noise = positive_or_one(null_noise(xp.sqrt(xp.sum(r * r, axis=0)), rounding))
     size, axes = (a[::-1] for a in xp.principal_axes(r / noise[None]))
     real, scale = (size > 1)[None], (noise * unit)[:, None]
 
     # In the caller's units, the rounding of a null direction could outweigh its true entries.
-    null = xp.where(xp.abs(axes.T) > _ROUNDINGS * dot_rounding(r, len(r)), axes.T, 0) / scale
+    least = _ROUNDINGS * max(dot_rounding(r, len(r)), eps)
+    null = xp.where(xp.abs(axes.T) > least, axes.T, 0) / scale
     order = xp.argsort(scale[:, 0])
     null = xp.where(real, 0, xp.qr(null[order])[0][xp.argsort(order)])
     basis = xp.where(real, axes.T / size[None], 0) / scale

@@ -1,6 +1,6 @@
 """Pick a few rows without a key, and without gathering the rest from other devices."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,7 +37,13 @@ class Sample(NamedTuple):
 
 
 def sample_rows(z: Array, weight: Array, reach: Array, size: int, draw: Array) -> Sample:
-    """Return about `size` rows.
+    """Return the rows that `sample_places` picks."""
+    places, *rest = sample_places(weight, reach, size, draw)
+    return Sample(take(places, z), *rest)
+
+
+def sample_places(weight: Array, reach: Any, size: int, draw: Array) -> tuple[Array, Array, Array]:
+    """Return the places of about `size` rows, and their weights and chances as in a `Sample`.
 
     A row's chance follows its weight times its `reach`, and the heaviest rows are all taken,
     once. Each `draw` gives other rows.
@@ -57,7 +63,7 @@ def sample_rows(z: Array, weight: Array, reach: Array, size: int, draw: Array) -
         weight.reshape(count, -1),
         (weight * reach).reshape(count, -1),
     )
-    return Sample(take(rows, z), weights.ravel(), chances.ravel())
+    return rows, weights.ravel(), chances.ravel()
 
 
 def lots(n: int, draw: Array, dtype: jnp.dtype) -> Array:

@@ -15,6 +15,8 @@ from jaxdisc.losses import Loss
 
 #: A computed slope is right to this many eps, of itself and of its argument.
 SLOPE_ROUNDING = 4
+# Bisection looks for arsinh(b) up to this size, and ends at the rounding of float64.
+_REACH, _HALVINGS = 16.0, 58
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,20 @@ class Curve:
     def curvature(self, e: Array) -> Array:
         """Return φ″."""
         return jax.jvp(self.slope, (e,), (xp.full_like(e, -1),))[1]
+
+    def derivatives(self, e: Array) -> tuple[Array, Array]:
+        """Return −φ′ and φ″."""
+        return self.slope(e), self.curvature(e)
+
+    def best_intercept(self, up: Array, down: Array) -> Array:
+        """Return the b of least `up·φ(b) + down·φ(−b)`."""
+
+        def halve(k: Array, place: Array) -> Array:
+            b = xp.sinh(place)
+            falls = xp.sign(up * self.slope(b) - down * self.slope(-b))
+            return place + falls * _REACH * 0.5 ** (k + 1).astype(b.dtype)
+
+        return xp.sinh(xp.fori_loop(0, _HALVINGS, halve, xp.zeros_like(up)))
 
     def conjugate(self, u: Array) -> Array:
         """Return ψ(u) = −φ*(−u)."""
@@ -61,6 +77,13 @@ class Logistic(Curve):
         odds = xp.exp(e)
         return 1 / (2 + odds + 1 / odds)
 
+    def derivatives(self, e: Array) -> tuple[Array, Array]:
+        slope = self.slope(e)
+        return slope, slope * (1 - slope)
+
+    def best_intercept(self, up: Array, down: Array) -> Array:
+        return xp.log(xp.divide(up, down))
+
 
 class Exponential(Curve):
     """e⁻ᵐ."""
@@ -69,6 +92,9 @@ class Exponential(Curve):
         return xp.exp(-e)
 
     slope = curvature = value
+
+    def best_intercept(self, up: Array, down: Array) -> Array:
+        return xp.log(xp.divide(up, down)) / 2
 
 
 class Squared(Curve):
@@ -84,6 +110,9 @@ class Squared(Curve):
 
     def curvature(self, e: Array) -> Array:
         return xp.full_like(e, 2)
+
+    def best_intercept(self, up: Array, down: Array) -> Array:
+        return xp.divide(up - down, up + down)
 
 
 class Hinge(Curve):
@@ -108,6 +137,12 @@ class Hinge(Curve):
     def curvature(self, e: Array) -> Array:
         rounded = (e < 0) & (e >= -self.softness * self.loss.dual_limit)
         return rounded.astype(e.dtype) / (self.softness or 1)
+
+    def best_intercept(self, up: Array, down: Array) -> Array:
+        # The lighter class pulls with its slope at −|b|, which is on the rounded part or is capped.
+        ratio = xp.divide(xp.minimum(up, down), xp.maximum(up, down))
+        capped = 1 - ratio * self.softness * self.loss.dual_limit
+        return xp.sign(up - down) * xp.fmax(xp.divide(1 - ratio, 1 + ratio), capped)
 
 
 def curve_of(loss: Loss) -> Curve:

@@ -60,9 +60,12 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
 
 def when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """Return `compute()` or `otherwise`, and skip the work if no problem of a `vmap` needs it."""
-    return cond(
-        batch_max(condition), lambda: select(condition, compute(), otherwise), lambda: otherwise
-    )
+
+    def where_needed() -> Any:
+        # Outside a `vmap` the compiler then sees that there is nothing to choose.
+        return select(condition | ~_is_mapped(condition), compute(), otherwise)
+
+    return cond(batch_max(condition), where_needed, lambda: otherwise)
 
 
 def broadcast_map(run: Callable[..., Any], shape: tuple[int, ...]) -> Callable[..., Any]:
@@ -182,6 +185,15 @@ def queued(
         all_own, length = jax.tree.map(lambda _: True, state), size // shards(size)
         if length <= lanes:
             return jax.vmap(loop, axes)(arrays, state), all_own
+
+        if lanes == 1 and length == size:
+
+            def alone(one: tuple[list[Array], Any]) -> Any:
+                mine = iter(one[0])
+                pairs = zip(arrays, batched[0], strict=True)
+                return loop([next(mine) if own else a for a, own in pairs], one[1])
+
+            return lax.map(alone, (list(itertools.compress(arrays, batched[0])), state)), all_own
 
         def waiting(state: Any) -> Array:
             return jax.vmap(test, axes)(arrays, state).astype(jnp.float32)

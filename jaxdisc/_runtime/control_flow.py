@@ -10,6 +10,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from jaxdisc._runtime import target
+
 
 def varying_alike(tree: Any, *others: Any) -> Any:
     """Return `tree`, with each array varying over every axis that one of it or of `others` does."""
@@ -65,8 +67,10 @@ def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], An
 def by_platform(*arrays: Any, **kernels: Callable[..., Any]) -> Any:
     """Apply the kernel of the platform that the program is lowered for, or the `default` one.
 
-    All are traced, so keep them small. They close over no array.
+    Where that is not yet known all are traced, so keep them small. They close over no array.
     """
+    if platform := target.current().platform:
+        return kernels.get(platform, kernels["default"])(*arrays)
     cast = {f: lambda *a, f=f: varying_alike(f(*a), a) for f in kernels.values()}
     return lax.platform_dependent(*arrays, **{name: cast[f] for name, f in kernels.items()})
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 # `xp` would import this on its first use, which a first call must not wait for.
-from jaxdisc._runtime import numpy_backend  # noqa: F401
+from jaxdisc._runtime import numpy_backend, target  # noqa: F401
 from jaxdisc._runtime.backend import in_numpy
 from jaxdisc._runtime.target import on_one_cpu
 
@@ -16,6 +16,14 @@ def is_direct(arrays: Any) -> bool:
     """Return whether a call is under no transformation, and all its arrays lie on one CPU."""
     # `jit` traces a call even if it closes over all the arguments, and then traces this too.
     return on_one_cpu((jax.device_put(0.0), arrays))
+
+
+def can_widen(arrays: Any) -> bool:
+    """Return whether a call that must compile may turn x64 on: it is not traced, nor on a TPU."""
+    leaves = jax.tree.leaves((jax.device_put(0.0), arrays))
+    return (
+        not any(isinstance(a, jax.core.Tracer) for a in leaves) and target.of(leaves).plan.float64
+    )
 
 
 def on_host(run: Callable[..., Any], *arrays: Any) -> Any:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdisc._runtime import target
 from jaxdisc._runtime.control_flow import by_platform
 from jaxdisc._runtime.tangents import straight_through
 
@@ -32,7 +33,10 @@ def _mended(plain: Callable[..., Array], on_tpu: Callable[..., Array]) -> Callab
         return straight_through(value, plain(*arrays))
 
     def run(*arrays: Any) -> Array:
-        if jnp.result_type(*arrays) != jnp.float32:
+        if jnp.result_type(*arrays) != jnp.float32 or target.current().platform not in (
+            None,
+            "tpu",
+        ):
             return plain(*arrays)
         return narrow(*(jnp.asarray(a, jnp.float32) for a in arrays))
 

@@ -114,6 +114,24 @@ def compensated_sum(main: Array, small: Array) -> tuple[Array, Array]:
     return lax.reduce(terms, zeros, add, (0,))
 
 
+def widest_float() -> Any:
+    return jnp.result_type(float)
+
+
+def rounded_to(a: Array, dtype: Any) -> Array:
+    # A compiler may drop a pair of casts, but not this.
+    info = jnp.finfo(dtype)
+    return lax.reduce_precision(a, info.nexp, info.nmant)
+
+
+def vdot(a: Array, b: Array) -> Array:
+    return jnp.sum(a * b)
+
+
+def narrow_difference(x: Array, centre: Array) -> Array:
+    return (x - centre).astype(jnp.float32)
+
+
 def plus_product(x: Array, a: Array, b: Array) -> Array:
     return x + matmul(a, b)
 

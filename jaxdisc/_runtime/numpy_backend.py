@@ -229,6 +229,29 @@ def row_sum(r: Any, x: Any) -> Any:
     return numpy_sparse.row_sum(r, x) if type(x) is Sparse else matmul(r, x)
 
 
+def widest_float() -> Any:
+    """Return the dtype that solvers decide in."""
+    return np.dtype(np.float64)
+
+
+def rounded_to(a: Any, dtype: Any) -> Any:
+    """Return the nearest values that `dtype` can hold, in the dtype of `a`."""
+    return a.astype(dtype).astype(a.dtype)
+
+
+def vdot(a: Any, b: Any) -> Any:
+    """Return the sum of the products of entries, for arrays of one shape."""
+    if type(a) is not Lanes and type(b) is not Lanes:
+        return np.vdot(a, b)
+    return Lanes(np.vecdot(values(a.ravel()), values(b.ravel())))
+
+
+def narrow_difference(x: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Return `x − centre` rounded to float32, with no wider copy on the way."""
+    centre = centre.astype(x.dtype)  # It is made of entries of x.
+    return np.subtract(x, centre, out=np.empty(x.shape, np.float32), casting="same_kind")
+
+
 def plus_product(x: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Return `x + ab` for a thin product, in memory that JAX can take over without a copy."""
     memory = np.empty(x.nbytes + _ALIGNMENT, np.uint8)

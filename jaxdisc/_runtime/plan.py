@@ -25,6 +25,9 @@ class Plan(NamedTuple):
         overhead: The time that a step takes however small z is, in multiplications.
         trials: How many step lengths a line search tries at once, or 0 to try them in turn.
         per_nonzero: The values that a problem's products hold for each nonzero of sparse x.
+        small: Up to this many multiplications for the exact Hessians of all its problems, a job
+            takes no step in float32.
+        float64: Whether the solvers may use it though x64 is off.
     """
 
     memory: int
@@ -38,6 +41,8 @@ class Plan(NamedTuple):
     overhead: float
     trials: int
     per_nonzero: int
+    small: int
+    float64: bool = True
 
 
 _ANY = 2**31
@@ -57,6 +62,7 @@ CPU = Plan(
     overhead=2e5,
     trials=0,
     per_nonzero=2,
+    small=2**22,
 )
 # An accelerator wants few, large kernels, so only the budget limits them.
 ACCELERATOR = CPU._replace(
@@ -69,8 +75,9 @@ ACCELERATOR = CPU._replace(
     trials=8,
     per_nonzero=1,
 )
+TPU = ACCELERATOR._replace(float64=False)
 NUMPY = CPU._replace(
-    sweep=2**17, cache=2**20, shared_lanes=64, queue=1, coordinates=1, overhead=1e7, per_nonzero=0
+    sweep=2**17, cache=2**20, queue=1, coordinates=1, overhead=1e7, per_nonzero=0, small=2**24
 )
 
 

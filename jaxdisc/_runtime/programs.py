@@ -17,6 +17,7 @@ import jax.numpy as jnp
 
 from jaxdisc._runtime import target
 from jaxdisc._runtime.control_flow import varying_alike
+from jaxdisc._runtime.scope import mapped_shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -75,7 +76,7 @@ def _signature(arguments: tuple[Any, ...], static: list[int]) -> tuple[list[Any]
         dynamic[i] = None
     leaves, structure = jax.tree_util.tree_flatten(dynamic)
     for a in leaves:
-        key += getattr(a, "shape", ()), getattr(a, "dtype", type(a))
+        key += getattr(a, "shape", ()), mapped_shape(a), getattr(a, "dtype", type(a))
     return leaves, (structure, *key)
 
 

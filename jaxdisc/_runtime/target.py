@@ -14,10 +14,14 @@ _PLATFORMS = "cpu", "cuda", "gpu", "rocm", "tpu"
 
 
 class Target(NamedTuple):
-    """A plan, and the number of devices that rows or problems may be sharded over."""
+    """A plan, and the number of devices that rows or problems may be sharded over.
+
+    The `platform` is known only once the program is being lowered.
+    """
 
     plan: plan.Plan
     devices: int
+    platform: str | None = None
 
 
 #: Sets the target within a `with`. JAX's caches tell its values apart.
@@ -28,7 +32,8 @@ def plan_for(platform: str, *, devices: int = 1) -> contextlib.AbstractContextMa
     """Size the programs traced in this context for a platform, whatever this host has.
 
     Put it around `jax.export.export`, or around any call and all its transformations. It sets how
-    much work is done at a time, and neither where the work runs nor what the answer means.
+    much work is done at a time, and neither where the work runs nor what the answer means. With
+    "tpu" and without x64, compiled solvers keep to float32 wherever they run.
 
     Args:
         platform: "cpu", or any accelerator: "cuda", "gpu", "rocm" or "tpu".
@@ -56,7 +61,7 @@ def of(arrays: list[Any]) -> Target:
     """Return the target of a call with these arguments."""
     traced = [a for a in arrays if isinstance(a, jax.core.Tracer)]
     placed = [a for a in arrays if _is_placed(a)]
-    chosen, devices = current()
+    chosen, devices, _ = current()
     if placed and using.value is None:
         chosen = _plan(next(iter(placed[0].sharding.device_set)).platform)
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in traced)]
@@ -89,7 +94,7 @@ def on_one_cpu(tree: Any) -> bool:
 
 
 def _plan(platform: str) -> plan.Plan:
-    return plan.CPU if platform == "cpu" else plan.ACCELERATOR
+    return {"cpu": plan.CPU, "tpu": plan.TPU}.get(platform, plan.ACCELERATOR)
 
 
 def _is_placed(a: Any) -> bool:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxdisc import Hyperplane, Status, _max_margin, _solve, losses
+from jaxdisc._inputs.batch import drops_penalty
 from jaxdisc._inputs.data import as_rtol
 from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.rows import Rows
@@ -14,7 +15,6 @@ from jaxdisc._model.softmax import CrossEntropy
 from jaxdisc._runtime.convert import as_matrix
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.direct import on_host
-from jaxdisc._unpenalised import drops_penalty
 from jaxdisc.sklearn._data import TrainingSet
 from jaxdisc.sklearn._parameters import Objective, Parameters
 
@@ -81,10 +81,10 @@ def solve(
         two_sided = (kept @ labels.T) & (kept @ ~labels.T)
         weights, Cs = weights[:, None], Cs[:, None, None]
     unpenalised = _unpenalised(loss, given, Cs)
-    static = _solve.Options(loss, options.fit_intercept, False, unpenalised)
     l1_ratio = () if unpenalised or objective.l1_ratio is None else (objective.l1_ratio,)
 
     for dtype in _precisions(given, options.tol):
+        static = _solve.Options(loss, options.fit_intercept, dtype, unpenalised, False)
         # A value too large for float32 becomes inf, which the solver reports.
         with np.errstate(over="ignore"):
             init = start and Hyperplane._make(np.asarray(a, dtype) for a in start)

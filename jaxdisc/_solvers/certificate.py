@@ -1,0 +1,170 @@
+"""What a plane and its multipliers prove: the duality gap, and the distance to the optimal w.
+
+Any feasible α bounds the optimum from below by D(α) = Σ costᵢ ψ(αᵢ/costᵢ) − ½‖v‖², where
+v = Σαᵢyᵢzᵢ. Feasible means within ψ's domain, with v = 0 in every feature that has no penalty. The
+gap is P of the plane as the user gets it, less D of the multipliers before they are rounded.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon, matmul
+from jaxdisc._solvers.design import Sums
+from jaxdisc._solvers.problem import Binary, Point, Problem, loss_term, null_plane, objective
+
+# A sum may miss by this many eps of its terms' sizes, by the bytes of its dtype.
+_ULPS = {4: 4, 8: 64}
+# w* is 0 if v is under this many of x's eps of its terms, and under this share of their spread.
+_LEVEL_ULPS, _LEVEL_SHARE = 16, 1e-3
+# A plane that hugs a kink is scaled up by this share of the tolerance.
+_CLEARANCE = 1 / 8
+# Multiples of this angle look like noise to any set of columns.
+_GOLDEN_ANGLE = 2.39996
+
+
+class Goal(NamedTuple):
+    """What the user gets: a plane of x itself, in some `dtype`. `x_eps` is the rounding of x."""
+
+    centre: Array
+    rtol: Array
+    dtype: Any
+    x_eps: float
+
+    def rounded(self, a: Array) -> Array:
+        return xp.rounded_to(a, self.dtype)
+
+
+class Certificate(NamedTuple):
+    """A plane as it is returned, with its e, and the multipliers that bound its gap."""
+
+    w: Array
+    b: Array
+    e: Array
+    alpha: Array
+    objective: Array
+    gap: Array
+
+
+def certify(
+    problem: Problem,
+    goal: Goal,
+    theta: Array,
+    point: Point,
+    distance: Callable[[Sums], Array],
+    sized: bool = True,
+) -> tuple[Certificate, Array]:
+    """Round a plane and certify it, in one pass over x. Also say if it meets the tolerance.
+
+    Args:
+        distance: Returns ‖w − w*‖ for the plane before it is rounded, given the pass's sums.
+        sized: Whether to allow for the rounding of those sums. It is needless where they are wider
+            than the steps were.
+    """
+    alpha = problem.feasible(point)
+    scale = _clearing_scale(problem, goal, theta, alpha)
+    w = goal.rounded(scale * theta[..., :-1])
+    at_centre = matmul(w, goal.centre)[..., None]
+    b = goal.rounded(problem.centred(scale * theta[..., -1:] - at_centre))
+    returned = xp.concatenate([w, b + at_centre], axis=-1)
+    sums = problem.design.sums(returned, problem.signed(alpha), sized=sized)
+    e, v = problem.excess(sums.scores), sums.total
+    value, slack, level = objective(problem, returned, e), 0, xp.bool_(False)
+    if sized:
+        # v can't cancel beyond its own rounding, which is large for a column of 1e16. Rows a few
+        # ulps from ours would close that much of its distance to w.
+        ulps, offset = _ULPS[e.dtype.itemsize] * epsilon(e), matmul(xp.abs(w), xp.abs(goal.centre))
+        v = v - xp.clip(v - problem.penalty * theta, -ulps * sums.spread, ulps * sums.spread)
+        slack = ulps * (value + xp.vdot(sums.spread, xp.abs(returned)))
+        slack = slack + _second_order(problem, e, epsilon(e) * (sums.sizes + offset[..., None]))
+        level = xp.all(theta[..., :-1] == 0) & _is_level(goal, alpha, sums)
+    # Whatever is left of v where there is no penalty counts at the plane's own size.
+    free = xp.vdot(xp.abs(v * (1 - problem.penalty)), xp.abs(returned))
+    gap = value - problem.conjugate(alpha) + xp.vdot(problem.penalty * v, v) / 2 + free + slack
+    balanced = xp.max(xp.abs(v[..., -1:])) <= np.finfo(goal.dtype).eps * xp.sum(xp.abs(alpha))
+    useful = balanced & (gap <= value + slack)  # α = 0 is feasible too, and proves that P ≥ 0.
+    alpha, gap = xp.select(
+        useful, (alpha, xp.maximum(gap, 0)), (xp.zeros_like(alpha), value + slack)
+    )
+
+    unrounded = sums._replace(scores=(sums.scores - returned[..., -1:]) / scale + theta[..., -1:])
+    error = distance(unrounded) + _length(w - theta[..., :-1])
+    near = error <= xp.sqrt(goal.rtol) * (_length(w, 0) - error)
+    met = (near | level) & (gap <= goal.rtol * value)
+    # The carried e has more digits than the rounded plane gives.
+    return Certificate(w, b[..., 0], xp.where(met, point.e, e), alpha, value, gap), met
+
+
+def null_certificate(problem: Problem, goal: Goal) -> Certificate:
+    """Return the best plane with w = 0, which no result may be worse than. It proves nothing."""
+    theta, e = null_plane(problem)
+    b = goal.rounded(theta[..., -1:])
+    e = problem.excess(b + xp.zeros_like(problem.cost))
+    value = loss_term(problem, e)
+    return Certificate(theta[..., :-1], b[..., 0], e, xp.zeros_like(e), value, value)
+
+
+def gradient_bound(problem: Problem, theta: Array, point: Point, sums: Sums) -> Array:
+    """Return a bound on ‖w − w*‖ from strong convexity, for a point whose e may have drifted.
+
+    The plane is the optimum of a problem with a linear term r = v − w, and with e shifted by some
+    δ. The first moves w by at most ‖r‖, and the second by half of δ's length in the Hessian's norm.
+    """
+    r = (sums.total - theta)[..., :-1]
+    noise = 0 if sums.spread is None else _length(_noise(sums)[..., :-1])
+    drift = problem.excess(sums.scores) - point.e
+    return _length(r) + noise + xp.sqrt(problem.bend(point, drift)) / 2
+
+
+def newton_bound(problem: Problem, theta: Array, inverse: Any, sums: Sums) -> Array:
+    """Return ‖r‖, except that the part of r that may be rounding counts by its Newton step."""
+    r = problem.penalty * (sums.total - theta)
+    allowed = _ULPS[r.dtype.itemsize] * epsilon(r) * sums.spread
+    excused = xp.clip(r, -allowed, allowed)
+    step = problem.centred(inverse.solve(excused + problem.penalty * _noise(sums)))
+    return _length(r - excused) + _length(step[..., :-1])
+
+
+def _noise(sums: Sums) -> Array:
+    """Return errors like those of v. Those of its terms have random signs."""
+    spread, terms = sums.spread, sums.scores.shape[-1]
+    signs = np.cos(_GOLDEN_ANGLE * np.arange(spread.shape[-1]), dtype=spread.dtype)
+    return epsilon(spread) / terms**0.5 * spread * signs
+
+
+def _length(a: Array, least: float = 1) -> Array:
+    """Return ‖a‖. `least` is 1 to count squares that underflow at their most, and 0 at nothing."""
+    return xp.sqrt(xp.vdot(a, a) + least * a.size * np.finfo(a.dtype).tiny)
+
+
+def _second_order(problem: Problem, e: Array, error: Array) -> Array:
+    """Return what errors in the scores can add to the loss through its curvature."""
+    return xp.vdot(problem.weights(problem.at(e)) * error, error)
+
+
+def _is_level(goal: Goal, alpha: Array, sums: Sums) -> Array:
+    """Return whether v is 0 to the rounding of x.
+
+    Far from the origin that rounding can exceed a real difference between the classes. So v must
+    also be negligible beside its column's spread, unless that is itself only rounding.
+    """
+    v, spread = xp.abs(sums.total[..., :-1]), sums.spread[..., :-1]
+    rounding = _LEVEL_ULPS * goal.x_eps * (spread + sums.spread[..., -1:] * xp.abs(goal.centre))
+    return xp.all(
+        (v <= rounding) & ((v <= _LEVEL_SHARE * spread) | (_LEVEL_ULPS * spread <= rounding))
+    )
+
+
+def _clearing_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array) -> Array | float:
+    """Return a factor a little over 1 for a hinge that is all but a hard margin, and else 1.
+
+    Its support points lie so near the kink that C would multiply the rounding of the plane.
+    """
+    if not isinstance(problem, Binary) or problem.curve.loss.softness is None:
+        return 1.0
+    square = xp.vdot(problem.penalty * theta, theta)
+    # At the optimum ‖w‖² = Σαm, so this says that 1 − m is under the tolerance on average.
+    return xp.where(xp.sum(alpha) < (1 + goal.rtol) * square, 1 + _CLEARANCE * goal.rtol, 1)

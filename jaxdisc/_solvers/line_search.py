@@ -1,0 +1,64 @@
+"""The least point of P along a step, by Newton's method on its slope within a bracket."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon
+from jaxdisc._solvers.problem import Point, Problem
+
+# A search ends once the slope is down to this share, or after so many tries.
+_FLAT, _TRIES = 0.1, 60
+# Newton's method crawls down an exponential, so after this many tries it alternates with bisection.
+_NEWTON_TRIES = 4
+# A bracket that is open at one end moves by this factor.
+_LEAP = 16
+
+
+class Search(NamedTuple):
+    """The length `t` that was last tried, its `point` and `slope`, and a bracket of the root."""
+
+    t: Array
+    point: Point
+    slope: Array
+    low: Array
+    high: Array
+    tries: Array
+
+
+def line_search(
+    problem: Problem, start: Point, de: Array, slope: Array, stiffness: Array, trusted: Array
+) -> Search:
+    """Return a near root of P's slope, which starts at `slope`. It reads no row of x.
+
+    Args:
+        de: The change of e along the step.
+        stiffness: The penalty's second derivative along it.
+        trusted: Whether to take Newton's first length, whatever slope it leaves.
+    """
+    close = 1 + 8 * epsilon(de)
+
+    def attempt(search: Search) -> Search:
+        t, point, now, low, high, tries = search
+        guess = t - now / (stiffness + problem.bend(point, de))
+        # Just past a sharp kink, the root may lie within rounding of `low`.
+        inside = (low < guess * close) & (guess < high)
+        newton = inside & ((tries < _NEWTON_TRIES) | (tries % 2 == 1))
+        halfway = xp.where(low > 0, xp.sqrt(low) * xp.sqrt(high), high / _LEAP)
+        halfway = xp.where(high < xp.inf, halfway, _LEAP * t + 1)
+        t = xp.where(newton, xp.maximum(guess, low * close), halfway)
+        t = xp.where(tries < _TRIES - 1, t, low)
+        point = problem.at(start.e + t * de)
+        now = slope + t * stiffness - xp.vdot(point.alpha - start.alpha, de)
+        low, high = xp.where(now < 0, t, low), xp.where(now < 0, high, t)
+        return Search(t, point, now, low, high, tries + 1)
+
+    def going(search: Search) -> Array:
+        found = (abs(search.slope) <= -_FLAT * slope) | (search.high <= search.low * close)
+        return (slope < 0) & ~found & (search.tries < xp.where(trusted, 1, _TRIES))
+
+    zero = xp.zeros_like(slope)
+    return xp.while_loop(
+        going, attempt, Search(zero, start, slope, zero, zero + xp.inf, xp.int32(0))
+    )

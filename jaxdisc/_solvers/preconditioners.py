@@ -1,0 +1,215 @@
+"""Inverses of the Hessian `diag(penalty) + Zᵀ diag(weight) Z`, exact or nearly so.
+
+Each has `solve(r)`, and two fields that say how the intercept couples with w: `total`, which is
+`[1]` and holds Σ weightᵢ, and `mean`, the weighted mean of Z's rows. A softmax has K of each.
+"""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
+from jaxdisc._linalg.factor import inverse_root, plus_diagonal
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted_mean
+from jaxdisc._solvers.design import Dense
+from jaxdisc._solvers.problem import Point, Problem, Softmax, hessian_product
+
+# Many directions of wide data have only the penalty's curvature, and dividing by the whole diagonal
+# would scatter those. So its fourth root is left in, up to this factor.
+_MOST_LEFT = 4.0
+# Woodbury's formula cancels, so its diagonal stays above this power of eps times the rows' own.
+_LEAST_DIAGONAL = 2 / 3
+# A linear solve gives up after this many steps.
+_LINEAR_STEPS = 2000
+
+
+class Cholesky(NamedTuple):
+    """The matrix `root rootᵀ`, on all the entries of θ."""
+
+    mean: Array
+    total: Array
+    root: Array
+
+    def solve(self, r: Array) -> Array:
+        return matmul(matmul(r.ravel(), self.root), self.root.T).reshape(r.shape)
+
+
+class Classwise(NamedTuple):
+    """A preconditioner for each class of a softmax, with the classes on its arrays' first axis."""
+
+    mean: Array
+    total: Array
+    blocks: Any
+
+    def solve(self, r: Array) -> Array:
+        return xp.per_class(lambda _, block, r: block.solve(r), None, self.blocks, r)
+
+
+class Centred(NamedTuple):
+    """Elimination of the intercept, and an `inverse` for the rest: the Hessian about the mean."""
+
+    mean: Array
+    total: Array
+    inverse: Any
+
+    def solve(self, r: Array) -> Array:
+        mean, imbalance = self.mean[..., :-1], r[..., -1:]
+        dw = self.inverse.solve(r[..., :-1] - mean * imbalance)
+        dc = imbalance / self.total - xp.sum(mean * dw, axis=-1)[..., None]
+        return xp.concatenate([dw, dc], axis=-1)
+
+
+class Diagonal(NamedTuple):
+    """The matrix `diag(entries)`, in an optional `basis`."""
+
+    entries: Array
+    basis: Array | None = None
+
+    def solve(self, r: Array) -> Array:
+        if self.basis is None:
+            return self.entries * r
+        return matmul(self.entries * matmul(r, self.basis), self.basis.T)
+
+
+class Woodbury(NamedTuple):
+    """The inverse of `(I + rowsᵀ rows) / scale²`, where `root rootᵀ` inverts `I + rows rowsᵀ`."""
+
+    scale: Array
+    rows: Array
+    root: Array
+
+    def solve(self, r: Array) -> Array:
+        r = self.scale * r
+        inner = matmul(matmul(matmul(r, self.rows.T), self.root), self.root.T)
+        return self.scale * (r - matmul(inner, self.rows))
+
+
+class Sample(NamedTuple):
+    """Rows, weights with which their sums estimate those of all rows, and their chances."""
+
+    rows: Dense
+    weight: Array
+    chance: Array | None = None
+
+
+def cholesky(design: Any, weight: Array, penalty: Array) -> Cholesky:
+    """Factor the Hessian of these rows."""
+    gram = design.gram(weight)
+    return Cholesky(*_moments(gram[-1]), inverse_root(plus_diagonal(gram, penalty)))
+
+
+def joint_cholesky(problem: Softmax, point: Point) -> Cholesky:
+    """Factor the whole Hessian of a softmax, whose block k, l is Σ cost qₖ ([k = l] − qₗ) z zᵀ."""
+    z, q = problem.design.rows(None).columns, point.hessian
+    classes, width, size = len(q), len(z), len(q) * len(z)
+    root = ((q * xp.sqrt(problem.cost))[:, None] * z).reshape(size, -1)
+    same = xp.eye(classes, dtype=q.dtype)[:, None, :, None]
+    pairs = matmul(root, root.T).reshape(classes, width, classes, width) * (1 - same)
+    # Each block of the diagonal is minus the sum of the others in its row.
+    own = xp.sum(pairs, axis=2)
+    gram = (same * own[:, :, None] - pairs).reshape(size, size)
+    penalty = xp.concatenate([problem.penalty] * classes)
+    return Cholesky(*_moments(own[:, -1]), inverse_root(plus_diagonal(gram, penalty)))
+
+
+def diagonal(design: Any, weight: Array) -> Centred:
+    """Approximate the Hessian by its diagonal, for a penalty of 1."""
+    mean, total = _moments(design.rmatvec(weight))
+    entries = 1 + _variances(design, weight, mean, total)
+    return Centred(mean, total, Diagonal(xp.fmin(xp.sqrt(xp.sqrt(entries)), _MOST_LEFT) / entries))
+
+
+def nystrom(design: Any, weight: Array, sample: Sample) -> Centred:
+    """Approximate the Hessian by a sample of rows and a diagonal for the rest, for a penalty of 1.
+
+    With all the rows it is exact, and the way to invert the Hessian of wide data.
+    """
+    mean, total = _moments(design.rmatvec(weight))
+    rows = xp.sqrt(sample.weight)[:, None] * (sample.rows.columns.T - mean)[:, :-1]
+    missed = epsilon(rows) ** _LEAST_DIAGONAL
+    if sample.chance is None:
+        squares = xp.sum(rows * rows, axis=0)
+    else:
+        squares, half = _variances(design, weight, mean, total), -(-len(rows) // 2)
+        unseen = _missed(rows[:half] * xp.rsqrt(1 + squares), sample.chance[:half])
+        missed = xp.maximum(unseen, missed)
+    scale = xp.rsqrt(1 + missed * squares)
+    rows = rows * scale
+    root = inverse_root(plus_diagonal(matmul(rows, rows.T), 1))
+    return Centred(mean, total, Woodbury(scale, rows, root))
+
+
+class Eigenbasis(NamedTuple):
+    """One Hessian for all the problems or classes that share a design, for a penalty of 1.
+
+    Each one's Hessian about its mean is I + Σ weightᵢ · S, where S is the rows' covariance under
+    its weights. Taking one S for all leaves one number to each. In a basis that makes both I and S
+    diagonal, a step of the whole batch is then only matrix products.
+
+    Attributes:
+        basis: In it I is `diag(share)`, and `total` · S is `diag(1 − share)`.
+    """
+
+    basis: Array
+    share: Array
+    total: Array
+
+    @classmethod
+    def of(cls, design: Any, weight: Array) -> "Eigenbasis":
+        mean, total = _moments(design.rmatvec(weight))
+        gram = design.gram(weight)
+        scatter = (gram - total * mean[:, None] * mean)[:-1, :-1]
+        # Whitening first keeps the small directions of unscaled data, which `eigh` would lose.
+        root = inverse_root(plus_diagonal(scatter, 1))
+        share, rotation = xp.eigh(matmul(root.T, root))
+        total = positive_or_one(xp.sum(weight))
+        return cls(matmul(root, rotation), xp.clip(share, epsilon(share) ** 2, 1), total)
+
+    def fitted(self, design: Any, weight: Array) -> Centred:
+        """Return the preconditioner for these weights."""
+        growth = xp.sum(weight, axis=-1)[..., None] / self.total
+        entries = 1 / (self.share + growth * (1 - self.share))
+        return Centred(*_moments(design.rmatvec(weight)), Diagonal(entries, self.basis))
+
+
+def about_own_means(shared: Centred, design: Any, weight: Array) -> Centred:
+    """Return one inverse for all the classes, each of which keeps its own intercept."""
+    return Centred(*_moments(design.rmatvec(weight)), shared.inverse)
+
+
+def solve_hessian(problem: Problem, point: Point, inverse: Any, r: Array, accuracy: float) -> Array:
+    """Return H⁻¹r by conjugate gradients, or NaN if they don't reach about this `accuracy`."""
+
+    def times(v: Array) -> Array:
+        return hessian_product(problem, point, v.reshape(r.shape)).ravel()
+
+    def precondition(v: Array) -> tuple[Array, Array]:
+        step = problem.centred(inverse.solve(v.reshape(r.shape))).ravel()
+        return step, xp.vdot(v, step)
+
+    # The planes of a softmax always sum to 0, so what its classes share of r has no effect.
+    right = problem.centred(r).ravel()
+    found = conjugate_gradients(times, precondition, right, _LINEAR_STEPS, accuracy=accuracy)
+    return found.reshape(r.shape)
+
+
+def _moments(sums: Array) -> tuple[Array, Array]:
+    """Return `mean` and `total`, given Zᵀ weight. With no intercept nothing is centred."""
+    total = sums[..., -1:]
+    return sums * ((total > 0) / positive_or_one(total)), positive_or_one(total)
+
+
+def _variances(design: Any, weight: Array, mean: Array, total: Array) -> Array:
+    """Return the diagonal of the rows' scatter about their mean, without the intercept's entry."""
+    squares = design.squares(weight)
+    return xp.maximum(squares - total * mean * mean, epsilon(total) ** 0.5 * squares)[..., :-1]
+
+
+def _missed(rows: Array, chance: Array) -> Array:
+    """Return the curvature of the directions that a sample of this size only begins to see."""
+    # A Cholesky pivot is the part of a row that the rows before it don't span.
+    gram = matmul(rows, rows.T)
+    pivots = xp.diagonal(inverse_root(gram)) ** -2
+    late = (xp.arange(len(rows)) >= len(rows) // 2) & (xp.diagonal(gram) > 0)
+    return weighted_mean(pivots * (1 - chance), late.astype(rows.dtype))

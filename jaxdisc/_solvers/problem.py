@@ -1,0 +1,254 @@
+"""The objective `P(θ) = ½ Σ penaltyⱼ θⱼ² + Σ costᵢ φ(eᵢ)`, for one plane or for a softmax.
+
+The intercept is the last feature, and its penalty is 0. A removed row has cost 0. The two forms
+have the same methods. Where `Binary` has θ: [d + 1] and e: [n], `Softmax` has a row for each class.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxdisc._linalg.factor import inverse_root
+from jaxdisc._model.curve import Curve, curve_of
+from jaxdisc._model.softmax import CrossEntropy
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon, kept_sum, matmul, positive_or_one
+
+# The score of a class that has no row. Unlike −inf, it can be subtracted from itself.
+_ABSENT = -1e30
+
+
+class Point(NamedTuple):
+    """The loss term at some e: the multipliers α, which are minus its gradient, and its Hessian.
+
+    `Binary` holds that as its diagonal, and `Softmax` as the probabilities that make it up.
+    """
+
+    e: Array
+    alpha: Array
+    hessian: Array
+
+
+class Binary(NamedTuple):
+    """One plane, with eᵢ = mᵢ − kink. `sign` holds the labels as ±1, and 0 for a removed row."""
+
+    design: Any
+    penalty: Array
+    cost: Array
+    fit_intercept: bool
+    penalised: bool
+    sign: Array
+    curve: Curve
+
+    def signed(self, a: Array) -> Array:
+        """Turn scores into margins, or multipliers into the weights of the rows."""
+        return self.sign * a
+
+    def excess(self, scores: Array) -> Array:
+        """Return e."""
+        m = self.sign * scores
+        return m - self.curve.kink if self.curve.kink else m
+
+    def at(self, e: Array) -> Point:
+        slope, curvature = self.curve.derivatives(e)
+        return Point(e, self.cost * slope, self.cost * curvature)
+
+    def losses(self, e: Array) -> Array:
+        """Return each row's loss, without its cost."""
+        return self.curve.value(e)
+
+    def weights(self, point: Point) -> Array:
+        """Return the diagonal of the loss term's Hessian in e."""
+        return point.hessian
+
+    def times(self, point: Point, de: Array) -> Array:
+        """Return that Hessian times de."""
+        return point.hessian * de
+
+    def bend(self, point: Point, de: Array) -> Array:
+        """Return the loss term's second derivative along de."""
+        return xp.vdot(point.hessian * de, de)
+
+    def centred(self, theta: Array) -> Array:
+        return theta
+
+    def best_intercept(self) -> Array:
+        """Return the b of least loss at w = 0."""
+        return self.curve.best_intercept(*self._class_sums(self.cost))
+
+    def feasible(self, point: Point) -> Array:
+        """Return multipliers near the point's that lie in the dual's domain, with Σαy = 0."""
+        alpha, weight = point.alpha, point.hessian
+        if not self.fit_intercept:
+            return alpha
+        # A Newton step in the intercept balances them, unless it takes some out of the domain.
+        shift = xp.divide(xp.vdot(alpha, self.sign), positive_or_one(xp.sum(weight)))
+        alpha = alpha - shift * self.sign * weight
+        if self.curve.is_quadratic:
+            return alpha
+        alpha = xp.clip(alpha, 0, self.curve.limit(self.cost))
+        up, down = self._class_sums(alpha)
+        shares = (xp.divide(xp.minimum(up, down), positive_or_one(a)) for a in (up, down))
+        return alpha * xp.where(self.sign > 0, *shares)
+
+    def conjugate(self, alpha: Array) -> Array:
+        """Return Σ costᵢ ψ(αᵢ / costᵢ), the loss term of the dual."""
+        u = xp.divide(alpha, positive_or_one(self.cost))
+        return xp.vdot(self.cost, self.curve.conjugate(xp.minimum(u, self.curve.loss.dual_limit)))
+
+    def shown(self, b: Array, alpha: Array, eps: float) -> tuple[Array, Array]:
+        """Return `b` and `dual` as users get them. Rounding by `eps` leaves α in its domain."""
+        return b, xp.minimum(alpha, (1 - 2 * eps) * self.curve.limit(self.cost))
+
+    def leads(self, de: Array) -> Array:
+        """Return by how much each row's own class leads its rival."""
+        return de
+
+    def from_rivals(self, weight: Array) -> Array:
+        """Return the adjoint of `leads`."""
+        return weight
+
+    def _class_sums(self, a: Array) -> tuple[Array, Array]:
+        return xp.vdot(a, xp.maximum(self.sign, 0)), xp.vdot(a, xp.maximum(-self.sign, 0))
+
+
+class Softmax(NamedTuple):
+    """K planes, whose scores are e. A row's multipliers are `costᵢ ([yᵢ = k] − qₖᵢ)`.
+
+    Attributes:
+        truth: `[K, n]`: 1 for each row's own class, and 0 for its rivals.
+        present: `[K, 1]`: 1, or 0 for a class that drops out. Its plane stays at 0.
+    """
+
+    design: Any
+    penalty: Array
+    cost: Array
+    fit_intercept: bool
+    penalised: bool
+    truth: Array
+    present: Array
+
+    def signed(self, a: Array) -> Array:
+        return a
+
+    def excess(self, scores: Array) -> Array:
+        return scores + _ABSENT * (1 - self.present)
+
+    def at(self, e: Array) -> Point:
+        e = e - xp.stop_gradient(xp.max(e, axis=0))
+        odds = xp.exp(e)
+        q = odds * xp.divide(1, xp.sum(odds, axis=0))
+        return Point(e, self.from_rivals(self.cost * q), q)
+
+    def losses(self, e: Array) -> Array:
+        e = e - xp.stop_gradient(xp.max(e, axis=0))
+        own, rivals = xp.sum(self.truth * e, axis=0), xp.sum((1 - self.truth) * xp.exp(e), axis=0)
+        # Where the right class leads, 1 + rivals would round a small loss away.
+        return xp.log1p(rivals + xp.expm1(own)) - own
+
+    def weights(self, point: Point) -> Array:
+        # This is cost · q (1 − q), where the own class's 1 − q is the sum of its rivals'.
+        return point.alpha * (point.hessian - (1 - self.truth))
+
+    def times(self, point: Point, de: Array) -> Array:
+        q = point.hessian
+        return self.from_rivals(self.cost * q * (xp.sum(q * de, axis=0) - de))
+
+    def bend(self, point: Point, de: Array) -> Array:
+        q = point.hessian
+        return xp.vdot(self.cost, xp.sum(q * xp.square(de - xp.sum(q * de, axis=0)), axis=0))
+
+    def centred(self, theta: Array) -> Array:
+        """Return planes with the same probabilities and the least penalty: they sum to 0."""
+        mean = xp.divide(xp.sum(self.present * theta, axis=0), xp.sum(self.present))
+        return self.present * (theta - mean)
+
+    def best_intercept(self) -> Array:
+        return self.centred(xp.log(positive_or_one(matmul(self.truth, self.cost)))[:, None])[:, 0]
+
+    def feasible(self, point: Point) -> Array:
+        if not self.fit_intercept:
+            return point.alpha
+        # The Hessian in the intercepts is the Laplacian of the classes' confusions.
+        q, same = point.hessian, xp.eye(len(self.truth), dtype=self.cost.dtype)
+        pairs = matmul(self.cost * q, q.T) * (1 - same)
+        root = inverse_root(same * xp.sum(pairs, axis=0) - pairs)
+        shift = self.centred(matmul(root, matmul(xp.sum(point.alpha, axis=1), root))[:, None])
+        return self.from_rivals(xp.maximum(self.times(point, shift) - point.alpha, 0))
+
+    def conjugate(self, alpha: Array) -> Array:
+        rivals = xp.divide((1 - self.truth) * -alpha, positive_or_one(self.cost))
+        wrong = xp.minimum(xp.sum(rivals, axis=0), 1 - epsilon(alpha))
+        own = (1 - wrong) * xp.log1p(-wrong)
+        return -xp.vdot(self.cost, own + xp.sum(rivals * xp.log(positive_or_one(rivals)), axis=0))
+
+    def shown(self, b: Array, alpha: Array, eps: float) -> tuple[Array, Array]:
+        q = self.truth - xp.divide(alpha, positive_or_one(self.cost))
+        return xp.where(self.present[:, 0] > 0, b, -xp.inf), xp.where(q < 0, 0, q)
+
+    def leads(self, de: Array) -> Array:
+        return self.present * (xp.sum(self.truth * de, axis=0) - de)
+
+    def from_rivals(self, weight: Array) -> Array:
+        weight = (1 - self.truth) * weight
+        return self.truth * xp.sum(weight, axis=0) - weight
+
+
+Problem = Binary | Softmax
+
+
+def posed(
+    loss: Any,
+    design: Any,
+    width: int,
+    labels: Array,
+    cost: Array,
+    fit_intercept: bool,
+    penalised: bool,
+) -> Problem:
+    """Return the problem of a `Loss` and labels of ±1, or of a `CrossEntropy` and classes."""
+    dtype = cost.dtype
+    penalty = np.zeros(width + 1, dtype)
+    penalty[:-1] = penalised
+    common = design, xp.asarray(penalty), cost, fit_intercept, penalised
+    if not isinstance(loss, CrossEntropy):
+        return Binary(*common, labels.astype(dtype) * (cost > 0), curve_of(loss))
+    truth = xp.arange(loss.classes, dtype=labels.dtype)[:, None] == labels
+    # Only an intercept lets a class drop out.
+    present = xp.any(truth & (cost > 0), axis=1) | (not fit_intercept)
+    present = present | ~xp.any(present)
+    return Softmax(*common, truth.astype(dtype), present.astype(dtype)[:, None])
+
+
+def loss_term(problem: Problem, e: Array) -> Array:
+    """Return Σ costᵢ φ(eᵢ)."""
+    return kept_sum(problem.cost * problem.losses(e), problem.cost > 0)
+
+
+def objective(problem: Problem, theta: Array, e: Array) -> Array:
+    """Return P."""
+    return xp.vdot(problem.penalty * theta, theta) / 2 + loss_term(problem, e)
+
+
+def margins(problem: Problem, step: Array) -> Array:
+    """Return the change of e along a step in θ."""
+    return problem.signed(problem.design.matvec(step))
+
+
+def pull(problem: Problem, alpha: Array) -> Array:
+    """Return Σ αᵢyᵢzᵢ, the adjoint of `margins`."""
+    return problem.design.rmatvec(problem.signed(alpha))
+
+
+def hessian_product(problem: Problem, point: Point, step: Array) -> Array:
+    """Apply the Hessian of P to a step in θ."""
+    return problem.penalty * step + pull(problem, problem.times(point, margins(problem, step)))
+
+
+def null_plane(problem: Problem) -> tuple[Array, Array]:
+    """Return θ and e of the best plane with w = 0."""
+    c = problem.best_intercept()[..., None]
+    c = c if problem.fit_intercept else xp.zeros_like(c)
+    w = xp.zeros((*c.shape[:-1], len(problem.penalty) - 1), c.dtype)
+    return xp.concatenate([w, c], axis=-1), problem.excess(c + xp.zeros_like(problem.cost))

@@ -1,0 +1,174 @@
+"""Which preconditioners suit a job's size, how long each is kept, and in what order they run.
+
+A small job has one stage: exact Newton steps in float64. A larger one first takes the same steps on
+float32 products, with the cheapest Hessian that will do, and needs its last stage only if the
+certificate then falls short.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxdisc._linalg.sampling import sample_places
+from jaxdisc._runtime import costs, plan
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size
+from jaxdisc._solvers import preconditioners
+from jaxdisc._solvers.newton import Pace
+from jaxdisc._solvers.preconditioners import Classwise, Eigenbasis, Sample
+from jaxdisc._solvers.problem import Point, Problem
+
+# From this many problems on, they start with a Hessian in common.
+_SHARING = 8
+# It is fitted to a problem again after so many steps.
+_SHARED_PERIOD = 5
+# Hessians and steps cost this much more in float64, so a cheap stage goes on that much longer.
+_WIDE_COST = 3
+# Conjugacy fades after this many steps with a Hessian of the problem's own.
+_LONGEST_PERIOD = 24
+# A rough Hessian gains little from being fresh. It is first kept for so many steps.
+_FIRST_PERIOD = 4
+# A Hessian that costs a step is kept while steps leave under this share of their slope.
+_BEND = 0.05
+# The steps that may pass with no gain, with a factored Hessian and without.
+_PATIENCE, _ROUGH_PATIENCE = 8, 50
+# A softmax factors its whole Hessian if that takes no more multiplications than this.
+_JOINT = 2**27
+# Wide rows with no more features than this still take a square of them, which is more accurate.
+_FEW_FEATURES = 64
+
+
+class Draw(NamedTuple):
+    """How a Hessian samples its rows: their `leverage`, and a `number` that picks the sample."""
+
+    leverage: Any
+    number: Array
+
+
+class Stage(NamedTuple):
+    """A way to take steps.
+
+    Attributes:
+        build: Returns the preconditioner, given the problem, the point, a draw and the batch's eigenbasis.
+        pace: Returns how long to keep it, given the steps so far.
+        lanes: How many problems take this stage at once.
+        sampled: Whether `build` draws rows, and so wants their leverage.
+        shared: Whether it needs the eigenbasis. Directions then stay conjugate when it is refitted.
+        limit: Returns the step at which the stage ends, given the most that are allowed.
+    """
+
+    build: Callable[[Problem, Point, Draw, Any], Any]
+    pace: Callable[[Array], Pace]
+    lanes: int
+    sampled: bool = False
+    shared: bool = False
+    limit: Callable[[Array], Array] = lambda max_steps: max_steps
+
+
+def is_small(size: Size, problems: int) -> bool:
+    """Return whether float32 steps would save too little to be worth their setting up."""
+    work = size.classes**2 * size.stored * (size.k if size.factored else 1)
+    # A GPU may be 64 times slower in float64, which only a single small problem doesn't notice.
+    alone = problems == 1 or not xp.current_plan().trials
+    return alone and problems * work <= xp.current_plan().small
+
+
+def shares_a_hessian(size: Size, problems: int, quadratic: bool) -> bool:
+    """Return whether so many problems on one x should start with an `Eigenbasis`."""
+    dense = size.factored and size.nonzeros is None and size.classes == 1
+    return dense and (
+        problems > 1 if quadratic else problems >= _SHARING and costs.patience(size) > 2
+    )
+
+
+def takes_row_space(size: Size, problems: int) -> bool:
+    """Return whether float32 steps should run in the span of wide rows."""
+    pays = not costs.matrix_free_steps(size) or problems >= _SHARING
+    return size.factored and size.d > size.n and pays
+
+
+def quick_stage(size: Size, problems: int, quadratic: bool) -> Stage:
+    """Return the stage in float32, for so many problems that share rows of this size."""
+    if shares_a_hessian(size, problems, quadratic):
+        # Rows that only other problems keep can spoil this Hessian, so it has a limit.
+        most = _WIDE_COST * max(costs.patience(size), _SHARED_PERIOD)
+        return Stage(
+            lambda problem, point, _, basis: basis.fitted(problem.design, point.hessian),
+            lambda _: Pace(_SHARED_PERIOD, 0, False, 3 * _SHARED_PERIOD),
+            plan.shared_lanes(size),
+            shared=True,
+            limit=lambda max_steps: xp.minimum(most, max_steps // 2),
+        )
+    if size.factored and (most := _WIDE_COST * costs.matrix_free_steps(size)):
+        rough = own_stage(size._replace(factored=False))
+        return rough._replace(limit=lambda max_steps: xp.minimum(most, max_steps // 2))
+    return own_stage(size)
+
+
+def final_stage(size: Size, penalised: bool) -> Stage:
+    """Return the stage in float64, whose squares take twice the room."""
+    width = size.classes * (size.d + 1)
+    if size.classes > 1 and size.nonzeros is None and (size.n + width) * width**2 <= _JOINT:
+        if size.d <= max(size.n, _FEW_FEATURES):
+            return Stage(
+                lambda problem, point, *_: preconditioners.joint_cholesky(problem, point),
+                lambda _: Pace(1, _BEND, True, _PATIENCE),
+                plan.group_size(4 * (size.n + width) * width),
+            )
+    fits = 2 * size.k <= costs.LARGEST_SQUARE and (
+        size.d <= size.n or size.stored <= xp.current_plan().memory
+    )
+    stage = own_stage(size._replace(factored=size.factored and (fits or not penalised)), penalised)
+    # Few problems get this far, and unless they are tiny a CPU gains nothing from a group.
+    return stage if xp.current_plan().trials or size.stored < 2**12 else stage._replace(lanes=1)
+
+
+def own_stage(size: Size, penalised: bool = True) -> Stage:
+    """Return the stage in which each problem builds its own Hessians."""
+    rows, cost = costs.hessian_rows(size), min(costs.hessian_cost(size), _LONGEST_PERIOD)
+    exact = size.factored and rows == size.n and size.classes == 1
+
+    def pace(steps: Array) -> Pace:
+        if not size.factored:
+            return Pace(xp.maximum(2 * steps, _FIRST_PERIOD), 1, False, _ROUGH_PATIENCE)
+        if size.classes > 1:  # Blocks leave out how classes compete, which conjugacy must find.
+            period = xp.maximum(steps if cost > 2 else steps // 2, max(round(cost), 2))
+            return Pace(period, 1, False, _ROUGH_PATIENCE)
+        return Pace(max(round(cost), 1), _BEND, exact, _PATIENCE)
+
+    build = functools.partial(_own_hessian, size, penalised)
+    return Stage(build, pace, plan.lanes(size), sampled=0 < rows < size.n)
+
+
+def _own_hessian(
+    size: Size, penalised: bool, problem: Problem, point: Point, draw: Draw, _: Any
+) -> Any:
+    design, weight, count = problem.design, problem.weights(point), costs.hessian_rows(size)
+    common = design, problem.penalty, draw
+
+    def block(common: Any, weight: Array) -> Any:
+        design, penalty, draw = common
+        sample = None if count == size.n else _sample(design, weight, count, draw)
+        if size.factored and size.d <= max(size.n, _FEW_FEATURES):
+            return preconditioners.cholesky(*(sample or (design, weight))[:2], penalty)
+        return preconditioners.nystrom(design, weight, sample or Sample(design.rows(None), weight))
+
+    if not count:
+        return preconditioners.diagonal(design, weight)
+    if size.classes == 1:
+        return block(common, weight)
+    if costs.own_hessians(size) or not penalised:
+        blocks = xp.per_class(block, common, weight)
+        return Classwise(blocks.mean, blocks.total, blocks)
+    pooled = xp.sum(weight, axis=0) / size.classes
+    if not size.factored or size.d > size.n:
+        return preconditioners.about_own_means(block(common, pooled), design, weight)
+    drawn = (design, pooled) if count == size.n else _sample(design, pooled, count, draw)
+    return Eigenbasis.of(*drawn[:2]).fitted(design, weight)
+
+
+def _sample(design: Any, weight: Array, count: int, draw: Draw) -> Sample:
+    places, *rest = sample_places(weight, 1 + draw.leverage, count, draw.number)
+    return Sample(design.rows(places), *rest)
