@@ -136,7 +136,7 @@ def run_checked(
         arrays = *arrays, as_l1_ratio(l1_ratio, shape)
     options = Options(loss, bool(fit_intercept), dtype, drops_penalty(loss, x, C))
     direct = is_direct((x, arrays))
-    if not loss.smooth or l1_ratio is not None or not (direct or can_widen((x, arrays))):
+    if not (decides_in_float64(loss, l1_ratio) and (direct or can_widen((x, arrays)))):
         x = rounded_unless_lost(x, rows, getattr(loss, "classes", None))
     if direct and (isinstance(loss, CrossEntropy) or is_built_in(loss)):
         return run_directly(functools.partial(minimise, options), x, *arrays)
@@ -144,13 +144,18 @@ def run_checked(
         return compiled(options, x, *arrays)
 
 
+def decides_in_float64(loss: Any, l1_ratio: Any = None) -> bool:
+    """Return whether the solver reads x as it is. The hinge and L1 work in the result's dtype."""
+    return loss.smooth and l1_ratio is None
+
+
 def minimise(options: Options, x: Any, rows: Rows, C: Any, *rest: Any) -> Solution:
     """Solve with the current backend. The status is unchecked."""
-    if not options.loss.smooth or len(rest) > 3:
+    if not decides_in_float64(options.loss, *rest[3:]):
         return Solution(*penalised.minimise(options, x, rows, C, *rest))
     narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
     x_eps = float(np.finfo(np.float32 if narrow else np.float64).eps)
-    job = Job(options.loss, options.fit_intercept, True, options.dtype, x_eps)
+    job = Job(options.loss, options.fit_intercept, True, np.dtype(options.dtype), x_eps)
     if options.unpenalised is None:
         return Solution(*smooth.minimise(job, x, rows, C, *rest)[:6])
     infinite = np.inf == C

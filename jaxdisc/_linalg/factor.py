@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from jax import Array
 
 from jaxdisc._linalg.design import ROWS_PER_COLUMN
@@ -55,15 +56,6 @@ def rank_revealing_factor(z: Array, weight: Array, mean: Array) -> Array:
     return xp.when(spread[-1] < min(len(z) * epsilon(r), _DOUBTFUL), again, r)
 
 
-def plus_diagonal(matrix: Array, value: Array | float) -> Array:
-    """Return the matrix with a number or a vector added to its diagonal."""
-    return xp.where(
-        xp.eye(len(matrix), dtype=bool),
-        matrix + xp.broadcast_to_rank(xp.asarray(value, matrix.dtype), 2),
-        matrix,
-    )
-
-
 def inverse_root(matrix: Array, active: Array | bool = True) -> Array:
     """Return `W` with `Wᵀ matrix W ≈ I`, for a matrix that is semidefinite up to rounding.
 
@@ -71,7 +63,8 @@ def inverse_root(matrix: Array, active: Array | bool = True) -> Array:
     A problem of a batch that is not `active` may skip the work, and gets anything.
     """
     scale = xp.rsqrt(positive_or_one(matrix.ravel()[:: len(matrix) + 1]))
-    ridge = xp.where(active, 4 * epsilon(matrix), xp.ones((), matrix.dtype))
+    ridge = 4 * np.finfo(matrix.dtype).eps
+    ridge = ridge if active is True else xp.where(active, ridge, 1)
     return scale[:, None] * xp.inverse_cholesky(matrix * scale[:, None] * scale[None], ridge)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.factor import inverse_root, plus_diagonal
+from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one
 
@@ -54,7 +54,7 @@ def cholesky(
     A problem of a batch that is not `active` may skip the work, and gets anything.
     """
     about = design.centred(weight) if centred else design
-    root = Root(inverse_root(plus_diagonal(about.gram(weight), penalty), active))
+    root = Root(inverse_root(xp.plus_diagonal(about.gram(weight), penalty), active))
     return Preconditioner(about.offset - design.offset, root, positive_or_one(xp.sum(weight)))
 
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxdisc._linalg.covariance import Covariance
 from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.factor import inverse_root, plus_diagonal, rank_revealing_factor, row_basis
+from jaxdisc._linalg.factor import inverse_root, rank_revealing_factor, row_basis
 from jaxdisc._linalg.least_norm import least_norm_root, null_noise
 from jaxdisc._linalg.moments import gram
 from jaxdisc._linalg.row_space import GRAM_CONDITION, RowSpace, by_gram
@@ -126,7 +126,7 @@ def reduced(covariance: Covariance) -> Reduced:
 def pseudo_inverse(shrunk: Shrunk, rows: Reduced) -> PseudoInverse:
     """Factor S by Cholesky's method, or if that would lose too much, by QR and an SVD."""
     share, keep, ridge = xp.stop_gradient((shrunk.covariance.share, shrunk.keep, shrunk.ridge))
-    matrix, rounding = plus_diagonal(keep * rows.matrix, ridge), xp.sqrt(keep) * rows.rounding
+    matrix, rounding = xp.plus_diagonal(keep * rows.matrix, ridge), xp.sqrt(keep) * rows.rounding
     squares, identity = xp.diagonal(matrix), xp.eye(len(matrix), dtype=matrix.dtype)
     varies = squares > xp.square(rounding)
     both = varies[:, None] & varies[None]

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxdisc._linalg.coordinates import metric_coordinates
 from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.factor import inverse_root, plus_diagonal
+from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul
 
@@ -45,7 +45,7 @@ def by_gram(
     """Return the same from a Cholesky factor, or the `fallback`'s if squaring loses too much."""
     rows = xp.where(kept[:, None], design.rows(None), 0)
     gram = matmul(rows, rows.T)
-    padded = plus_diagonal(gram, (~kept).astype(gram.dtype))
+    padded = xp.plus_diagonal(gram, (~kept).astype(gram.dtype))
     turn, squares = inverse_root(padded), xp.diagonal(padded)
     sound = xp.sum(matmul(squares, turn * turn)) < epsilon(gram) ** GRAM_CONDITION
     sound = sound & xp.all(squares > xp.finfo(gram.dtype).tiny ** 0.5)

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.factor import inverse_root, plus_diagonal
+from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._linalg.sampling import sample_rows
 from jaxdisc._model.problem import linear_solve_steps
 from jaxdisc._runtime.backend import xp
@@ -84,7 +84,7 @@ class Quadratic(NamedTuple):
             if not factored:
                 return cls(mean, joined(about.squares(weight), total), None)
             gram = about.gram(weight)
-            padded = plus_diagonal(xp.pad(gram, (0, 1)), joined(xp.zeros_like(mean), total))
+            padded = xp.plus_diagonal(xp.pad(gram, (0, 1)), joined(xp.zeros_like(mean), total))
             return cls(mean, joined(xp.diagonal(gram), total), padded)
 
         return _by_class(of_class, problem.curvature(e), leverage)
@@ -133,7 +133,7 @@ class Quadratic(NamedTuple):
                 index = xp.top_k(free.astype(gram.dtype), size)
                 gram = xp.take_columns(xp.take(gram, index), index)
                 kept, ridge = xp.take(free, index), xp.take(ridge, index)
-            block = plus_diagonal(xp.where(kept[:, None] & kept[None], gram, 0), ridge)
+            block = xp.plus_diagonal(xp.where(kept[:, None] & kept[None], gram, 0), ridge)
             factor = xp.where(kept[:, None], inverse_root(block), 0)
             if index is None:
                 return factor

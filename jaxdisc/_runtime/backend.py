@@ -23,6 +23,8 @@ class _Backend(threading.local):
 
 
 xp: Any = _Backend()
+# What earlier calls have looked up in NumPy's backend.
+_numpy = {"module": "jaxdisc._runtime.numpy_backend"}
 
 
 @contextlib.contextmanager
@@ -30,10 +32,11 @@ def in_numpy() -> Iterator[None]:
     """Make `xp` NumPy in this thread. As in JAX, NaN and inf are then values and not warnings."""
     before = dict(vars(xp))
     vars(xp).clear()
-    xp.module = "jaxdisc._runtime.numpy_backend"
+    vars(xp).update(_numpy)
     try:
         with np.errstate(all="ignore"):
             yield
     finally:
+        _numpy.update(vars(xp))
         vars(xp).clear()
         vars(xp).update(before)

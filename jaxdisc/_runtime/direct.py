@@ -11,16 +11,18 @@ from jaxdisc._runtime import numpy_backend, target  # noqa: F401
 from jaxdisc._runtime.backend import in_numpy
 from jaxdisc._runtime.target import on_one_cpu
 
+_PROBE = np.zeros((), np.float32)
+
 
 def is_direct(arrays: Any) -> bool:
     """Return whether a call is under no transformation, and all its arrays lie on one CPU."""
     # `jit` traces a call even if it closes over all the arguments, and then traces this too.
-    return on_one_cpu((jax.device_put(0.0), arrays))
+    return on_one_cpu((jax.device_put(_PROBE), arrays))
 
 
 def can_widen(arrays: Any) -> bool:
     """Return whether a call that must compile may turn x64 on: it is not traced, nor on a TPU."""
-    leaves = jax.tree.leaves((jax.device_put(0.0), arrays))
+    leaves = jax.tree.leaves((jax.device_put(_PROBE), arrays))
     return (
         not any(isinstance(a, jax.core.Tracer) for a in leaves) and target.of(leaves).plan.float64
     )
@@ -29,10 +31,10 @@ def can_widen(arrays: Any) -> bool:
 def on_host(run: Callable[..., Any], *arrays: Any) -> Any:
     """Return `run(*arrays)`, with NumPy as `xp` and with arguments and results in NumPy."""
 
-    def converted(a: Any) -> np.ndarray:
+    def converted(a: Any) -> Any:
         # NumPy has no arithmetic of its own for JAX's narrow floats.
         a = np.asarray(a)
-        return a.astype(np.float32) if a.dtype.kind == "V" else a
+        return (a.astype(np.float32) if a.dtype.kind == "V" else a)[()]
 
     with in_numpy():
         return jax.tree.map(np.asarray, run(*jax.tree.map(converted, arrays)))

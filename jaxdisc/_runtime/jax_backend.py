@@ -132,6 +132,11 @@ def narrow_difference(x: Array, centre: Array) -> Array:
     return (x - centre).astype(jnp.float32)
 
 
+def plus_diagonal(matrix: Array, value: Array | float) -> Array:
+    value = broadcast_to_rank(jnp.asarray(value, matrix.dtype), 2)
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + value, matrix)
+
+
 def plus_product(x: Array, a: Array, b: Array) -> Array:
     return x + matmul(a, b)
 

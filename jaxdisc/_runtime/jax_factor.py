@@ -12,7 +12,8 @@ from jax.scipy.linalg import solve_triangular
 from jaxdisc._runtime.control_flow import by_platform, fori_loop, while_loop
 
 # jaxlib 0.10.2: OpenBLAS's threads spin after a small factorisation, and slow the next kernels. So
-# up to this size a CPU factors a square without LAPACK. The benchmark's `vmap` row shows the gain.
+# up to this size a CPU factors a float32 square without LAPACK. The benchmark's `vmap` and unscaled
+# rows show the gain. Float64 is for small jobs, whose kernels use one thread.
 _SMALL_SQUARE = 96
 
 
@@ -45,7 +46,7 @@ def qr_r(a: Array, batched: bool = False) -> Array:
 def inverse_cholesky(matrix: Array, ridge: Array) -> Array:
     """Return L⁻ᵀ for `LLᵀ = matrix + ridge · I`, and raise the ridge until there is such an L."""
     plain, small = (functools.partial(_with_ridge, f) for f in (_by_cholesky, _by_elimination))
-    if len(matrix) <= _SMALL_SQUARE:
+    if len(matrix) <= _SMALL_SQUARE and matrix.dtype == jnp.float32:
         return by_platform(matrix, ridge, cpu=small, default=plain)
     return _in_turn(plain)(matrix, ridge)
 

@@ -30,7 +30,8 @@ from jaxdisc._runtime.sparse import Sparse, from_scipy, to_scipy
 
 # From this size on, it pays to see whether a condition is the same everywhere.
 _LONG = 2048
-_SCALARS = np.float32, np.float64, np.int32, np.bool_
+_NUMBERS = np.float32, np.float64, np.int32
+_SCALARS = *_NUMBERS, np.bool_
 # SciPy's LAPACK has threads of its own, which would spin on the cores that NumPy's need. It starts
 # none for a square up to this size.
 _SMALL_SQUARE = 96
@@ -110,6 +111,11 @@ def where(condition: Any, a: Any, b: Any) -> Any:
         kept, other = (a, b) if condition else (b, a)
         if type(other) in _SCALARS and type(kept) in (type(other), int, float):
             return type(other)(kept)
+        if type(other) is int and type(kept) in (int, *_NUMBERS):
+            return np.int32(kept) if type(kept) is int else kept
+    elif type(condition) is np.ndarray and condition.ndim == 1 and len(condition) < _LONG:
+        if type(a) is not Lanes and type(b) is not Lanes:
+            return np.where(condition, a, b)
     if _covers(a, condition, b) and values(condition).all():
         return a
     if _covers(b, condition, a) and not values(condition).any():
@@ -242,7 +248,7 @@ def rounded_to(a: Any, dtype: Any) -> Any:
 def vdot(a: Any, b: Any) -> Any:
     """Return the sum of the products of entries, for arrays of one shape."""
     if type(a) is not Lanes and type(b) is not Lanes:
-        return np.vdot(a, b)
+        return a.dot(b) if a.ndim == 1 else np.vdot(a, b)
     return Lanes(np.vecdot(values(a.ravel()), values(b.ravel())))
 
 
@@ -261,6 +267,17 @@ def plus_product(x: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         np.dot(a[rows], b, out=result[rows])
         result[rows] += x[rows]
     return result
+
+
+def plus_diagonal(matrix: Any, value: Any) -> Any:
+    """Return the matrix with a number or a vector added to its diagonal."""
+    if (size := lanes.count((matrix, value))) is None:
+        result = matrix.copy()
+        result.ravel()[:: len(matrix) + 1] += value
+        return result
+    result, value = lanes.spread(matrix, size).copy(), lanes.spread(value, size)
+    result.reshape(size, -1)[:, :: len(matrix) + 1] += value.reshape(size, -1)
+    return Lanes(result)
 
 
 def qr(a: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -286,7 +303,7 @@ def inverse_cholesky(matrix: np.ndarray, ridge: Any) -> np.ndarray:
     """Return L⁻ᵀ for `LLᵀ = matrix + ridge · I`, and raise the ridge until there is such an L."""
     while ridge < 1:
         try:
-            return _inverse_lower(matrix + ridge * np.eye(len(matrix), dtype=matrix.dtype)).T
+            return _inverse_lower(plus_diagonal(matrix, ridge)).T
         except np.linalg.LinAlgError:
             ridge = 16 * ridge
     return np.eye(len(matrix), dtype=matrix.dtype)

@@ -46,8 +46,8 @@ def only_if(needed: Any, careful: Callable[[], Any], quick: Callable[[], Any]) -
 
 def while_loop(going: Callable[[Any], Any], advance: Callable[[Any], Any], state: Any) -> Any:
     """Advance each problem's state for as long as it is going."""
-    while batch_max(active := going(state)):
-        state = select(active, advance(state), state)
+    while (active := going(state)) is np.True_ or batch_max(active):
+        state = advance(state) if active is np.True_ else select(active, advance(state), state)
     return state
 
 
@@ -146,6 +146,9 @@ def map_axes(
     """Map `run` over some axes of a batch, at `most` problems at a time, as in `batching`."""
     if not axes:
         return run(operands)
+    if len(axes) == len(shape) and math.prod(shape) == 1:
+        alone = run(jax.tree.map(lambda a: a[(0,) * len(shape)], operands))
+        return jax.tree.map(lambda a: a[(None,) * len(shape)], alone)
     sizes, front = tuple(shape[axis] for axis in axes), range(len(axes))
     operands, total = (
         jax.tree.map(lambda a: np.moveaxis(a, axes, front), operands),

@@ -141,16 +141,21 @@ def _transposed(
 ) -> list[Any]:
     types = {i: a.aval for i, a in enumerate(arrays) if ad.is_undefined_primal(a)}
     known, rank = [i for i in range(len(arrays)) if i not in types], len(context["mapped"])
+    used = [i for i, a in enumerate(cotangents) if type(a) is not ad.Zero]
+
+    def of_used(*arguments: Any) -> list[Array]:
+        found = function(*arguments)
+        return [found[i] for i in used]
 
     def pulled(mapped: Shape, *given: Array) -> Any:
-        partial = _of_some(function, mapped, dict(zip(known, given, strict=False)), list(types))
+        partial = _of_some(of_used, mapped, dict(zip(known, given, strict=False)), list(types))
         # Each lane of a `vmap` that came after this rule has cotangents of its own.
         later = mapped[: len(mapped) - rank]
         out, pull = jax.vjp(partial, *(jnp.zeros(later + t.shape, t.dtype) for t in types.values()))
         pairs = zip(given[len(known) :], out, strict=True)
         return pull([jnp.broadcast_to(a, like.shape) for a, like in pairs])
 
-    given = [*(arrays[i] for i in known), *map(ad.instantiate_zeros, cotangents)]
+    given = [*(arrays[i] for i in known), *(cotangents[i] for i in used)]
     found = dict(zip(types, _bind(pulled, types.values(), given, **context), strict=True))
     return [found.get(i) for i in range(len(arrays))]
 

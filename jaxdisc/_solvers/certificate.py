@@ -33,17 +33,18 @@ class Goal(NamedTuple):
     rtol: Array
     dtype: Any
     x_eps: float
+    wants_e: bool
 
     def rounded(self, a: Array) -> Array:
         return xp.rounded_to(a, self.dtype)
 
 
 class Certificate(NamedTuple):
-    """A plane as it is returned, with its e, and the multipliers that bound its gap."""
+    """A plane as it is returned, with its e if wanted, and the multipliers that bound its gap."""
 
     w: Array
     b: Array
-    e: Array
+    e: Array | None
     alpha: Array
     objective: Array
     gap: Array
@@ -78,33 +79,44 @@ def certify(
         # ulps from ours would close that much of its distance to w.
         ulps, offset = _ULPS[e.dtype.itemsize] * epsilon(e), matmul(xp.abs(w), xp.abs(goal.centre))
         v = v - xp.clip(v - problem.penalty * theta, -ulps * sums.spread, ulps * sums.spread)
-        slack = ulps * (value + xp.vdot(sums.spread, xp.abs(returned)))
-        slack = slack + _second_order(problem, e, epsilon(e) * (sums.sizes + offset[..., None]))
-        level = xp.all(theta[..., :-1] == 0) & _is_level(goal, alpha, sums)
+        # Rounding the scores moves the loss by its slope, and at a kink by its curvature.
+        error = epsilon(e) * (sums.sizes + offset[..., None])
+        terms = ulps * xp.abs(alpha) * sums.sizes + problem.weights(problem.at(e)) * error * error
+        slack = ulps * value + xp.sum(terms)
+        null = xp.all(theta[..., :-1] == 0)
+        level = xp.only_if(null, lambda: null & _is_level(goal, sums), lambda: null)
     # Whatever is left of v where there is no penalty counts at the plane's own size.
-    free = xp.vdot(xp.abs(v * (1 - problem.penalty)), xp.abs(returned))
-    gap = value - problem.conjugate(alpha) + xp.vdot(problem.penalty * v, v) / 2 + free + slack
+    dual = problem.conjugate(alpha) - xp.sum(xp.where(problem.penalty > 0, v * v / 2, abs(v * returned)))
     balanced = xp.max(xp.abs(v[..., -1:])) <= np.finfo(goal.dtype).eps * xp.sum(xp.abs(alpha))
-    useful = balanced & (gap <= value + slack)  # α = 0 is feasible too, and proves that P ≥ 0.
-    alpha, gap = xp.select(
-        useful, (alpha, xp.maximum(gap, 0)), (xp.zeros_like(alpha), value + slack)
-    )
+    useful = balanced & (dual >= 0)  # α = 0 is feasible too, and proves that P ≥ 0.
+    alpha, gap = xp.where(useful, alpha, 0), xp.maximum(value - xp.where(useful, dual, 0) + slack, 0)
 
     unrounded = sums._replace(scores=(sums.scores - returned[..., -1:]) / scale + theta[..., -1:])
     error = distance(unrounded) + _length(w - theta[..., :-1])
     near = error <= xp.sqrt(goal.rtol) * (_length(w, 0) - error)
     met = (near | level) & (gap <= goal.rtol * value)
     # The carried e has more digits than the rounded plane gives.
-    return Certificate(w, b[..., 0], xp.where(met, point.e, e), alpha, value, gap), met
+    e = xp.where(met, point.e, e) if goal.wants_e else None
+    return Certificate(w, b[..., 0], e, alpha, value, gap), met
 
 
-def null_certificate(problem: Problem, goal: Goal) -> Certificate:
-    """Return the best plane with w = 0, which no result may be worse than. It proves nothing."""
+def blank(problem: Problem, goal: Goal) -> Certificate:
+    """Return zeros in the shapes of a certificate, for a loop to start from."""
+    planes, dtype = problem.planes, problem.cost.dtype
+    w, b, rows = (xp.zeros(planes + own, dtype) for own in (goal.centre.shape, (), problem.cost.shape))
+    zero = xp.zeros((), dtype)
+    return Certificate(w, b, rows if goal.wants_e else None, rows, zero, zero)
+
+
+def or_null(problem: Problem, goal: Goal, found: Certificate, short: Array) -> Certificate:
+    """Return the best plane with w = 0, which proves nothing, if a `short` ending is worse."""
     theta, e = null_plane(problem)
     b = goal.rounded(theta[..., -1:])
     e = problem.excess(b + xp.zeros_like(problem.cost))
     value = loss_term(problem, e)
-    return Certificate(theta[..., :-1], b[..., 0], e, xp.zeros_like(e), value, value)
+    null = blank(problem, goal)._replace(b=b[..., 0], objective=value, gap=value)
+    null = null._replace(e=e) if goal.wants_e else null
+    return xp.select(short & ~(found.objective <= value), null, found)
 
 
 def gradient_bound(problem: Problem, theta: Array, point: Point, sums: Sums) -> Array:
@@ -140,12 +152,7 @@ def _length(a: Array, least: float = 1) -> Array:
     return xp.sqrt(xp.vdot(a, a) + least * a.size * np.finfo(a.dtype).tiny)
 
 
-def _second_order(problem: Problem, e: Array, error: Array) -> Array:
-    """Return what errors in the scores can add to the loss through its curvature."""
-    return xp.vdot(problem.weights(problem.at(e)) * error, error)
-
-
-def _is_level(goal: Goal, alpha: Array, sums: Sums) -> Array:
+def _is_level(goal: Goal, sums: Sums) -> Array:
     """Return whether v is 0 to the rounding of x.
 
     Far from the origin that rounding can exceed a real difference between the classes. So v must

@@ -16,7 +16,6 @@ from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.numerics import matmul
 from jaxdisc._runtime.tangents import undefined
 from jaxdisc._solvers import existence, stages
-from jaxdisc._solvers.certificate import Goal
 from jaxdisc._solvers.design import Turned
 from jaxdisc._solvers.driver import Job
 from jaxdisc._solvers.preconditioners import solve_hessian
@@ -102,7 +101,7 @@ def tangent(
 
 
 def _whitening(job: Job, problem: Problem, centre: Array) -> existence.Whitening:
-    return existence.whitening(_constant(problem), Goal(centre, None, job.dtype, job.x_eps))
+    return existence.whitening(_constant(problem), job.goal(centre, None))
 
 
 def _per_unit_cost(

@@ -65,6 +65,9 @@ class Job(NamedTuple):
     def size(self, x: Any) -> Size:
         return Size.of(x)._replace(classes=getattr(self.loss, "classes", 1))
 
+    def goal(self, centre: Array, rtol: Any) -> Goal:
+        return Goal(centre, rtol, self.dtype, self.x_eps, self.polished)
+
     def posed(self, design: Any, width: int, labels: Array, cost: Array) -> Problem:
         return posed(self.loss, design, width, labels, cost, self.fit_intercept, self.penalised)
 
@@ -172,14 +175,11 @@ def _prepare(
 
 def _minimise(job: Job, shared: _Shared, one: Batch) -> Outcome:
     problem = job.posed(shared.design, shared.size.d, one.labels, one.C * one.weight)
-    goal, eps = Goal(shared.centre, one.rtol, job.dtype, job.x_eps), float(np.finfo(job.dtype).eps)
+    goal, eps = job.goal(shared.centre, one.rtol), float(np.finfo(job.dtype).eps)
     aim = _AIM * (xp.minimum(one.rtol, eps**_POLISHED) if job.polished else one.rtol)
-    task, null = (
-        _Task(problem, goal, aim, one.max_steps),
-        certificate.null_certificate(problem, goal),
-    )
+    task, blank = _Task(problem, goal, aim, one.max_steps), certificate.blank(problem, goal)
     status = xp.where(one.status == 0, xp.int32(RUNNING), one.status)
-    end = _Progress(_initial_plane(problem, shared.centre, one.init), null, xp.int32(0), status)
+    end = _Progress(_initial_plane(problem, shared.centre, one.init), blank, xp.int32(0), status)
 
     def finished() -> _Progress:
         finish = functools.partial(_finish, shared.final)
@@ -190,14 +190,12 @@ def _minimise(job: Job, shared: _Shared, one: Batch) -> Outcome:
     else:
         end = _start_quickly(job, shared, one.labels, task, end)
         end = xp.when(end.status == RUNNING, finished, end)
-    sound = (end.status == int(Status.CONVERGED)) | (end.found.objective <= null.objective)
-    found = xp.select(sound, end.found, null)
+    found = end.found
     b, dual = problem.shown(found.b, found.alpha, eps)
     numbers = found.w, b, dual, found.objective, found.gap
-    w, b, *rest = (xp.where(one.status == 0, a, xp.nan).astype(job.dtype) for a in numbers)
-    return Outcome(
-        Hyperplane(w, b), *rest, end.steps, end.status, found.e if job.polished else None
-    )
+    spoiler = xp.where(one.status == 0, job.dtype.type(1), xp.nan)
+    w, b, *rest = (spoiler * a.astype(job.dtype) for a in numbers)
+    return Outcome(Hyperplane(w, b), *rest, end.steps, end.status, found.e)
 
 
 def _initial_plane(problem: Problem, centre: Array, init: Hyperplane | None) -> Array | None:
@@ -218,13 +216,12 @@ def _start_quickly(
     rough = job.posed(shared.narrow, width, labels, problem.cost.astype(narrow))
     theta = None if start.theta is None else start.theta.astype(narrow)
     theta = theta if theta is None or span is None else span.project(theta)
+    state = newton.start(rough, theta, start.steps, stage.sampled, stage.fresh)
     state = xp.queued(
         lambda task, state: newton.is_going(state, task.max_steps),
         lambda task, state: _cycle(stage, task, state, task.aim)[0],
         _Task(rough, None, task.aim, stage.limit(task.max_steps), shared.eigenbasis),
-        newton.start(rough, theta, start.steps, stage.sampled)._replace(
-            met=start.status != RUNNING
-        ),
+        state._replace(met=start.status != RUNNING),
         stage.lanes,
     )
 
@@ -267,10 +264,13 @@ def _finish(stage: Stage, task: _Task, start: _Progress) -> _Progress:
         rounds, due = rounds._replace(state=state), ~newton.is_going(state, task.max_steps)
         return xp.when(due, lambda: certified(rounds, inverse), rounds)
 
-    state = newton.start(problem, theta, start.steps, stage.sampled)
+    state = newton.start(problem, theta, start.steps, stage.sampled, stage.fresh)
     rounds = _Rounds(state, start.found, task.aim, xp.int32(0), start.status)
     end = xp.while_loop(lambda rounds: rounds.status == RUNNING, advance, rounds)
-    return _Progress(start.theta, end.found, end.state.steps, end.status)
+    short = end.status != int(Status.CONVERGED)
+    better = functools.partial(certificate.or_null, task.problem, task.goal, end.found, short)
+    found = xp.only_if(short, better, lambda: end.found)
+    return _Progress(start.theta, found, end.state.steps, end.status)
 
 
 def _cycle(stage: Stage, task: _Task, state: State, aim: Array) -> tuple[State, Any]:

@@ -25,6 +25,7 @@ class Search(NamedTuple):
     low: Array
     high: Array
     tries: Array
+    going: Array
 
 
 def line_search(
@@ -40,25 +41,25 @@ def line_search(
     close = 1 + 8 * epsilon(de)
 
     def attempt(search: Search) -> Search:
-        t, point, now, low, high, tries = search
+        t, point, now, low, high, tries, _ = search
         guess = t - now / (stiffness + problem.bend(point, de))
         # Just past a sharp kink, the root may lie within rounding of `low`.
         inside = (low < guess * close) & (guess < high)
-        newton = inside & ((tries < _NEWTON_TRIES) | (tries % 2 == 1))
-        halfway = xp.where(low > 0, xp.sqrt(low) * xp.sqrt(high), high / _LEAP)
-        halfway = xp.where(high < xp.inf, halfway, _LEAP * t + 1)
-        t = xp.where(newton, xp.maximum(guess, low * close), halfway)
+        newton, guess = inside & ((tries < _NEWTON_TRIES) | (tries % 2 == 1)), xp.maximum(guess, low * close)
+        t = xp.only_if(~newton, lambda: xp.where(newton, guess, _halfway(search)), lambda: guess)
         t = xp.where(tries < _TRIES - 1, t, low)
         point = problem.at(start.e + t * de)
         now = slope + t * stiffness - xp.vdot(point.alpha - start.alpha, de)
-        low, high = xp.where(now < 0, t, low), xp.where(now < 0, high, t)
-        return Search(t, point, now, low, high, tries + 1)
-
-    def going(search: Search) -> Array:
-        found = (abs(search.slope) <= -_FLAT * slope) | (search.high <= search.low * close)
-        return (slope < 0) & ~found & (search.tries < xp.where(trusted, 1, _TRIES))
+        low, high = xp.select(now < 0, (t, high), (low, t))
+        found = (abs(now) <= -_FLAT * slope) | (high <= low * close) | trusted
+        return Search(t, point, now, low, high, tries + 1, ~found & (tries < _TRIES - 1))
 
     zero = xp.zeros_like(slope)
-    return xp.while_loop(
-        going, attempt, Search(zero, start, slope, zero, zero + xp.inf, xp.int32(0))
-    )
+    first = Search(zero, start, slope, zero, zero + xp.inf, xp.int32(0), slope < 0)
+    return xp.while_loop(lambda search: search.going, attempt, first)
+
+
+def _halfway(search: Search) -> Array:
+    """Return the geometric middle of the bracket."""
+    closed = xp.where(search.low > 0, xp.sqrt(search.low) * xp.sqrt(search.high), search.high / _LEAP)
+    return xp.where(search.high < xp.inf, closed, _LEAP * search.t + 1)

@@ -59,6 +59,7 @@ class State(NamedTuple):
 
     Attributes:
         residual: Minus the gradient of P.
+        direction: None if each step has a fresh Hessian, and so needs no conjugacy.
         leverage: How far the steps have moved each row, squared and against the mean, or None. A
             sample that missed a rare feature lets its rows move far, so the next favours them.
         least, idle: The least decrement so far, and the steps since one gained.
@@ -69,7 +70,7 @@ class State(NamedTuple):
     theta: Array
     point: Point
     residual: Array
-    direction: Direction
+    direction: Direction | None
     least: Array
     idle: Array
     leverage: Array | None
@@ -84,7 +85,7 @@ class _Cycle(NamedTuple):
     going: Array
 
 
-def start(problem: Problem, theta: Array | None, steps: Array, sampled: bool) -> State:
+def start(problem: Problem, theta: Array | None, steps: Array, sampled: bool, fresh: bool) -> State:
     """Return the state at a plane, or at the best one with w = 0 unless the plane beats that."""
     (null, e), level, no = null_plane(problem), xp.bool_(True), xp.bool_(False)
     if theta is not None:
@@ -93,10 +94,8 @@ def start(problem: Problem, theta: Array | None, steps: Array, sampled: bool) ->
         null, e = xp.select(level, (null, e), (theta, given))
     point, inf = problem.at(e), xp.full((), xp.inf, e.dtype)[()]
     residual, zero = pull(problem, point.alpha) - problem.penalty * null, xp.zeros_like(null)
-    direction, leverage = (
-        Direction(zero, zero, inf),
-        xp.zeros_like(problem.cost) if sampled else None,
-    )
+    direction = None if fresh else Direction(zero, zero, inf)
+    leverage = xp.zeros_like(problem.cost) if sampled else None
     return State(null, point, residual, direction, inf, xp.int32(0), leverage, steps, level, no, no)
 
 
@@ -106,7 +105,8 @@ def is_going(state: State, max_steps: Array) -> Array:
 
 def restarted(state: State) -> State:
     """Return the state with no direction to be conjugate to, as a new Hessian needs."""
-    last = state.direction
+    if (last := state.direction) is None:
+        return state
     return state._replace(direction=last._replace(decrement=xp.full_like(last.decrement, xp.inf)))
 
 
@@ -119,6 +119,8 @@ def descend(
     def advance(cycle: _Cycle) -> _Cycle:
         old = cycle.state
         new, misfit = _step(problem, inverse, old, aim, pace.patience)
+        if old.direction is None or new.direction is None:
+            return _Cycle(new, xp.bool_(False))
         fast = new.direction.decrement < _FAST * old.direction.decrement
         kept = (new.steps < end) | ((misfit < pace.bend) & (fast | pace.exact))
         return _Cycle(new, kept & is_going(new, max_steps))
@@ -135,11 +137,12 @@ def _step(
     theta, point, residual, last = state[:4]
     newton = problem.centred(inverse.solve(problem.centred(residual)))
     decrement, scale = xp.vdot(residual, newton), xp.sum(xp.abs(point.alpha))
-    # Polak and Ribière's rule, unless it would not descend.
-    beta = (decrement - xp.vdot(residual, last.newton)) / last.decrement
-    left = xp.vdot(residual, last.step)
-    beta = xp.where((beta > 0) & (-beta * left < decrement), beta, 0)
-    step, slope = newton + beta * last.step, -(decrement + beta * left)
+    step, slope = newton, -decrement
+    if last is not None:  # Polak and Ribière's rule, unless it would not descend.
+        beta = (decrement - xp.vdot(residual, last.newton)) / last.decrement
+        left = xp.vdot(residual, last.step)
+        beta = xp.where((beta > 0) & (-beta * left < decrement), beta, 0)
+        step, slope = step + beta * last.step, slope - beta * left
 
     level = state.level & (decrement <= _LEVEL * scale)
     floor = ~(decrement > (_ROUNDING * epsilon(scale)) ** 2 * scale)
@@ -159,7 +162,7 @@ def _step(
         theta=theta,
         point=search.point,
         residual=residual,
-        direction=Direction(step, newton, decrement),
+        direction=last and Direction(step, newton, decrement),
         least=xp.where(gained, decrement, state.least),
         idle=idle,
         leverage=leverage,

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
-from jaxdisc._linalg.factor import inverse_root, plus_diagonal
+from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted_mean
 from jaxdisc._solvers.design import Dense
-from jaxdisc._solvers.problem import Point, Problem, Softmax, hessian_product
+from jaxdisc._solvers.problem import Binary, Point, Problem, hessian_product
 
 # Many directions of wide data have only the penalty's curvature, and dividing by the whole diagonal
 # would scatter those. So its fourth root is left in, up to this factor.
@@ -96,11 +96,13 @@ class Sample(NamedTuple):
 def cholesky(design: Any, weight: Array, penalty: Array) -> Cholesky:
     """Factor the Hessian of these rows."""
     gram = design.gram(weight)
-    return Cholesky(*_moments(gram[-1]), inverse_root(plus_diagonal(gram, penalty)))
+    return Cholesky(*_moments(gram[-1]), inverse_root(xp.plus_diagonal(gram, penalty)))
 
 
-def joint_cholesky(problem: Softmax, point: Point) -> Cholesky:
-    """Factor the whole Hessian of a softmax, whose block k, l is Σ cost qₖ ([k = l] − qₗ) z zᵀ."""
+def whole_hessian(problem: Problem, point: Point) -> Cholesky:
+    """Factor the Hessian. That of a softmax has the blocks Σ cost qₖ ([k = l] − qₗ) z zᵀ."""
+    if isinstance(problem, Binary):
+        return cholesky(problem.design, point.hessian, problem.penalty)
     z, q = problem.design.rows(None).columns, point.hessian
     classes, width, size = len(q), len(z), len(q) * len(z)
     root = ((q * xp.sqrt(problem.cost))[:, None] * z).reshape(size, -1)
@@ -110,7 +112,7 @@ def joint_cholesky(problem: Softmax, point: Point) -> Cholesky:
     own = xp.sum(pairs, axis=2)
     gram = (same * own[:, :, None] - pairs).reshape(size, size)
     penalty = xp.concatenate([problem.penalty] * classes)
-    return Cholesky(*_moments(own[:, -1]), inverse_root(plus_diagonal(gram, penalty)))
+    return Cholesky(*_moments(own[:, -1]), inverse_root(xp.plus_diagonal(gram, penalty)))
 
 
 def diagonal(design: Any, weight: Array) -> Centred:
@@ -136,7 +138,7 @@ def nystrom(design: Any, weight: Array, sample: Sample) -> Centred:
         missed = xp.maximum(unseen, missed)
     scale = xp.rsqrt(1 + missed * squares)
     rows = rows * scale
-    root = inverse_root(plus_diagonal(matmul(rows, rows.T), 1))
+    root = inverse_root(xp.plus_diagonal(matmul(rows, rows.T), 1))
     return Centred(mean, total, Woodbury(scale, rows, root))
 
 
@@ -161,7 +163,7 @@ class Eigenbasis(NamedTuple):
         gram = design.gram(weight)
         scatter = (gram - total * mean[:, None] * mean)[:-1, :-1]
         # Whitening first keeps the small directions of unscaled data, which `eigh` would lose.
-        root = inverse_root(plus_diagonal(scatter, 1))
+        root = inverse_root(xp.plus_diagonal(scatter, 1))
         share, rotation = xp.eigh(matmul(root.T, root))
         total = positive_or_one(xp.sum(weight))
         return cls(matmul(root, rotation), xp.clip(share, epsilon(share) ** 2, 1), total)
@@ -196,8 +198,8 @@ def solve_hessian(problem: Problem, point: Point, inverse: Any, r: Array, accura
 
 def _moments(sums: Array) -> tuple[Array, Array]:
     """Return `mean` and `total`, given Zᵀ weight. With no intercept nothing is centred."""
-    total = sums[..., -1:]
-    return sums * ((total > 0) / positive_or_one(total)), positive_or_one(total)
+    total = positive_or_one(sums[..., -1:])
+    return sums * ((sums[..., -1:] > 0) / total), total
 
 
 def _variances(design: Any, weight: Array, mean: Array, total: Array) -> Array:

@@ -41,6 +41,11 @@ class Binary(NamedTuple):
     sign: Array
     curve: Curve
 
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """The leading axes of θ and e."""
+        return ()
+
     def signed(self, a: Array) -> Array:
         """Turn scores into margins, or multipliers into the weights of the rows."""
         return self.sign * a
@@ -75,7 +80,8 @@ class Binary(NamedTuple):
 
     def best_intercept(self) -> Array:
         """Return the b of least loss at w = 0."""
-        return self.curve.best_intercept(*self._class_sums(self.cost))
+        costs = (xp.vdot(self.cost, xp.maximum(sign, 0)) for sign in (self.sign, -self.sign))
+        return self.curve.best_intercept(*costs)
 
     def feasible(self, point: Point) -> Array:
         """Return multipliers near the point's that lie in the dual's domain, with Σαy = 0."""
@@ -88,9 +94,10 @@ class Binary(NamedTuple):
         if self.curve.is_quadratic:
             return alpha
         alpha = xp.clip(alpha, 0, self.curve.limit(self.cost))
-        up, down = self._class_sums(alpha)
-        shares = (xp.divide(xp.minimum(up, down), positive_or_one(a)) for a in (up, down))
-        return alpha * xp.where(self.sign > 0, *shares)
+        # Then the heavier class is scaled down.
+        net, total = xp.vdot(alpha, self.sign), xp.sum(alpha)
+        share = xp.divide(total - abs(net), positive_or_one(total + abs(net)))
+        return xp.where(self.sign * net > 0, share * alpha, alpha)
 
     def conjugate(self, alpha: Array) -> Array:
         """Return Σ costᵢ ψ(αᵢ / costᵢ), the loss term of the dual."""
@@ -109,9 +116,6 @@ class Binary(NamedTuple):
         """Return the adjoint of `leads`."""
         return weight
 
-    def _class_sums(self, a: Array) -> tuple[Array, Array]:
-        return xp.vdot(a, xp.maximum(self.sign, 0)), xp.vdot(a, xp.maximum(-self.sign, 0))
-
 
 class Softmax(NamedTuple):
     """K planes, whose scores are e. A row's multipliers are `costᵢ ([yᵢ = k] − qₖᵢ)`.
@@ -128,6 +132,10 @@ class Softmax(NamedTuple):
     penalised: bool
     truth: Array
     present: Array
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        return self.truth.shape[:1]
 
     def signed(self, a: Array) -> Array:
         return a

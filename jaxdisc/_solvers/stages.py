@@ -34,8 +34,8 @@ _FIRST_PERIOD = 4
 _BEND = 0.05
 # The steps that may pass with no gain, with a factored Hessian and without.
 _PATIENCE, _ROUGH_PATIENCE = 8, 50
-# A softmax factors its whole Hessian if that takes no more multiplications than this.
-_JOINT = 2**27
+# Up to so many multiplications each step gets a new Hessian, and a softmax factors the whole of it.
+_FRESH, _JOINT = 2**20, 2**27
 # Wide rows with no more features than this still take a square of them, which is more accurate.
 _FEW_FEATURES = 64
 
@@ -51,9 +51,10 @@ class Stage(NamedTuple):
     """A way to take steps.
 
     Attributes:
-        build: Returns the preconditioner, given the problem, the point, a draw and the batch's eigenbasis.
+        build: Returns the preconditioner, given the problem, the point, a draw and the eigenbasis.
         pace: Returns how long to keep it, given the steps so far.
         lanes: How many problems take this stage at once.
+        fresh: Whether each step builds the whole Hessian, and so is Newton's own.
         sampled: Whether `build` draws rows, and so wants their leverage.
         shared: Whether it needs the eigenbasis. Directions then stay conjugate when it is refitted.
         limit: Returns the step at which the stage ends, given the most that are allowed.
@@ -62,6 +63,7 @@ class Stage(NamedTuple):
     build: Callable[[Problem, Point, Draw, Any], Any]
     pace: Callable[[Array], Pace]
     lanes: int
+    fresh: bool = False
     sampled: bool = False
     shared: bool = False
     limit: Callable[[Array], Array] = lambda max_steps: max_steps
@@ -110,13 +112,14 @@ def quick_stage(size: Size, problems: int, quadratic: bool) -> Stage:
 def final_stage(size: Size, penalised: bool) -> Stage:
     """Return the stage in float64, whose squares take twice the room."""
     width = size.classes * (size.d + 1)
-    if size.classes > 1 and size.nonzeros is None and (size.n + width) * width**2 <= _JOINT:
-        if size.d <= max(size.n, _FEW_FEATURES):
-            return Stage(
-                lambda problem, point, *_: preconditioners.joint_cholesky(problem, point),
-                lambda _: Pace(1, _BEND, True, _PATIENCE),
-                plan.group_size(4 * (size.n + width) * width),
-            )
+    work, most = (size.n + width) * width**2, _JOINT if size.classes > 1 else _FRESH
+    if size.nonzeros is None and size.d <= max(size.n, _FEW_FEATURES) and work <= most:
+        return Stage(
+            lambda problem, point, *_: preconditioners.whole_hessian(problem, point),
+            lambda _: Pace(1, _BEND, True, _PATIENCE),
+            plan.group_size(4 * (size.n + width) * width),
+            fresh=work <= _FRESH,
+        )
     fits = 2 * size.k <= costs.LARGEST_SQUARE and (
         size.d <= size.n or size.stored <= xp.current_plan().memory
     )

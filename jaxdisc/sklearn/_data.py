@@ -51,7 +51,8 @@ class TrainingSet(NamedTuple):
 def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: Any) -> TrainingSet:
     """Return checked training data, and record its features on the estimator."""
     x, y = validate_data(estimator, readable("X", X), readable("y", y), accept_sparse="csr")
-    check_classification_targets(y)
+    if y.dtype.kind not in "biu" or np.ptp(y.astype(float)) > 1:  # Binary labels need no check.
+        check_classification_targets(y)
     classes, codes = np.unique(y, return_inverse=True)
     weight, factors = _as_weights(sample_weight, len(y)), _as_factors(class_weight, classes)
     if factors is not None:
@@ -87,7 +88,9 @@ def readable(name: str, value: Any) -> Any:
 
 
 def _as_weights(sample_weight: Any, n: int) -> np.ndarray:
-    weight = 1.0 if sample_weight is None else readable("sample_weight", sample_weight)
+    if sample_weight is None:
+        return np.ones(n)
+    weight = readable("sample_weight", sample_weight)
     weight = np.full(n, weight) if np.isscalar(weight) else np.asarray(weight)
     if weight.shape != (n,):
         raise ValueError(f"sample_weight has shape {weight.shape}, but X has {n} rows")

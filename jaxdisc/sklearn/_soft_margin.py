@@ -21,14 +21,14 @@ class MarginClassifier(LossClassifier):
         loss: `"logistic"`, `"hinge"`, `"squared_hinge"`, `"smooth_hinge"`, `"exponential"` or
             `"squared"`, or the object from `jaxdisc.losses`. Only the logistic has `predict_proba`.
         C: The weight of the loss against the penalty, as in `SVC` and `LogisticRegression`. With
-            inf there is no penalty, which needs the logistic or the squared loss and dense, tall X.
+            inf there is no penalty, which needs the logistic or the squared loss and tall X.
             `l1_ratio` then has no effect.
         fit_intercept: If false, the planes go through the origin. `b` is never penalised.
         class_weight: A dict from labels to weights, or `"balanced"` to give every class the same
             total weight.
         tol: The fit ends once `gap_ ≤ tol · objective_`, and each problem's `coef_` is right to a
             share √tol of its length. The default is 1e-8. It is 1e-4 where X is too large for a
-            Hessian, as text is, or where large float32 data is solved in float32.
+            Hessian, as text is, and for float32 X of over 2¹⁹ entries.
         l1_ratio: ρ from 0 to 1, which makes the penalty `½(1 − ρ)‖w‖² + ρ‖w‖₁` and sets
             coefficients to exactly 0. None means 0, which is all that the hinge takes.
         max_iter: The most steps to take for each problem, at least 1.

@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxdisc import Hyperplane, Status, _max_margin, _solve, losses
 from jaxdisc._inputs.batch import drops_penalty
-from jaxdisc._inputs.data import as_rtol
 from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.rows import Rows
 from jaxdisc._model.softmax import CrossEntropy
@@ -22,9 +21,9 @@ from jaxdisc.sklearn._parameters import Objective, Parameters
 _FINEST_SINGLE_TOL = 1e-5
 # Up to this many entries, float32 would save no time that anyone notices.
 _SMALL = 2**19
-# With no Hessian to factor, each further digit costs as many steps as the last, and the steps run
-# out long before float64's digits do.
-_MATRIX_FREE_TOL = 1e-4
+# The default tolerance is looser where float32 steps suffice, and where there is no Hessian to
+# factor. There each further digit costs as many steps as the last.
+_TOL, _LOOSE_TOL = 1e-8, 1e-4
 # Those steps also grow with C, unless the loss flattens as the logistic does. On TF-IDF rows the
 # hinges take a hundred at C = 10, and thousands at 1000.
 _HIGHEST_C, _HIGHEST_MATRIX_FREE_C = 1e4, 10.0
@@ -82,15 +81,18 @@ def solve(
         weights, Cs = weights[:, None], Cs[:, None, None]
     unpenalised = _unpenalised(loss, given, Cs)
     l1_ratio = () if unpenalised or objective.l1_ratio is None else (objective.l1_ratio,)
+    widens = _solve.decides_in_float64(loss, *l1_ratio)
 
-    for dtype in _precisions(given, options.tol):
+    for dtype, device, tol in _attempts(given, options.tol, sample.device, widens):
         static = _solve.Options(loss, options.fit_intercept, dtype, unpenalised, False)
         # A value too large for float32 becomes inf, which the solver reports.
         with np.errstate(over="ignore"):
             init = start and Hyperplane._make(np.asarray(a, dtype) for a in start)
-            x, weight, C = _as_floats(given, dtype), weights.astype(dtype), Cs.astype(dtype)
-        arrays = Rows(labels, weight), C, *_limits(options, x), init, *l1_ratio
-        device = sample.device if dtype == np.float32 else None
+            x = given if widens else _as_floats(given, dtype)
+            weight, C = weights.astype(dtype), Cs.astype(dtype)
+        # Weights of 1 would cost a mask and its checks.
+        rows = Rows(labels, None if weight.size == len(x) and (weight == 1).all() else weight)
+        arrays = rows, C, tol, options.max_iter, init, *l1_ratio
         if device is None and is_built_in(objective.loss):
             result = on_host(functools.partial(_solve.minimise, static), x, *arrays)
         else:
@@ -149,13 +151,14 @@ def max_margin(sample: TrainingSet, options: Parameters) -> Any:
     """
     x, rows = _as_floats(as_matrix(sample.x), float), Rows(sample.positive, None, sample.weight > 0)
     run = functools.partial(_max_margin.bracket, options.fit_intercept)
-    return on_host(run, x, rows, *_limits(options, x))
+    return on_host(run, x, rows, _tolerance(options.tol, x), options.max_iter)
 
 
-def _limits(options: Parameters, x: Any) -> tuple[float, int]:
-    """Return the tolerance, whose default suits the method and the dtype, and the most steps."""
-    loose = options.tol is None and not Size.of(x).factored
-    return _MATRIX_FREE_TOL if loose else as_rtol(options.tol, x), options.max_iter
+def _tolerance(tol: float | None, x: Any, loose: bool = False) -> float:
+    """Return `tol`, or the default that suits the method."""
+    if tol is not None:
+        return tol
+    return _LOOSE_TOL if loose or not Size.of(x).factored else _TOL
 
 
 def _unpenalised(loss: Any, x: Any, Cs: np.ndarray) -> str | None:
@@ -173,7 +176,7 @@ def _as_floats(x: Any, dtype: Any) -> Any:
 
 def _compiled(options: _solve.Options, device: Any, x: Any, *arrays: Any) -> Any:
     """Return the result of `solve` on a device, in NumPy arrays."""
-    with jax.enable_x64(x.dtype == np.float64):  # This holds for one thread only.
+    with jax.enable_x64(options.dtype == np.float64):  # This holds for one thread only.
         return jax.tree.map(np.array, _solve.compiled(options, jax.device_put(x, device), *arrays))
 
 
@@ -185,9 +188,16 @@ def _host_device() -> Any:
         return None
 
 
-def _precisions(x: Any, tol: float | None) -> list[Any]:
-    """Return the dtypes to try in turn: float32 only where it loses no digit and saves time."""
+def _attempts(x: Any, tol: float | None, device: Any, widens: bool) -> list[tuple[Any, Any, float]]:
+    """Return the result's dtype, the device and the tolerance of each solve to try in turn.
+
+    Unless the solver `widens` by itself, large float32 data first gets a solve in float32.
+    """
+    wide = np.float64, None, _tolerance(tol, x)
     narrow = x.dtype in (np.float16, np.float32)
-    if narrow and x.size > _SMALL and (tol is None or tol >= _FINEST_SINGLE_TOL):
-        return [np.float32, np.float64]
-    return [np.float64]
+    if not (narrow and x.size > _SMALL and (tol is None or tol >= _FINEST_SINGLE_TOL)):
+        return [wide]
+    loose = _tolerance(tol, x, loose=True)
+    if widens and (device is None or device.platform != "tpu"):
+        return [(np.float64, device, loose)]
+    return [(np.float32, device, loose), wide]
