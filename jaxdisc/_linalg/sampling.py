@@ -97,6 +97,8 @@ def _capped(chance: Array, size: int) -> Array:
 def rough_median(sample: Array) -> Array:
     """Return an entry near the median along the first axis, whose length is a power of 3."""
     while len(sample) > 1:
-        a, b, c = sample.reshape(3, -1, *sample.shape[1:])
-        sample = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+        # The median of three is the greatest of the pairs' minima. XLA would redo a chain of
+        # comparisons for each row that is centred, but computes a reduction once.
+        three = sample.reshape(3, -1, *sample.shape[1:])
+        sample = xp.max(xp.minimum(three, xp.concatenate([three[1:], three[:1]])), axis=0)
     return sample[0]

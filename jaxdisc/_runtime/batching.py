@@ -191,7 +191,9 @@ def queued(
             def alone(one: tuple[list[Array], Any]) -> Any:
                 mine = iter(one[0])
                 pairs = zip(arrays, batched[0], strict=True)
-                return loop([next(mine) if own else a for a, own in pairs], one[1])
+                given = [next(mine) if own else a for a, own in pairs]
+                # Without the branch, the compiler would hoist work out of loops that never run.
+                return when(test(given, one[1]).astype(bool), lambda: loop(given, one[1]), one[1])
 
             return lax.map(alone, (list(itertools.compress(arrays, batched[0])), state)), all_own
 

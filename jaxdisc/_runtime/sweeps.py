@@ -1,5 +1,6 @@
-"""A solver's passes over the rows of x: in blocks, for one problem, with no derivatives."""
+"""A solver's passes over the rows of x: in blocks, for one problem."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,8 @@ def sweep_rows(
         if blocks == 1:
             return step(start, x, weight)
 
+        # Without the checkpoint, a gradient would keep a copy of every block.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
         def body(total: Any, block: Array) -> Any:
             first = jnp.minimum(block * depth, length - depth)
             rows, weights = (lax.dynamic_slice_in_dim(a, first, depth) for a in (x, weight))

@@ -62,7 +62,7 @@ class Dense(NamedTuple):
         return matmul(theta, self.columns)
 
     def rmatvec(self, r: Array) -> Array:
-        return matmul(r, self.columns.T)
+        return xp.products(r, self.columns)
 
     def sums(self, theta: Array, r: Array, sized: bool) -> Sums:
         return _sums(self, Dense(xp.abs(self.columns)) if sized else None, theta, r)
@@ -178,17 +178,11 @@ class Blocks(NamedTuple):
     def sums(self, theta: Array, r: Array, *, sized: bool = False) -> Sums:
         w, c = theta[:-1], self.one * theta[-1]
 
-        # Without the checkpoint, a gradient would keep every widened block.
-        @xp.checkpoint
-        def products(x: Array, w: Array, r: Array) -> tuple[list[Array], Array]:
+        def step(total: Array, x: Array, r: Array) -> tuple[Array, list[Array]]:
             z = x.astype(w.dtype) - self.centre
             forms = [(z, w, r), *([(xp.abs(z), xp.abs(w), xp.abs(r))] if sized else [])]
             columns = xp.stack([matmul(r, z) for z, _, r in forms])
-            return [matmul(w, z.T) for z, w, _ in forms], columns
-
-        def step(total: Array, x: Array, r: Array) -> tuple[Array, list[Array]]:
-            rows, columns = products(x, w, r)
-            return total + columns, rows
+            return total + columns, [xp.products(w, z) for z, w, _ in forms]
 
         totals, rows = xp.sweep_rows(step, xp.zeros((1 + sized, len(w)), w.dtype), self.x, r)
         columns = xp.sum(totals, axis=0)

@@ -106,7 +106,7 @@ class _Shared(NamedTuple):
     design: Any
     centre: Array
     final: Stage
-    quick: Stage | None = None
+    quick: tuple[Stage, ...] = ()
     narrow: Any = None
     span: RowSpace | None = None
     eigenbasis: Eigenbasis | None = None
@@ -165,8 +165,8 @@ def _prepare(
         shared = shared._replace(narrow=span.design, span=span)
     else:
         shared = shared._replace(narrow=design.narrowed())
-    quick = stages.quick_stage(size, count, job.loss is losses.squared)
-    if not quick.shared:
+    quick = stages.quick_stages(size, count, job.loss is losses.squared)
+    if not quick[0].shared:
         return shared._replace(quick=quick)
     weight = batch.weight / positive_or_one(xp.max(batch.weight, axis=-1))[..., None]
     weight = xp.max(weight.reshape(-1, size.n), axis=0).astype(xp.float32)
@@ -185,7 +185,7 @@ def _minimise(job: Job, shared: _Shared, one: Batch) -> Outcome:
         finish = functools.partial(_finish, shared.final)
         return xp.queued(lambda _, a: a.status == RUNNING, finish, task, end, shared.final.lanes)
 
-    if shared.quick is None:
+    if not shared.quick:
         end = _finish(shared.final, task, end)
     else:
         end = _start_quickly(job, shared, one.labels, task, end)
@@ -210,20 +210,21 @@ def _initial_plane(problem: Problem, centre: Array, init: Hyperplane | None) -> 
 def _start_quickly(
     job: Job, shared: _Shared, labels: Array, task: _Task, start: _Progress
 ) -> _Progress:
-    """Take the stage in float32, and certify its plane."""
-    stage, span, problem, narrow = shared.quick, shared.span, task.problem, xp.float32
+    """Take the stages in float32, and certify their plane."""
+    span, problem, narrow = shared.span, task.problem, xp.float32
     width = shared.size.d if span is None else shared.size.n
     rough = job.posed(shared.narrow, width, labels, problem.cost.astype(narrow))
     theta = None if start.theta is None else start.theta.astype(narrow)
     theta = theta if theta is None or span is None else span.project(theta)
-    state = newton.start(rough, theta, start.steps, stage.sampled, stage.fresh)
-    state = xp.queued(
-        lambda task, state: newton.is_going(state, task.max_steps),
-        lambda task, state: _cycle(stage, task, state, task.aim)[0],
-        _Task(rough, None, task.aim, stage.limit(task.max_steps), shared.eigenbasis),
-        state._replace(met=start.status != RUNNING),
-        stage.lanes,
-    )
+    state = newton.start(rough, theta, start.steps)._replace(met=start.status != RUNNING)
+    for stage in shared.quick:
+        state = xp.queued(
+            lambda task, state: newton.is_going(state, task.max_steps),
+            lambda task, state, stage=stage: _cycle(stage, task, state, task.aim)[0],
+            _Task(rough, None, task.aim, stage.limit(task.max_steps), shared.eigenbasis),
+            newton.resumed(state, stage.sampled),
+            stage.lanes,
+        )
 
     wide = problem.cost.dtype
     theta = (state.theta if span is None else span.lift(state.theta)).astype(wide)
@@ -264,7 +265,7 @@ def _finish(stage: Stage, task: _Task, start: _Progress) -> _Progress:
         rounds, due = rounds._replace(state=state), ~newton.is_going(state, task.max_steps)
         return xp.when(due, lambda: certified(rounds, inverse), rounds)
 
-    state = newton.start(problem, theta, start.steps, stage.sampled, stage.fresh)
+    state = newton.resumed(newton.start(problem, theta, start.steps, stage.fresh), stage.sampled)
     rounds = _Rounds(state, start.found, task.aim, xp.int32(0), start.status)
     end = xp.while_loop(lambda rounds: rounds.status == RUNNING, advance, rounds)
     short = end.status != int(Status.CONVERGED)

@@ -35,8 +35,8 @@ class Pace(NamedTuple):
         period: The least number of steps.
         bend: It is then kept while the steps are fast, and their first tries leave under this
             share of the slope, so that the Hessian has hardly changed.
-        exact: Whether it is the whole Hessian. Then the steps needn't be fast, as another would
-            be no better.
+        exact: Whether it is the whole Hessian. Then the steps needn't be fast until one of them
+            has bent further than that, as another would be no better.
         patience: The steps that may pass with no gain.
     """
 
@@ -82,10 +82,11 @@ class State(NamedTuple):
 
 class _Cycle(NamedTuple):
     state: State
+    exact: Array
     going: Array
 
 
-def start(problem: Problem, theta: Array | None, steps: Array, sampled: bool, fresh: bool) -> State:
+def start(problem: Problem, theta: Array | None, steps: Array, fresh: bool = False) -> State:
     """Return the state at a plane, or at the best one with w = 0 unless the plane beats that."""
     (null, e), level, no = null_plane(problem), xp.bool_(True), xp.bool_(False)
     if theta is not None:
@@ -95,8 +96,13 @@ def start(problem: Problem, theta: Array | None, steps: Array, sampled: bool, fr
     point, inf = problem.at(e), xp.full((), xp.inf, e.dtype)[()]
     residual, zero = pull(problem, point.alpha) - problem.penalty * null, xp.zeros_like(null)
     direction = None if fresh else Direction(zero, zero, inf)
-    leverage = xp.zeros_like(problem.cost) if sampled else None
-    return State(null, point, residual, direction, inf, xp.int32(0), leverage, steps, level, no, no)
+    return State(null, point, residual, direction, inf, xp.int32(0), None, steps, level, no, no)
+
+
+def resumed(state: State, sampled: bool) -> State:
+    """Return the state with no record of a stall, and with a leverage if Hessians are `sampled`."""
+    leverage = xp.zeros(state.point.e.shape[-1], state.theta.dtype) if sampled else None
+    return state._replace(leverage=leverage, stalled=xp.bool_(False), idle=xp.int32(0))
 
 
 def is_going(state: State, max_steps: Array) -> Array:
@@ -120,14 +126,14 @@ def descend(
         old = cycle.state
         new, misfit = _step(problem, inverse, old, aim, pace.patience)
         if old.direction is None or new.direction is None:
-            return _Cycle(new, xp.bool_(False))
+            return _Cycle(new, cycle.exact, xp.bool_(False))
         fast = new.direction.decrement < _FAST * old.direction.decrement
-        kept = (new.steps < end) | ((misfit < pace.bend) & (fast | pace.exact))
-        return _Cycle(new, kept & is_going(new, max_steps))
+        straight = misfit < pace.bend
+        kept = (new.steps < end) | (straight & (fast | cycle.exact))
+        return _Cycle(new, cycle.exact & straight, kept & is_going(new, max_steps))
 
-    return xp.while_loop(
-        lambda c: c.going, advance, _Cycle(state, is_going(state, max_steps))
-    ).state
+    first = _Cycle(state, xp.bool_(pace.exact), is_going(state, max_steps))
+    return xp.while_loop(lambda cycle: cycle.going, advance, first).state
 
 
 def _step(

@@ -20,8 +20,9 @@ from jaxdisc._solvers.newton import Pace
 from jaxdisc._solvers.preconditioners import Classwise, Eigenbasis, Sample
 from jaxdisc._solvers.problem import Point, Problem
 
-# From this many problems on, they start with a Hessian in common.
-_SHARING = 8
+# From this many problems on, they start with a Hessian in common, unless their own would cost no
+# more than so many steps.
+_SHARING, _LEAST_PATIENCE = 8, 2
 # It is fitted to a problem again after so many steps.
 _SHARED_PERIOD = 5
 # Hessians and steps cost this much more in float64, so a cheap stage goes on that much longer.
@@ -36,8 +37,8 @@ _BEND = 0.05
 _PATIENCE, _ROUGH_PATIENCE = 8, 50
 # Up to so many multiplications each step gets a new Hessian, and a softmax factors the whole of it.
 _FRESH, _JOINT = 2**20, 2**27
-# Wide rows with no more features than this still take a square of them, which is more accurate.
-_FEW_FEATURES = 64
+# With no Hessian, the many steps cost as much as one of this side would.
+_ROUGH_WORK = 64
 
 
 class Draw(NamedTuple):
@@ -71,7 +72,7 @@ class Stage(NamedTuple):
 
 def is_small(size: Size, problems: int) -> bool:
     """Return whether float32 steps would save too little to be worth their setting up."""
-    work = size.classes**2 * size.stored * (size.k if size.factored else 1)
+    work = size.classes**2 * size.stored * (size.k if size.factored else _ROUGH_WORK)
     # A GPU may be 64 times slower in float64, which only a single small problem doesn't notice.
     alone = problems == 1 or not xp.current_plan().trials
     return alone and problems * work <= xp.current_plan().small
@@ -79,10 +80,9 @@ def is_small(size: Size, problems: int) -> bool:
 
 def shares_a_hessian(size: Size, problems: int, quadratic: bool) -> bool:
     """Return whether so many problems on one x should start with an `Eigenbasis`."""
+    pays = problems >= _SHARING and costs.patience(size) > _LEAST_PATIENCE
     dense = size.factored and size.nonzeros is None and size.classes == 1
-    return dense and (
-        problems > 1 if quadratic else problems >= _SHARING and costs.patience(size) > 2
-    )
+    return dense and (problems > 1 if quadratic else pays)
 
 
 def takes_row_space(size: Size, problems: int) -> bool:
@@ -91,29 +91,32 @@ def takes_row_space(size: Size, problems: int) -> bool:
     return size.factored and size.d > size.n and pays
 
 
-def quick_stage(size: Size, problems: int, quadratic: bool) -> Stage:
-    """Return the stage in float32, for so many problems that share rows of this size."""
+def quick_stages(size: Size, problems: int, quadratic: bool) -> tuple[Stage, ...]:
+    """Return the stages in float32, for so many problems that share rows of this size.
+
+    A rough Hessian gets about as many steps as a better one would cost.
+    """
     if shares_a_hessian(size, problems, quadratic):
-        # Rows that only other problems keep can spoil this Hessian, so it has a limit.
-        most = _WIDE_COST * max(costs.patience(size), _SHARED_PERIOD)
-        return Stage(
+        most = max(costs.patience(size), _SHARED_PERIOD) * (_WIDE_COST if quadratic else 1)
+        shared = Stage(
             lambda problem, point, _, basis: basis.fitted(problem.design, point.hessian),
             lambda _: Pace(_SHARED_PERIOD, 0, False, 3 * _SHARED_PERIOD),
             plan.shared_lanes(size),
             shared=True,
             limit=lambda max_steps: xp.minimum(most, max_steps // 2),
         )
+        return (shared,) if quadratic else (shared, own_stage(size))
     if size.factored and (most := _WIDE_COST * costs.matrix_free_steps(size)):
         rough = own_stage(size._replace(factored=False))
-        return rough._replace(limit=lambda max_steps: xp.minimum(most, max_steps // 2))
-    return own_stage(size)
+        return (rough._replace(limit=lambda max_steps: xp.minimum(most, max_steps // 2)),)
+    return (own_stage(size),)
 
 
 def final_stage(size: Size, penalised: bool) -> Stage:
     """Return the stage in float64, whose squares take twice the room."""
     width = size.classes * (size.d + 1)
     work, most = (size.n + width) * width**2, _JOINT if size.classes > 1 else _FRESH
-    if size.nonzeros is None and size.d <= max(size.n, _FEW_FEATURES) and work <= most:
+    if size.nonzeros is None and size.d <= size.n and work <= most:
         return Stage(
             lambda problem, point, *_: preconditioners.whole_hessian(problem, point),
             lambda _: Pace(1, _BEND, True, _PATIENCE),
@@ -154,7 +157,7 @@ def _own_hessian(
     def block(common: Any, weight: Array) -> Any:
         design, penalty, draw = common
         sample = None if count == size.n else _sample(design, weight, count, draw)
-        if size.factored and size.d <= max(size.n, _FEW_FEATURES):
+        if size.factored and size.d <= size.n:
             return preconditioners.cholesky(*(sample or (design, weight))[:2], penalty)
         return preconditioners.nystrom(design, weight, sample or Sample(design.rows(None), weight))
 
