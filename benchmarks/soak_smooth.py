@@ -76,7 +76,9 @@ class Claims:
     def check_objective(self):
         """Check what needs no optimum, for every ending."""
         claimed, true = self.objective, self.primal
-        right = np.isfinite(claimed) and abs(claimed - true) <= self.rounding
+        # With no penalty, a fit that is perfect but for the rounding of its plane reports 0.
+        perfect = claimed == 0 and true <= (_TOTAL * self.eps) ** 2 * self.model.term.cost.sum()
+        right = np.isfinite(claimed) and (abs(claimed - true) <= self.rounding or perfect)
         require(right, "objective wrong", claimed=claimed, true=true)
         zero = self.model.objective(self.model.zero())
         better = claimed <= zero * (1 + _TOTAL * self.eps + self.allowance)

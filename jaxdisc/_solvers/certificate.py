@@ -14,29 +14,15 @@ from jax import Array
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul
 from jaxdisc._solvers.design import Sums
-from jaxdisc._solvers.problem import Binary, Point, Problem, loss_term, null_plane, objective
+from jaxdisc._solvers.problem import Point, Problem, loss_term, null_plane, objective
+from jaxdisc._solvers.rounding import Goal, clearing_scale, rounded_plane
 
 # A sum may miss by this many eps of its terms' sizes, by the bytes of its dtype.
 _ULPS = {4: 4, 8: 64}
 # w* is 0 if v is under this many of x's eps of its terms, and under this share of their spread.
 _LEVEL_ULPS, _LEVEL_SHARE = 16, 1e-3
-# A plane that hugs a kink is scaled up by this share of the tolerance.
-_CLEARANCE = 1 / 8
 # Multiples of this angle look like noise to any set of columns.
 _GOLDEN_ANGLE = 2.39996
-
-
-class Goal(NamedTuple):
-    """What the user gets: a plane of x itself, in some `dtype`. `x_eps` is the rounding of x."""
-
-    centre: Array
-    rtol: Array
-    dtype: Any
-    x_eps: float
-    wants_e: bool
-
-    def rounded(self, a: Array) -> Array:
-        return xp.rounded_to(a, self.dtype)
 
 
 class Certificate(NamedTuple):
@@ -66,11 +52,9 @@ def certify(
             than the steps were.
     """
     alpha = problem.feasible(point)
-    scale = _clearing_scale(problem, goal, theta, alpha)
-    w = goal.rounded(scale * theta[..., :-1])
-    at_centre = matmul(w, goal.centre)[..., None]
-    b = goal.rounded(problem.centred(scale * theta[..., -1:] - at_centre))
-    returned = xp.concatenate([w, b + at_centre], axis=-1)
+    scale = clearing_scale(problem, goal, theta, alpha)
+    w, b = rounded_plane(problem, goal, scale * theta)
+    returned = xp.concatenate([w, b + matmul(w, goal.centre)[..., None]], axis=-1)
     sums = problem.design.sums(returned, problem.signed(alpha), sized=sized)
     e, v = problem.excess(sums.scores), sums.total
     value, slack, level = objective(problem, returned, e), 0, xp.bool_(False)
@@ -163,15 +147,3 @@ def _is_level(goal: Goal, sums: Sums) -> Array:
     return xp.all(
         (v <= rounding) & ((v <= _LEVEL_SHARE * spread) | (_LEVEL_ULPS * spread <= rounding))
     )
-
-
-def _clearing_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array) -> Array | float:
-    """Return a factor a little over 1 for a hinge that is all but a hard margin, and else 1.
-
-    Its support points lie so near the kink that C would multiply the rounding of the plane.
-    """
-    if not isinstance(problem, Binary) or problem.curve.loss.softness is None:
-        return 1.0
-    square = xp.vdot(problem.penalty * theta, theta)
-    # At the optimum ‖w‖² = Σαm, so this says that 1 − m is under the tolerance on average.
-    return xp.where(xp.sum(alpha) < (1 + goal.rtol) * square, 1 + _CLEARANCE * goal.rtol, 1)

@@ -25,11 +25,12 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import matmul, positive_or_one
 from jaxdisc._solvers import certificate, existence, newton, stages
-from jaxdisc._solvers.certificate import Certificate, Goal
+from jaxdisc._solvers.certificate import Certificate
 from jaxdisc._solvers.design import RowSpace, Turned, centred
 from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.preconditioners import Eigenbasis
 from jaxdisc._solvers.problem import Problem, posed
+from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.stages import Draw, Stage
 from jaxdisc._status import RUNNING, Status
 

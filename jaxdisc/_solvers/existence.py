@@ -14,11 +14,12 @@ from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._linalg.least_norm import least_norm_root
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one
-from jaxdisc._solvers.certificate import Certificate, Goal, certify
+from jaxdisc._solvers.certificate import Certificate, certify
 from jaxdisc._solvers.design import Dense, Turned
 from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.preconditioners import solve_hessian
 from jaxdisc._solvers.problem import Binary, Problem, margins, pull
+from jaxdisc._solvers.rounding import Goal
 
 # Features are often computed, so a direction is real only if it exceeds this many roundings.
 _ROUNDINGS = 4

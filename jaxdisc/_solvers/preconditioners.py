@@ -103,7 +103,7 @@ def whole_hessian(problem: Problem, point: Point) -> Cholesky:
     """Factor the Hessian. That of a softmax has the blocks Σ cost qₖ ([k = l] − qₗ) z zᵀ."""
     if isinstance(problem, Binary):
         return cholesky(problem.design, point.hessian, problem.penalty)
-    z, q = problem.design.rows(None).columns, point.hessian
+    z, q = problem.design.rows(None).columns, problem.curved(point)
     classes, width, size = len(q), len(z), len(q) * len(z)
     root = ((q * xp.sqrt(problem.cost))[:, None] * z).reshape(size, -1)
     same = xp.eye(classes, dtype=q.dtype)[:, None, :, None]

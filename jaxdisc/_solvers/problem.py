@@ -157,7 +157,11 @@ class Softmax(NamedTuple):
 
     def weights(self, point: Point) -> Array:
         # This is cost · q (1 − q), where the own class's 1 − q is the sum of its rivals'.
-        return point.alpha * (point.hessian - (1 - self.truth))
+        return point.alpha * (self.curved(point) - (1 - self.truth))
+
+    def curved(self, point: Point) -> Array:
+        """Return q, with a floor under each row's own class that keeps Newton's step finite."""
+        return xp.maximum(point.hessian, epsilon(self.cost) * self.truth)
 
     def times(self, point: Point, de: Array) -> Array:
         q = point.hessian

@@ -39,6 +39,8 @@ _PATIENCE, _ROUGH_PATIENCE = 8, 50
 _FRESH, _JOINT = 2**20, 2**27
 # With no Hessian, the many steps cost as much as one of this side would.
 _ROUGH_WORK = 64
+# Wide rows with this few features still take a square of them, since Woodbury's formula cancels.
+_FEW_FEATURES = 48
 
 
 class Draw(NamedTuple):
@@ -116,7 +118,7 @@ def final_stage(size: Size, penalised: bool) -> Stage:
     """Return the stage in float64, whose squares take twice the room."""
     width = size.classes * (size.d + 1)
     work, most = (size.n + width) * width**2, _JOINT if size.classes > 1 else _FRESH
-    if size.nonzeros is None and size.d <= size.n and work <= most:
+    if size.nonzeros is None and _takes_a_square(size) and work <= most:
         return Stage(
             lambda problem, point, *_: preconditioners.whole_hessian(problem, point),
             lambda _: Pace(1, _BEND, True, _PATIENCE),
@@ -148,6 +150,10 @@ def own_stage(size: Size, penalised: bool = True) -> Stage:
     return Stage(build, pace, plan.lanes(size), sampled=0 < rows < size.n)
 
 
+def _takes_a_square(size: Size) -> bool:
+    return size.factored and size.d <= max(size.n, _FEW_FEATURES)
+
+
 def _own_hessian(
     size: Size, penalised: bool, problem: Problem, point: Point, draw: Draw, _: Any
 ) -> Any:
@@ -157,7 +163,7 @@ def _own_hessian(
     def block(common: Any, weight: Array) -> Any:
         design, penalty, draw = common
         sample = None if count == size.n else _sample(design, weight, count, draw)
-        if size.factored and size.d <= size.n:
+        if _takes_a_square(size):
             return preconditioners.cholesky(*(sample or (design, weight))[:2], penalty)
         return preconditioners.nystrom(design, weight, sample or Sample(design.rows(None), weight))
 
