@@ -82,7 +82,7 @@ def _traced(job: Job, shape: Shape, x: Any, problems: Problems) -> Outcome:
     (n, d), size = x.shape, job.size(x)
     planes = (size.classes,) * (size.classes > 1)
 
-    def like(*own: int, dtype: Any = job.dtype) -> ShapeDtypeStruct:
+    def like(*own: int, dtype: Any = job.dtype) -> Any:
         return ShapeDtypeStruct((*shape, *own), dtype)
 
     count, rows = like(dtype=jnp.int32), like(*planes, n)
@@ -108,7 +108,7 @@ def _implicit_rule(job: Job, shape: Shape, primals: Any, tangents: Any) -> tuple
 
         own = problems.rows, problems.C, dC, dweight, found.status, optimum
         zero = zero._replace(**in_float64(run, optimum, (x, dx), own)._asdict())
-    return tuple(a if job.polished else a._replace(e=None) for a in (found, zero))
+    return (found, zero) if job.polished else (found._replace(e=None), zero._replace(e=None))
 
 
 def _is_moving(tangent: Any) -> bool:
@@ -123,17 +123,11 @@ def _tangents(job: Job, shape: Shape, copies: int, given: Any, own: Any) -> Opti
     labels, weight, C, _, used = as_batch(job.loss, job.fit_intercept, rows, C, finite, dtype)
     # A bad problem gets harmless inputs, so that it adds 0 to a gradient that doesn't use it.
     design, centre = centred(kept_rows(x, finite), used, job.fit_intercept, dtype)
-    dx = (
-        None
-        if dx is None
-        else kept_rows(dx.astype(x.dtype), finite if rows.where is None else used)
-    )
-    sound, bad = (
-        sound_rows(rows, finite, job.size(x).classes),
-        is_bad_input(status) | (status == Status.UNBOUNDED),
-    )
+    if dx is not None:
+        dx = kept_rows(dx.astype(x.dtype), finite if used is None else used)
+    size, bad = job.size(x), is_bad_input(status) | (status == Status.UNBOUNDED)
+    sound = sound_rows(rows, finite, size.classes)
     dweight = None if dweight is None else jnp.where(sound, dweight, 0)
-    size = job.size(x)
 
     @jax.checkpoint  # Otherwise a gradient would keep the Hessians of every group.
     def one(operands: Any) -> Optimum:

@@ -16,6 +16,7 @@ from jaxdisc._inputs.batch import batch_axes, batch_of, drops_penalty
 from jaxdisc._inputs.data import as_init, as_rtol, report, rounded_unless_lost
 from jaxdisc._inputs.l1_ratio import as_l1_ratio, refuse_l1
 from jaxdisc._inputs.loss_check import check_solvable
+from jaxdisc._inputs.narrowing import refuse_lost_integers
 from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.rows import Rows
 from jaxdisc._model.softmax import CrossEntropy
@@ -138,9 +139,10 @@ def run_checked(
     direct = is_direct((x, arrays))
     if not (decides_in_float64(loss, l1_ratio) and (direct or can_widen((x, arrays)))):
         x = rounded_unless_lost(x, rows, getattr(loss, "classes", None))
+    refuse_lost_integers(x, rows)
     if direct and (isinstance(loss, CrossEntropy) or is_built_in(loss)):
         return run_directly(functools.partial(minimise, options), x, *arrays)
-    with jax.enable_x64(jax.config.jax_enable_x64 or x.dtype.itemsize == 8):
+    with jax.enable_x64(jnp.result_type(float).itemsize == 8 or x.dtype.itemsize == 8):
         return compiled(options, x, *arrays)
 
 

@@ -115,7 +115,7 @@ def test_an_interrupt_ends_a_solve_at_its_next_step(monkeypatch):
         steps.append(signal.raise_signal(signal.SIGINT))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("jaxdisc._methods.nonlinear_cg.line_search", interrupt)
+        patch.setattr("jaxdisc._solvers.newton.line_search", interrupt)
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             jd.solve(*overlapping(300, 5))

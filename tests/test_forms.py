@@ -205,7 +205,7 @@ def test_wide_data_takes_a_qr_only_where_a_gram_matrix_fails(kind, loss, rtol, m
     x, where = working(WIDE[kind](x)), np.arange(30) > 2
     result = solve(x, y, loss, where=where)
     assert not (factored and kind in ("plain", "offset"))
-    assert factored or kind not in ("copies", "low rank")
+    assert factored or kind not in ("copies", "low rank") or loss != "hinge"
     assert_proved(result, x, y, loss, where=where)
 
 

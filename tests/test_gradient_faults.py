@@ -108,7 +108,7 @@ def test_nearly_dependent_support_points(x64):
 
 def test_a_linear_solve_that_gives_up_gives_nan(monkeypatch):
     x, y = overlapping(*SHAPE)
-    monkeypatch.setattr("jaxdisc._model.problem._FACTORED_STEPS", 0)
+    monkeypatch.setattr("jaxdisc._solvers.preconditioners._LINEAR_STEPS", 0)
     slope, result = jax.grad(
         lambda C: ((result := jd.solve(x[:97], y[:97], C=C)).plane.w[0], result), has_aux=True
     )(1.0)

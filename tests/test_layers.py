@@ -15,11 +15,11 @@ LAYERS = [
     "losses",
     "_linalg",
     "_model",
-    "_methods",
+    "_methods _solvers",
     "_derivatives",
     "_inputs",
     "_geometry _margins _objective _optimizers _search _descent _fit _solve _max_margin _export"
-    " _penalised _unpenalised _softmax _ranking _closed_form _discriminants _erasure",
+    " _penalised _smooth _softmax _ranking _closed_form _discriminants _erasure",
     "__init__",
     "plot sklearn",
 ]
@@ -45,10 +45,11 @@ def test_imports_point_down(module):
 
 def test_no_method_names_a_backend():
     named = {
-        (str(module), name)
+        module
         for module in MODULES
         for name in imports(module)
-        if module.parts[0] == "_methods" and name.endswith(("jax.numpy", "lax", "_backend"))
+        if module.parts[0] in ("_methods", "_solvers")
+        and name.endswith(("jax.numpy", "lax", "_backend"))
     }
-    # Whitening serves `fit`, whose optimizer only JAX can run.
-    assert named == {(str(Path("_methods/whitening.py")), "jax.numpy")}
+    # Only JAX can run an optimizer, which whitening serves, or take a derivative.
+    assert named == {Path("_methods/whitening.py"), Path("_solvers/derivatives.py")}

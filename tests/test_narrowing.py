@@ -1,5 +1,7 @@
 """Data wider than float32, in a direct call. Tests share a few shapes, because each compiles."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from helpers import assert_close, f32, f64, highs_separates, logistic_optimum, m
 
 N, D = 1000, 4
 NOON = 1_700_000_000
+IN_FLOAT32 = [functools.partial(jd.solve, loss=jd.losses.hinge), jd.fit]
 
 
 def padded(x, y):
@@ -130,14 +133,14 @@ def test_a_lost_column_is_refused_only_if_the_verdict_needs_it():
         jd.separability(**padded(np.c_[x, 1e9 + y], y))
 
 
-@pytest.mark.parametrize("f", [jd.solve, jd.fit])
+@pytest.mark.parametrize("f", IN_FLOAT32)
 @pytest.mark.parametrize(("x", "y"), LOST_GAPS)
 def test_a_fit_across_a_lost_gap_is_refused(f, x, y):
     with pytest.raises(ValueError, match="column 0 .*classes meet.*centre the data.*x64"):
         f(**padded(x, y))
 
 
-@pytest.mark.parametrize("f", [jd.solve, jd.fit])
+@pytest.mark.parametrize("f", IN_FLOAT32)
 @pytest.mark.parametrize(
     "lost",
     [
@@ -157,7 +160,7 @@ def test_a_lost_column_that_holds_the_answer_is_refused(f, lost):
 @pytest.mark.parametrize("x", [np.array([2**62, 2**62 + 1]), [1e-50, 2e-50], [1, 1 + 1e-9]])
 def test_a_lost_column_alone_is_refused(x):
     with pytest.raises(ValueError, match="column 0 .*centre the data"):
-        jd.solve(**padded(x, [0, 1]))
+        jd.solve(**padded(x, [0, 1]), loss=jd.losses.hinge)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -81,6 +81,32 @@ def test_evicted_programs_release_their_memory_maps():
     assert nine - three < three - one
 
 
+def test_each_batch_size_of_a_vmap_counts_as_a_program():
+    double = jax.vmap(bounded_jit()(lambda a: 2 * a))
+    assert [compiles(double, np.ones((n, 2), np.float32)) for n in (1, 2, 3, 4, 4, 1)] == [
+        1,
+        1,
+        1,
+        1,
+        0,
+        1,
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_vmap_of_solve_at_many_batch_sizes_holds_bounded_maps(monkeypatch):
+    monkeypatch.setattr(_programs, "BUDGET", _programs.HEAVY)
+
+    def maps_after(sizes):
+        for n in sizes:
+            jax.vmap(jd.solve, (0, None))(normal(0, n, 10, 2), np.arange(10) % 2)
+        gc.collect()
+        return len(Path("/proc/self/maps").read_text().splitlines())
+
+    none, one, five = maps_after([]), maps_after([2]), maps_after([3, 4, 5, 6])
+    assert five - one < one - none
+
+
 def test_the_users_own_programs_outlive_eviction():
     x = normal(0, 7, 2)
     own = jax.jit(jax.vmap(lambda row: jd.signed_distance(PLANE, row)))

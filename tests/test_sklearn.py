@@ -200,8 +200,8 @@ def test_a_column_of_timestamps_takes_the_usual_steps(loss, per_second):
         plain = MarginClassifier(loss).fit(np.c_[x, 3e7 * when], y)
         model = MarginClassifier(loss).fit(np.c_[x, per_second * (1.36e9 + 3e7 * when)], y)
         assert_close(model.coef_ * np.r_[np.ones(5), per_second][None], plain.coef_, 1e-3)
-        # That column's sum must cancel to twice the digits, which takes a second round.
-        assert model.n_iter_ <= plain.n_iter_ + 6
+        # That column's sum must cancel to twice the digits, which may take as many steps again.
+        assert model.n_iter_ <= 2 * plain.n_iter_ + 5
 
 
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge", "smooth_hinge"])

@@ -167,9 +167,9 @@ def test_bad_input_names_its_cause(y, options, message):
 
 
 @pytest.mark.parametrize("y", [[0, 0, 1, 1], [1, 1, 2, 2], [0, 1, 2, 2]])
-def test_a_gap_that_float32_loses_between_any_classes_is_refused(y):
+def test_l1_refuses_a_gap_that_float32_loses_between_any_classes(y):
     with pytest.raises(ValueError, match="lost in float32"):
-        jd.solve_softmax([[0], [1e9], [1e9 + 1], [2e9]], y)
+        jd.solve_softmax([[0], [1e9], [1e9 + 1], [2e9]], y, l1_ratio=0.5)
 
 
 @pytest.mark.parametrize("filler", [-1, 9, 255, np.nan])

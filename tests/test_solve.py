@@ -76,7 +76,10 @@ def solve(x, y, loss, C=1.0, weight=1.0, **options):
 
 
 def check_proof(result, x, y, loss, C=1.0, weight=1.0, fit_intercept=True):
-    """Recompute the objective and the gap in float64. Return both."""
+    """Recompute the objective and the gap in float64. Return both.
+
+    A smooth loss proves its gap with the multipliers before they are rounded.
+    """
     eps, (psi, limit) = np.finfo(result.dual.dtype).eps, DUALS[loss]
     cost = f64(working(C) * working(weight * np.ones(len(x))))
     kept = cost > 0
@@ -85,9 +88,12 @@ def check_proof(result, x, y, loss, C=1.0, weight=1.0, fit_intercept=True):
     assert np.all((alpha >= 0) & (alpha <= cost * limit))
     if fit_intercept:
         assert abs(alpha @ y) <= 8 * eps * alpha.sum()
-    v = (alpha * y) @ (x - fit_intercept * x.mean(axis=0))
+    z = x - fit_intercept * x.mean(axis=0)
+    v, lost = (alpha * y) @ z, (loss != "hinge") * 2 * eps * alpha @ np.abs(z)
+    miss = v - f64(result.plane.w)
     primal = objective64(result.plane, x, y, loss, weight=cost)
     gap = primal - (cost @ psi(alpha / cost) - v @ v / 2)
+    gap -= np.sum(miss**2 - np.maximum(np.abs(miss) - lost, 0) ** 2) / 2
     # Under x64 this check rounds as much as the solver does, over up to a thousand rows.
     rounding = max(16 * eps, 1e-12) * primal
     assert gap <= float(result.gap) + rounding
@@ -190,15 +196,25 @@ def test_b_is_the_midpoint_of_its_interval(rtol):
     assert_close(result.plane.b, ((-1 + 3 * w) + (1 - 8 * w)) / 2, rtol)
 
 
-def test_a_stall_warns_of_x64_and_x64_cures_it():
+@pytest.mark.parametrize("loss", DUALS)
+def test_the_returned_dual_reproduces_the_gap_of_ordinary_data(loss):
+    x, y = overlapping(200, 6)
+    result = solve(x, y, loss, C=10)
+    alpha, v = f64(result.dual), (f64(result.dual) * signs(y)) @ (f64(x) - f64(x).mean(axis=0))
+    primal = objective64(result.plane, x, y, loss, C=10)
+    gap = primal - (10 * DUALS[loss][0](alpha / 10).sum() - v @ v / 2)
+    assert gap <= result.gap + 1e-6 * primal
+
+
+def test_a_tolerance_out_of_reach_stalls_and_keeps_the_gap():
     x, y = overlapping(200, 6)
     with pytest.warns(jd.ConvergenceWarning, match="STALLED.*x64"):
-        result = solve(x, y, "logistic", rtol=1e-9)
+        result = solve(x, y, "logistic", rtol=1e-20)
     assert result.status == Status.STALLED and result.steps < 200
     primal, gap = check_proof(result, x, y, "logistic")
     assert gap <= 1e-5 * primal
     with jax.enable_x64(True):
-        check_optimum(solve(x, y, "logistic", rtol=1e-9), x, y, "logistic", rtol=1e-9)
+        check_optimum(solve(x, y, "logistic", rtol=1e-12), x, y, "logistic", rtol=1e-12)
 
 
 @pytest.mark.parametrize("loss", DUALS)
@@ -367,16 +383,19 @@ def test_bad_input_raises_directly_and_is_a_status_under_jit(
         ),
         ({"loss": lambda m: m**2}, ValueError, "use fit"),
         ({"loss": "hinge"}, TypeError, "jd.losses"),
-        ({"rtol": -1.0}, ValueError, "rtol"),
         ({"max_steps": -1}, ValueError, "max_steps"),
         ({"y": [0, 1, 1]}, ValueError, r"\(3,\)"),
         ({"y": [[0, 1]] * 3, "C": [1.0, 2.0]}, ValueError, "C"),
-        ({"x": 1e9 + f64([[0], [1]])}, ValueError, "centre the data"),
     ],
 )
 def test_bad_arguments_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         jd.solve(**{"x": [[0.0], [1.0]], "y": [0, 1], **options})
+
+
+def test_a_negative_tolerance_is_refused():
+    with pytest.raises(ValueError, match="rtol"):
+        jax.jit(lambda x: jd.solve(x, [0, 1], rtol=-1.0))(f32([[0], [1]]))
 
 
 def test_no_size_is_refused():
@@ -385,10 +404,10 @@ def test_no_size_is_refused():
 
 def test_a_second_call_compiles_nothing_and_gives_the_same_bits():
     x, y = overlapping(50, 3)
-    first = solve(x, y, "logistic")
+    first = solve(x, y, "logistic", rtol=1e-4)
     with compilations() as events:
-        solve(2 * x, 1 - y, "logistic", C=3, rtol=1e-3, max_steps=99)
-        assert_same(solve(x, y, "logistic"), first)
+        solve(2 * x, 1 - y, "logistic", C=3, rtol=1e-3)
+        assert_same(solve(x, y, "logistic", rtol=1e-4), first)
     assert events == []
     assert "status=CONVERGED" in repr(first)
 

@@ -141,7 +141,7 @@ def test_dependent_columns_have_a_derivative_only_in_the_weights():
     assert_close(dweight, (high - low) / 0.002 / 2, 2e-3)
 
 
-def test_what_needs_a_penalty_is_refused(monkeypatch):
+def test_what_needs_a_penalty_is_refused():
     x, y = overlapping(30, 4)
     with pytest.raises(ValueError, match="hard margin use max_margin"):
         jd.solve(x, y, C=np.inf, loss=jd.losses.hinge)
@@ -149,9 +149,8 @@ def test_what_needs_a_penalty_is_refused(monkeypatch):
         jd.solve(x[:3], [0, 1, 0], C=np.inf)
     with pytest.raises(ValueError, match="not finite"):
         jd.solve(np.where(x > 2, np.nan, x), y, C=np.inf)
-    monkeypatch.setattr(convert, "SMALL_MATRIX", 0)
-    with pytest.raises(ValueError, match="needs dense x"):
-        jd.solve(scipy.sparse.csr_array(x * (x > 1)), y, C=np.inf)
+    with pytest.raises(ValueError, match="needs room for a Hessian"):
+        jd.solve(scipy.sparse.eye_array(4000, 3000), coins(0, 4000), C=np.inf)
 
 
 def least_squares(x, y, C, weight=None):
@@ -192,7 +191,7 @@ def test_labelings_share_one_factorisation(monkeypatch):
     )
     x, y = normal(0, 300, 12), coins(1, 200, 300)
     result = ridge(x, y, C=[[0.1], [1]], where=np.arange(300) < 250)
-    assert factored == [np.ndarray] * 2 and np.max(result.steps) <= 2
+    assert factored == [np.ndarray] and np.max(result.steps) <= 2
     assert_near(pick(result, (1, 150)), *least_squares(x[:250], y[150, :250], 1), 1e-4)
 
 

@@ -16,15 +16,18 @@ from jaxdisc._inputs.arguments import (
     batch_shape,
     refuse_bad_input,
 )
-from jaxdisc._inputs.narrowing import narrowed, refuse_lost_gap, refuse_lost_spread
+from jaxdisc._inputs.narrowing import far_column, narrowed, refuse_lost_gap, refuse_lost_spread
 from jaxdisc._model.rows import Rows, fault_status, row_flags
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.convert import as_matrix, as_numbers, is_traced
+from jaxdisc._runtime.convert import as_matrix, as_numbers, is_hidden, is_traced
 from jaxdisc._runtime.costs import LARGEST_SQUARE
 from jaxdisc._runtime.numerics import float_dtype, positive_or_one, power_of_two
 from jaxdisc._runtime.sparse import kept_rows
-from jaxdisc._status import ConvergenceWarning, Status, describe_failure
+from jaxdisc._status import ConvergenceWarning, Status, describe_failure, gathered
+
+# Rounding b seldom stalls a solve if it moves the scores by less than this.
+_HARMLESS_SHIFT = 1e-4
 
 
 def as_data(
@@ -190,5 +193,13 @@ def report(result: Any, x: Array, rows: Rows, advice: str | None) -> None:
     refuse_bad_input(result.status, rows, x)
     if advice is None or is_traced(result.status):
         return
-    if failure := describe_failure(result.status):
-        warnings.warn(f"{failure}. {advice}", ConvergenceWarning, stacklevel=3)
+    if not (failure := describe_failure(result.status)):
+        return
+    status = gathered(result.status)
+    if (status == Status.STALLED).any() and not any(map(is_hidden, (x, *rows))):
+        dtype = result.plane.w.dtype
+        if found := far_column(x, rows, np.finfo(dtype).eps / _HARMLESS_SHIFT):
+            failure += f". Here {found}, so b may need more digits than {dtype} has; centre it"
+    # With no optimum, the advice about bounds on it would mislead.
+    bounded = np.isin(status, (Status.STALLED, Status.MAX_STEPS)).any()
+    warnings.warn(f"{failure}. {advice}" if bounded else failure, ConvergenceWarning, stacklevel=3)

@@ -109,6 +109,29 @@ def refuse_lost_gap(x: np.ndarray | Sparse, rows: Rows) -> None:
                 _refuse(f"in column {columns[j]} of x the classes meet from {low} to {high}, a gap")
 
 
+@np.errstate(all="ignore")
+def far_column(x: Any, rows: Rows, share: float) -> str | None:
+    """Describe the column that lies most spreads from 0, if its spread is under that `share`."""
+    x, kept = jax.tree.map(np.asarray, x), np.asarray(True if rows.kept is None else rows.kept)
+    used = np.zeros(len(x), bool) | kept.any(axis=tuple(range(kept.ndim - 1)))
+    if x.dtype == bool or not used.any():
+        return None
+    low, high = _ranges(_kept(_matrix(x), used))
+    spread = difference(high, low)
+    shares = np.where(spread > 0, spread / _size(low, high), np.inf)
+    j = int(np.argmin(np.nan_to_num(shares, nan=np.inf)))
+    found = f"column {j} of x runs from {low[j].item()} to {high[j].item()}"
+    return found if shares[j] < share else None
+
+
+def refuse_lost_integers(x: Any, rows: Rows) -> None:
+    """Refuse a column of 64-bit integers that not even float64 resolves."""
+    if x.dtype not in (np.int64, np.uint64) or any(map(is_hidden, (x, *rows))):
+        return
+    if found := far_column(x, rows, _FEWEST_LEVELS * np.finfo(float).eps):
+        raise ValueError(f"{found}, a spread that is lost in float64; centre the data")
+
+
 def _is_plainly_resolved(x: Sparse, kept: np.ndarray) -> bool:
     """Return whether a few rows show that every column holds a 0, and that not all underflow.
 

@@ -113,16 +113,14 @@ def where(condition: Any, a: Any, b: Any) -> Any:
             return type(other)(kept)
         if type(other) is int and type(kept) in (int, *_NUMBERS):
             return np.int32(kept) if type(kept) is int else kept
-    elif type(condition) is np.ndarray and condition.ndim == 1 and len(condition) < _LONG:
-        if type(a) is not Lanes and type(b) is not Lanes:
-            return np.where(condition, a, b)
+    plain = Lanes not in (type(condition), type(a), type(b))
+    if plain and type(condition) is np.ndarray and condition.ndim == 1 and len(condition) < _LONG:
+        return np.where(condition, a, b)
     if _covers(a, condition, b) and values(condition).all():
         return a
     if _covers(b, condition, a) and not values(condition).any():
         return b
-    if Lanes in (type(condition), type(a), type(b)):
-        return Lanes(np.where(*aligned((condition, a, b))))
-    return np.where(condition, a, b)[()]
+    return np.where(condition, a, b)[()] if plain else Lanes(np.where(*aligned((condition, a, b))))
 
 
 def _covers(a: Any, condition: Any, other: Any) -> bool:

@@ -44,7 +44,7 @@ def in_float64(function: Function, results: Any, *arguments: Any) -> Any:
     def flat(mapped: Shape, *arrays: Array) -> list[Array]:
         return jax.tree.leaves(function(mapped, *jax.tree.unflatten(structure, arrays)))
 
-    setting = target.current(), jax.config.jax_enable_x64
+    setting = target.current(), jnp.result_type(float) == jnp.float64
     return jax.tree.unflatten(layout, _bind(flat, types, arrays, mapped=(), setting=setting))
 
 
@@ -130,7 +130,8 @@ def _jvp(
         partial = _of_some(function, mapped, dict(enumerate(given[:count])), moving)
         # A `vmap` may map an argument and not its tangent, or the reverse.
         pairs = [jnp.broadcast_arrays(given[i], given[count + k]) for k, i in enumerate(moving)]
-        return jax.jvp(partial, *zip(*pairs, strict=True))[1]
+        primals, changes = zip(*pairs, strict=True)
+        return jax.jvp(partial, primals, changes)[1]
 
     changes = _bind(pushed, results, [*arrays, *(tangents[i] for i in moving)], **context)
     return _bind(function, results, arrays, **context), changes

@@ -17,8 +17,8 @@ from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.problem import Point, Problem, loss_term, null_plane, objective
 from jaxdisc._solvers.rounding import Goal, clearing_scale, rounded_plane
 
-# A sum may miss by this many eps of its terms' sizes, by the bytes of its dtype.
-_ULPS = {4: 4, 8: 64}
+# v may miss by this many eps of its terms, by the bytes of its dtype, and a score by so many.
+_ULPS, _SCORE_ULPS = {4: 4, 8: 64}, 4
 # w* is 0 if v is under this many of x's eps of its terms, and under this share of their spread.
 _LEVEL_ULPS, _LEVEL_SHARE = 16, 1e-3
 # Multiples of this angle look like noise to any set of columns.
@@ -61,33 +61,40 @@ def certify(
     if sized:
         # v can't cancel beyond its own rounding, which is large for a column of 1e16. Rows a few
         # ulps from ours would close that much of its distance to w.
-        ulps, offset = _ULPS[e.dtype.itemsize] * epsilon(e), matmul(xp.abs(w), xp.abs(goal.centre))
-        v = v - xp.clip(v - problem.penalty * theta, -ulps * sums.spread, ulps * sums.spread)
+        excused = _excused(v - problem.penalty * theta, sums)
         # Rounding the scores moves the loss by its slope, and at a kink by its curvature.
+        ulps, offset = _SCORE_ULPS * epsilon(e), matmul(xp.abs(w), xp.abs(goal.centre))
         error = epsilon(e) * (sums.sizes + offset[..., None])
         terms = ulps * xp.abs(alpha) * sums.sizes + problem.weights(problem.at(e)) * error * error
-        slack = ulps * value + xp.sum(terms)
+        v, slack = v - excused, xp.sum(xp.abs(excused * returned)) + ulps * value + xp.sum(terms)
         null = xp.all(theta[..., :-1] == 0)
         level = xp.only_if(null, lambda: null & _is_level(goal, sums), lambda: null)
     # Whatever is left of v where there is no penalty counts at the plane's own size.
-    dual = problem.conjugate(alpha) - xp.sum(xp.where(problem.penalty > 0, v * v / 2, abs(v * returned)))
+    dual = problem.conjugate(alpha) - xp.sum(
+        xp.where(problem.penalty > 0, v * v / 2, abs(v * returned))
+    )
     balanced = xp.max(xp.abs(v[..., -1:])) <= np.finfo(goal.dtype).eps * xp.sum(xp.abs(alpha))
     useful = balanced & (dual >= 0)  # α = 0 is feasible too, and proves that P ≥ 0.
-    alpha, gap = xp.where(useful, alpha, 0), xp.maximum(value - xp.where(useful, dual, 0) + slack, 0)
+    alpha, gap = (
+        xp.where(useful, alpha, 0),
+        xp.maximum(value - xp.where(useful, dual, 0) + slack, 0),
+    )
 
     unrounded = sums._replace(scores=(sums.scores - returned[..., -1:]) / scale + theta[..., -1:])
     error = distance(unrounded) + _length(w - theta[..., :-1])
     near = error <= xp.sqrt(goal.rtol) * (_length(w, 0) - error)
     met = (near | level) & (gap <= goal.rtol * value)
     # The carried e has more digits than the rounded plane gives.
-    e = xp.where(met, point.e, e) if goal.wants_e else None
-    return Certificate(w, b[..., 0], e, alpha, value, gap), met
+    kept = xp.where(met, point.e, e) if goal.wants_e else None
+    return Certificate(w, b[..., 0], kept, alpha, value, gap), met
 
 
 def blank(problem: Problem, goal: Goal) -> Certificate:
     """Return zeros in the shapes of a certificate, for a loop to start from."""
     planes, dtype = problem.planes, problem.cost.dtype
-    w, b, rows = (xp.zeros(planes + own, dtype) for own in (goal.centre.shape, (), problem.cost.shape))
+    w, b, rows = (
+        xp.zeros(planes + own, dtype) for own in (goal.centre.shape, (), problem.cost.shape)
+    )
     zero = xp.zeros((), dtype)
     return Certificate(w, b, rows if goal.wants_e else None, rows, zero, zero)
 
@@ -118,10 +125,15 @@ def gradient_bound(problem: Problem, theta: Array, point: Point, sums: Sums) -> 
 def newton_bound(problem: Problem, theta: Array, inverse: Any, sums: Sums) -> Array:
     """Return ‖r‖, except that the part of r that may be rounding counts by its Newton step."""
     r = problem.penalty * (sums.total - theta)
-    allowed = _ULPS[r.dtype.itemsize] * epsilon(r) * sums.spread
-    excused = xp.clip(r, -allowed, allowed)
+    excused = _excused(r, sums)
     step = problem.centred(inverse.solve(excused + problem.penalty * _noise(sums)))
     return _length(r - excused) + _length(step[..., :-1])
+
+
+def _excused(r: Array, sums: Sums) -> Array:
+    """Return the part of a gradient that the rounding of v can explain."""
+    allowed = _ULPS[r.dtype.itemsize] * epsilon(r) * sums.spread
+    return xp.clip(r, -allowed, allowed)
 
 
 def _noise(sums: Sums) -> Array:
@@ -142,7 +154,7 @@ def _is_level(goal: Goal, sums: Sums) -> Array:
     Far from the origin that rounding can exceed a real difference between the classes. So v must
     also be negligible beside its column's spread, unless that is itself only rounding.
     """
-    v, spread = xp.abs(sums.total[..., :-1]), sums.spread[..., :-1]
+    v, spread = xp.abs(sums.total - _excused(sums.total, sums))[..., :-1], sums.spread[..., :-1]
     rounding = _LEVEL_ULPS * goal.x_eps * (spread + sums.spread[..., -1:] * xp.abs(goal.centre))
     return xp.all(
         (v <= rounding) & ((v <= _LEVEL_SHARE * spread) | (_LEVEL_ULPS * spread <= rounding))

@@ -1,8 +1,8 @@
 """Derivatives of the optimum, through its optimality conditions and not through the steps.
 
 The optimum satisfies penalty · θ = Σ αᵢyᵢzᵢ, where α = −cost · φ′(e). Differentiating gives
-H δθ = the change of the right side at a fixed θ. That goes through `custom_linear_solve`, so reverse
-mode and higher derivatives follow.
+H δθ = the change of the right side at a fixed θ. That goes through `custom_linear_solve`, so
+reverse mode and higher derivatives follow.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,15 @@ from jaxdisc._solvers import existence, stages
 from jaxdisc._solvers.design import Turned
 from jaxdisc._solvers.driver import Job
 from jaxdisc._solvers.preconditioners import solve_hessian
-from jaxdisc._solvers.problem import Point, Problem, hessian_product, loss_term, margins, pull
+from jaxdisc._solvers.problem import (
+    Point,
+    Problem,
+    Softmax,
+    hessian_product,
+    loss_term,
+    margins,
+    pull,
+)
 
 # The linear solve is right to this power of the result's eps.
 _ACCURACY = 0.6
@@ -31,7 +39,7 @@ class Optimum(NamedTuple):
     plane: Hyperplane
     dual: Array
     objective: Array
-    e: Array
+    e: Any
 
 
 class Inputs(NamedTuple):
@@ -59,7 +67,7 @@ def tangent(
     w, b, e = (jnp.where(jnp.isfinite(a) & ~one.bad, a, 0).astype(dtype) for a in (*at.plane, at.e))
     theta = jnp.concatenate([w, (b + matmul(w, centre))[..., None]], axis=-1)
     problem = job.posed(design, size.d, one.labels, cost)
-    point, dloss = problem.at(e), 0
+    point, dloss = problem.at(e), jnp.zeros((), dtype)
     # These are the changes of e, of α and of the right side while θ stands still.
     de, push, dalpha = jnp.zeros_like(e), jnp.zeros_like(theta), jnp.zeros_like(e)
     white = None if job.penalised else _whitening(job, problem, centre)
@@ -71,13 +79,12 @@ def tangent(
             de, dv = undefined(de, dependent), undefined(dv, dependent)
         push = jnp.concatenate([dv, jnp.zeros_like(dv[..., :1])], axis=-1)
         dalpha, dloss = -problem.times(point, de), -jnp.vdot(point.alpha, de, precision="highest")
+    rows = problem
     if one.dweight is not None:
-        slopes, values = _per_unit_cost(job, problem, one, theta, e)
-        dalpha, dloss = (
-            dalpha + one.C * one.dweight * slopes,
-            dloss + one.C * jnp.sum(one.dweight * values),
-        )
-    right = push + pull(problem, dalpha)
+        rows, slopes, values = _per_unit_cost(job, problem, one, theta, e)
+        dalpha = dalpha + one.C * one.dweight * slopes
+        dloss = dloss + one.C * jnp.sum(one.dweight * values)
+    right = push + pull(rows, dalpha)
     if one.dC is not None:
         # This is Σαyz again, which as a sum would cancel.
         right = right + one.dC / one.C * problem.penalty * theta
@@ -106,15 +113,15 @@ def _whitening(job: Job, problem: Problem, centre: Array) -> existence.Whitening
 
 def _per_unit_cost(
     job: Job, problem: Problem, one: Inputs, theta: Array, e: Array
-) -> tuple[Array, Array]:
-    """Return each row's α and loss at a cost of 1. A row of weight 0 has no e, so it gets one."""
+) -> tuple[Problem, Array, Array]:
+    """Return the problem with a cost of 1, even for rows of weight 0, and each row's α and loss."""
     unit = job.posed(problem.design, theta.shape[-1] - 1, one.labels, one.sound.astype(e.dtype))
-    if e.ndim > 1:
+    if isinstance(unit, Softmax) and isinstance(problem, Softmax):
         unit = unit._replace(present=problem.present)
     e = jnp.where(problem.cost > 0, e, unit.excess(problem.design.matvec(theta)))
     sound = one.sound & jnp.isfinite(unit.losses(e))
     e = jnp.where(sound, e, 0)
-    return sound * unit.at(e).alpha, sound * unit.losses(e)
+    return unit, sound * unit.at(e).alpha, sound * unit.losses(e)
 
 
 def _solve(job: Job, size: Any, problem: Problem, point: Point, right: Array) -> Array:

@@ -192,11 +192,11 @@ def _minimise(job: Job, shared: _Shared, one: Batch) -> Outcome:
         end = _start_quickly(job, shared, one.labels, task, end)
         end = xp.when(end.status == RUNNING, finished, end)
     found = end.found
-    b, dual = problem.shown(found.b, found.alpha, eps)
+    b, dual = problem.shown(found.b, found.alpha, job.dtype)
     numbers = found.w, b, dual, found.objective, found.gap
     spoiler = xp.where(one.status == 0, job.dtype.type(1), xp.nan)
-    w, b, *rest = (spoiler * a.astype(job.dtype) for a in numbers)
-    return Outcome(Hyperplane(w, b), *rest, end.steps, end.status, found.e)
+    w, b, dual, value, gap = (spoiler * a.astype(job.dtype) for a in numbers)
+    return Outcome(Hyperplane(w, b), dual, value, gap, end.steps, end.status, found.e)
 
 
 def _initial_plane(problem: Problem, centre: Array, init: Hyperplane | None) -> Array | None:

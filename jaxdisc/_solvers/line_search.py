@@ -45,7 +45,10 @@ def line_search(
         guess = t - now / (stiffness + problem.bend(point, de))
         # Just past a sharp kink, the root may lie within rounding of `low`.
         inside = (low < guess * close) & (guess < high)
-        newton, guess = inside & ((tries < _NEWTON_TRIES) | (tries % 2 == 1)), xp.maximum(guess, low * close)
+        newton, guess = (
+            inside & ((tries < _NEWTON_TRIES) | (tries % 2 == 1)),
+            xp.maximum(guess, low * close),
+        )
         t = xp.only_if(~newton, lambda: xp.where(newton, guess, _halfway(search)), lambda: guess)
         t = xp.where(tries < _TRIES - 1, t, low)
         point = problem.at(start.e + t * de)
@@ -61,5 +64,7 @@ def line_search(
 
 def _halfway(search: Search) -> Array:
     """Return the geometric middle of the bracket."""
-    closed = xp.where(search.low > 0, xp.sqrt(search.low) * xp.sqrt(search.high), search.high / _LEAP)
+    closed = xp.where(
+        search.low > 0, xp.sqrt(search.low) * xp.sqrt(search.high), search.high / _LEAP
+    )
     return xp.where(search.high < xp.inf, closed, _LEAP * search.t + 1)

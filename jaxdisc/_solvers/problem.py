@@ -104,9 +104,10 @@ class Binary(NamedTuple):
         u = xp.divide(alpha, positive_or_one(self.cost))
         return xp.vdot(self.cost, self.curve.conjugate(xp.minimum(u, self.curve.loss.dual_limit)))
 
-    def shown(self, b: Array, alpha: Array, eps: float) -> tuple[Array, Array]:
-        """Return `b` and `dual` as users get them. Rounding by `eps` leaves α in its domain."""
-        return b, xp.minimum(alpha, (1 - 2 * eps) * self.curve.limit(self.cost))
+    def shown(self, b: Array, alpha: Array, dtype: Any) -> tuple[Array, Array]:
+        """Return `b` and `dual` as users get them. Rounding to `dtype` leaves α in its domain."""
+        over = xp.rounded_to(alpha, dtype) > self.curve.limit(self.cost)
+        return b, xp.where(over, (1 - float(np.finfo(dtype).eps)) * alpha, alpha)
 
     def leads(self, de: Array) -> Array:
         """Return by how much each row's own class leads its rival."""
@@ -195,7 +196,7 @@ class Softmax(NamedTuple):
         own = (1 - wrong) * xp.log1p(-wrong)
         return -xp.vdot(self.cost, own + xp.sum(rivals * xp.log(positive_or_one(rivals)), axis=0))
 
-    def shown(self, b: Array, alpha: Array, eps: float) -> tuple[Array, Array]:
+    def shown(self, b: Array, alpha: Array, dtype: Any) -> tuple[Array, Array]:
         q = self.truth - xp.divide(alpha, positive_or_one(self.cost))
         return xp.where(self.present[:, 0] > 0, b, -xp.inf), xp.where(q < 0, 0, q)
 

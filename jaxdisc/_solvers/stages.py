@@ -164,7 +164,8 @@ def _own_hessian(
         design, penalty, draw = common
         sample = None if count == size.n else _sample(design, weight, count, draw)
         if _takes_a_square(size):
-            return preconditioners.cholesky(*(sample or (design, weight))[:2], penalty)
+            rows, weight = (sample or (design, weight))[:2]
+            return preconditioners.cholesky(rows, weight, penalty)
         return preconditioners.nystrom(design, weight, sample or Sample(design.rows(None), weight))
 
     if not count:

@@ -1,0 +1,207 @@
+"""Tables as users hold them, with a date, an id, a timestamp, a price or a sentinel among them."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import OneHotEncoder
+
+import jaxdisc as jd
+from jaxdisc import Status
+from jaxdisc.sklearn import MarginClassifier
+
+from helpers import assert_close, f32, f64, logistic_optimum, objective64
+
+N = 500
+COLUMNS = {
+    "ms": lambda g: 1.7e12 + 3e10 * g.random(N),
+    "ns": lambda g: 1.7e18 + 3e16 * g.random(N),
+    "dates": lambda g: 20240100 + 100 * g.integers(3, size=N) + g.integers(1, 29, N),
+    "ids": lambda g: g.integers(10**8, 10**9) + np.arange(N),
+    "an hour": lambda g: 1_700_000_000 + g.integers(3600, size=N),
+}
+SMOOTH = ["logistic", "squared_hinge", "smooth_hinge", "exponential", "squared"]
+# A Gaussian table takes up to six steps.
+USUAL_STEPS = 15
+
+
+def table(column, seed, weight=0.0):
+    """Return five Gaussian columns and one more, which has this `weight` in the labels."""
+    g = np.random.default_rng(seed)
+    x, extra = g.normal(size=(N, 5)), COLUMNS[column](g)
+    score = x @ g.normal(size=5) + weight * (extra - extra.mean()) / extra.std()
+    return np.c_[x, extra], score + g.logistic(size=N) > 0
+
+
+def optimum(x, y, C=1.0):
+    """Return the logistic optimum, which Newton's method finds for the centred rows."""
+    centre = f64(x).mean(axis=0)
+    w, c = logistic_optimum(x - centre, y, C=C)
+    return w, c - w @ centre
+
+
+def assert_near(w, best, rtol=1e-2):
+    assert np.linalg.norm(f64(w) - best) <= rtol * np.linalg.norm(best)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("column", COLUMNS)
+def test_an_awkward_column_takes_the_usual_steps(column, seed):
+    x, y = table(column, seed)
+    results = [jd.solve(x, y, loss=getattr(jd.losses, loss)) for loss in SMOOTH]
+    results += [jd.solve(x, y, C=np.inf), jd.solve_softmax(x, y + 1 * (x[:, 1] > 0.5))]
+    assert all(r.status == Status.CONVERGED and r.steps <= USUAL_STEPS for r in results)
+    best = optimum(x, y)
+    assert_near(results[0].plane.w, best[0])
+    assert objective64(results[0].plane, x, y) <= (1 + 1e-4) * objective64(best, x, y)
+
+
+@pytest.mark.parametrize("column", ["ms", "ns"])
+def test_timestamps_converge_under_jit(column):
+    x, y = table(column, 0, weight=1)
+    result = jax.jit(jd.solve)(f32(x), y)
+    assert result.status == Status.CONVERGED and result.steps <= USUAL_STEPS
+    best, _ = optimum(f64(f32(x)), y)
+    assert_near(result.plane.w, best)
+    assert_close(result.plane.w[-1], best[-1], 1e-2)
+
+
+@pytest.mark.parametrize("column", COLUMNS)
+def test_an_estimator_converges_where_the_column_predicts_the_label(column):
+    x, y = table(column, 0, weight=2)
+    assert_close(MarginClassifier().fit(x, y).coef_[0], optimum(x, y)[0], 1e-4)
+
+
+def test_the_users_own_loss_reads_x_as_it_was_given():
+    x, y = table("ids", 0)
+    logistic = jd.losses.logistic
+    own = jd.losses.Loss(
+        "own",
+        logistic.value,
+        convex=True,
+        smooth=True,
+        conjugate=logistic.conjugate,
+        dual_limit=1.0,
+    )
+    result = jd.solve(x, y, loss=own)
+    assert result.status == Status.CONVERGED and result.plane.w.dtype == np.float32
+    assert_near(result.plane.w, optimum(x, y)[0])
+
+
+@pytest.mark.parametrize("solve", [jd.solve, jd.solve_softmax])
+def test_a_plane_that_float32_cannot_hold_names_the_column(solve):
+    x, y = table("ids", 0)
+    x[:, -1] = 1e12 + y
+    with pytest.warns(jd.ConvergenceWarning, match="STALLED.*x64.*column 5 of x.*centre it"):
+        result = solve(x, y)
+    share = y.mean()
+    assert result.objective <= -N * (share * np.log(share) + (1 - share) * np.log1p(-share)) + 1e-3
+    x[:, -1] -= 1e12
+    assert solve(x, y).status == Status.CONVERGED
+
+
+def test_integers_that_not_even_float64_resolves_are_refused():
+    with pytest.raises(ValueError, match="column 1 .*lost in float64; centre"):
+        jd.solve(np.array([[0, 2**62], [0, 2**62 + 1]]), [0, 1])
+
+
+@pytest.mark.parametrize("kind", ["a huge unit", "prices"])
+def test_a_softmax_takes_few_steps_beside_a_large_column(kind):
+    g = np.random.default_rng(0)
+    x = g.normal(size=(1000, 3))
+    y = (x + g.gumbel(size=(1000, 3))).argmax(axis=1)
+    if kind == "prices":
+        x = np.c_[np.exp(12.5 + x[:, 0] / 2), x[:, 1:], np.eye(4)[g.integers(4, size=1000)]]
+    else:
+        x[:, 0] *= 1e7
+    result = jd.solve_softmax(x, y)
+    assert result.status == Status.CONVERGED and result.steps <= 25
+    # Beside its loss, the penalty on the large column's coefficient is nothing in either unit.
+    shrunk = x * np.r_[100 / x[:, 0].std(), np.ones(x.shape[1] - 1)]
+    peer = LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(shrunk, y)
+    scores = x @ f64(result.plane.w).T + f64(result.plane.b)
+    assert_close(softmax(scores, axis=1), peer.predict_proba(shrunk), 0, 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("loss", SMOOTH)
+def test_a_row_of_sentinels_leaves_a_plane_near_the_optimum(loss, seed):
+    x, y = (a[:200] for a in table("ids", seed))
+    x, solve = x[:, :5].copy(), functools.partial(jd.solve, loss=getattr(jd.losses, loss))
+    x[7] = 99999999
+    with jax.enable_x64(True):
+        wide = solve(x, y, rtol=1e-5)
+    assert wide.status == Status.CONVERGED
+    result = solve(x, y)
+    assert result.objective <= min(1.1 * float(wide.objective), solve(0 * x, y).objective)
+    assert result.status == Status.CONVERGED or loss not in ("logistic", "exponential")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sentinels_in_wide_rows(seed):
+    g = np.random.default_rng(seed)
+    y = g.random(50) < 0.5
+    x = g.normal(size=(50, 200)) + 0.3 * y[:, None]
+    x[g.random(x.shape) < 0.004] = 99999999
+    result = jd.solve(x, y)
+    assert result.status == Status.CONVERGED
+    assert_close(result.objective, objective64(result.plane, x, y), 1e-5)
+    assert result.objective < 0.1 * 50 * np.log(2)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_erased_rows_leave_nothing_to_fit(seed):
+    x, y = table("ms", seed)
+    x = f32(x[:, :5] * np.logspace(-1, 2, 5) + seed)
+    result = jd.solve(jd.erase(jd.eraser(x, y), x), y)
+    assert result.status == Status.CONVERGED and not result.plane.w.any()
+
+
+def unpenalised_planes(x, y):
+    model, result = MarginClassifier(C=np.inf).fit(x, y), jd.solve(x, y, C=np.inf)
+    return (model.coef_[0], model.intercept_[0]), jax.tree.map(f64, tuple(result.plane))
+
+
+@pytest.mark.parametrize("kind", ["a sum", "layer norm"])
+def test_with_no_penalty_rounding_is_not_taken_for_data(kind):
+    x, y = table("ms", 0)
+    z = x[:, :5]
+    if kind == "a sum":
+        x, null = np.c_[z, z[:, 0] + z[:, 1]], f64([1, 1, 0, 0, 0, -1])
+    else:
+        x, null = (z - z.mean(axis=1, keepdims=True)) / z.std(axis=1, keepdims=True), np.ones(5)
+    best = np.r_[logistic_optimum(x[:, :-1], y)[0], 0]
+    for w, _ in unpenalised_planes(f32(x), y):
+        assert_near(w, best - (best @ null) / (null @ null) * null)
+
+
+def test_with_no_penalty_an_erased_concept_stays_erased():
+    g = np.random.default_rng(0)
+    y = g.random(6000) < 0.5
+    x = f32(g.normal(size=(6000, 8)) + y[:, None])
+    x = np.asarray(jd.erase(jd.eraser(x[:2000], y[:2000]), x))
+    for w, b in unpenalised_planes(x[:2000], y[:2000]):
+        assert np.abs(w).max() < 1e-4
+        assert abs(np.mean((x[2000:] @ w + b > 0) == y[2000:]) - 0.5) < 0.04
+
+
+@pytest.mark.parametrize("n", [2000, 30_000])
+def test_one_hot_levels_get_their_own_shares_at_any_size(n):
+    g = np.random.default_rng(0)
+    level = g.integers(50, size=(n, 1))
+    y = g.random(n) < np.linspace(0.3, 0.7, 50)[level[:, 0]]
+    encoder = OneHotEncoder().fit(level)
+    model = MarginClassifier(C=np.inf).fit(encoder.transform(level), y)
+    shares = np.bincount(level[:, 0], y) / np.bincount(level[:, 0])
+    each = encoder.transform(np.arange(50)[:, None])
+    assert_close(model.predict_proba(each)[:, 1], shares, 1e-4)
+    assert abs(model.coef_.sum()) < 1e-6
+
+
+def test_no_optimum_gets_no_advice_about_a_gap():
+    with pytest.warns(jd.ConvergenceWarning, match="UNBOUNDED.*max_margin$"):
+        jd.solve([[0], [1]], [0, 1], C=np.inf)
