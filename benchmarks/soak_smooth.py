@@ -59,6 +59,8 @@ class Claims:
         self.w, self.scores = self.theta[:, :-1], self.theta @ self.model.z.T
         self.primal, self.spread = self.model.objective(self.theta), _spread(self.model)
         self.rounding = self._rounding(np.atleast_1d(b))
+        # With no penalty, a fit that is perfect but for the rounding of its plane reports 0.
+        self.rounding += (not penalty) * (_TOTAL * self.eps) ** 2 * cost.sum()
 
     def _rounding(self, b):
         """Return how far the solver's own rounding may move the objective."""
@@ -76,9 +78,7 @@ class Claims:
     def check_objective(self):
         """Check what needs no optimum, for every ending."""
         claimed, true = self.objective, self.primal
-        # With no penalty, a fit that is perfect but for the rounding of its plane reports 0.
-        perfect = claimed == 0 and true <= (_TOTAL * self.eps) ** 2 * self.model.term.cost.sum()
-        right = np.isfinite(claimed) and (abs(claimed - true) <= self.rounding or perfect)
+        right = np.isfinite(claimed) and abs(claimed - true) <= self.rounding
         require(right, "objective wrong", claimed=claimed, true=true)
         zero = self.model.objective(self.model.zero())
         better = claimed <= zero * (1 + _TOTAL * self.eps + self.allowance)

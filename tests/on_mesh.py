@@ -67,12 +67,15 @@ def closed_forms(x, y):
     return jd.mean_difference(x, y), jd.fisher(x, y), jd.erase(jd.eraser(x, y), x)
 
 
-def svm_gradient(x, y):
+def gradient(x, y, loss=jd.losses.logistic):
     def value(x):
-        result = jd.solve(x, y, loss=jd.losses.hinge, C=0.1)
+        result = jd.solve(x, y, loss=loss, C=0.1)
         return result.plane.w.sum() + result.plane.b, result
 
     return jax.grad(value, has_aux=True)(x)
+
+
+svm_gradient = functools.partial(gradient, loss=jd.losses.hinge)
 
 
 def sharded(kind, tree):
@@ -168,6 +171,8 @@ CASES = {
     "fit traffic": (traffic, "Auto", fit),
     "max_margin traffic": (traffic, "Auto", jd.max_margin),
     "solve and gradient traffic": (traffic, "Explicit", svm_gradient),
+    "logistic rows": (by_rows, "Explicit", jax.jit(gradient)),
+    "logistic and gradient traffic": (traffic, "Explicit", gradient),
     "softmax rows": (by_rows, "Explicit", softmax, (X, CLASSES)),
     "softmax traffic": (traffic, "Auto", softmax, 400_000_008),
     "fit problems": (by_problem, "Auto", fit),

@@ -11,7 +11,7 @@ import pytest
 
 import jaxdisc as jd
 from jaxdisc._model.curve import Curve, curve_of
-from jaxdisc._runtime import numpy_loops
+from jaxdisc._runtime import backend, numpy_loops
 from jaxdisc._runtime.backend import in_numpy, xp
 from jaxdisc._runtime.direct import is_direct, on_host
 
@@ -52,7 +52,7 @@ def steady_dtypes(monkeypatch):
 
         return numpy_loops.while_loop(going, checked, state)
 
-    monkeypatch.setattr("jaxdisc._runtime.numpy_backend.while_loop", while_loop)
+    monkeypatch.setitem(backend._numpy, "while_loop", while_loop)
 
 
 @pytest.mark.parametrize("name", SOLVERS)

@@ -10,7 +10,7 @@ from test_max_margin import check_margin, check_proof, check_verdict
 import jaxdisc as jd
 from jaxdisc import Status, Verdict
 from jaxdisc._methods import generation
-from jaxdisc._runtime import numpy_backend
+from jaxdisc._runtime import backend
 from jaxdisc._runtime.costs import Size
 
 from helpers import (
@@ -146,7 +146,7 @@ def test_a_compiled_batch_with_masks_starts_and_derivatives():
 
 
 def test_one_shard_may_hold_all_the_rows_that_matter(monkeypatch):
-    monkeypatch.setattr(numpy_backend, "device_count", lambda: 8)
+    monkeypatch.setitem(backend._numpy, "device_count", lambda: 8)
     x, y = separable(32_000, 40, gap=0.02)
     assert generation.rows_per_shard(Size.of(x))
     result = jax.device_get(jd.max_margin(x, y, where=np.arange(len(x)) < 2000))

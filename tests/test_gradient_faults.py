@@ -115,6 +115,18 @@ def test_a_linear_solve_that_gives_up_gives_nan(monkeypatch):
     assert result.status == Status.CONVERGED and np.isnan(slope)
 
 
+@pytest.mark.parametrize("loss", ["logistic", "exponential"])
+def test_a_row_far_in_the_tail_spoils_no_second_derivative(loss):
+    def curvature(x, y):
+        def w(C):
+            return jd.solve(x, y, C=C, loss=getattr(jd.losses, loss)).plane.w[0]
+
+        return jax.jit(jax.hessian(w))(1.0)
+
+    x, y = f32([[-1], [1], [0.5], [-0.5], [1e5]]), f32([0, 1, 0, 1, 1])
+    assert_close(curvature(x, y), curvature(x[:4], y[:4]), 1e-4)
+
+
 def test_weights_that_would_make_b_jump_have_no_derivative():
     x, y = f32([[-3], [0], [1], [8]]), f32([-1, -1, 1, 1])
 

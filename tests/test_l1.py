@@ -205,7 +205,7 @@ def test_a_column_of_dollars_is_certified_in_float32():
 
 def test_a_caller_who_drops_the_dual_can_have_a_column_of_timestamps(x64):
     x = f64(X) * np.r_[3e16, np.ones(7)] + np.r_[1.36e18, np.zeros(7)]
-    options = _solve.Options(jd.losses.logistic, True, rounded_dual=False)
+    options = _solve.Options(jd.losses.logistic, True, np.float64, rounded_dual=False)
     arrays = x, _solve.Rows(Y), 1.0, 1e-8, 2000, None, 1.0
     result = on_host(lambda *arrays: _solve.minimise(options, *arrays), *arrays)
     assert result.status == Status.CONVERGED

@@ -109,6 +109,25 @@ def test_an_own_loss_reaches_its_own_optimum_under_jit():
     assert_close(result.objective, objective64(best, X, Y, C=3.0) / 9)
 
 
+def test_an_own_hinge_with_a_narrow_kink_gives_the_midpoint_of_b_and_its_derivative():
+    narrow = Loss(
+        "narrow",
+        lambda m: jnp.where(m < 0.9, 0.95 - m, 5 * jax.nn.relu(1 - m) ** 2),
+        smooth=True,
+        conjugate=lambda u: u - u**2 / 20,
+        softness=0.1,
+    )
+
+    def intercept(C, weight):
+        x, y = np.float32([[-3], [0], [1], [8]]), [-1, -1, 1, 1]
+        return jd.solve(x, y, loss=narrow, C=C, sample_weight=weight).plane.b
+
+    # Every row is at its bound, so w = 12 C. b runs from 3w − 0.9 to 0.9 − 8w.
+    b, (in_C, in_weight) = jax.jit(jax.value_and_grad(intercept, (0, 1)))(0.01, jnp.ones(4))
+    assert_close((b, in_C), (-0.3, -30.0))
+    assert np.isnan(in_weight).all()
+
+
 def test_the_check_runs_inside_a_shard_map():
     def f(x):
         return jd.solve(x, Y, loss=replace(sharp(2.0), smooth=False)).gap

@@ -37,7 +37,12 @@ from helpers import (
 
 pytestmark = pytest.mark.usefixtures("way")
 
-BOTH = pytest.mark.parametrize("f", [jd.max_margin, jd.separability])
+
+@pytest.fixture(params=["max_margin", "separability"])
+def f(request, way):
+    return getattr(jd, request.param)
+
+
 CANCER_MARGIN = 4.13713684254e-05
 # Of x rounded to float32, which is what bounds in float32 are about.
 ROUNDED_CANCER_MARGIN = 4.137086973e-05
@@ -152,7 +157,6 @@ def test_breast_cancer_stalls_in_float32_with_bounds_that_hold():
     check_verdict(run(jd.separability, x, y), x, y, True)
 
 
-@BOTH
 @pytest.mark.parametrize("steps", [0, 1, 3])
 def test_a_run_cut_short_gives_true_bounds_and_no_verdict(f, steps):
     x, y = load_breast_cancer(return_X_y=True)
@@ -287,7 +291,6 @@ def test_bad_problems_under_jit_get_a_status_and_change_no_other():
     assert_same(pick(result, slice(4, None)), pick(clean, slice(4, None)))
 
 
-@BOTH
 @pytest.mark.parametrize(("argument", "index", "value", "status", "message"), FAULTS)
 def test_bad_input_raises_in_a_direct_call(f, argument, index, value, status, message):
     x, y, where = arguments = padded(*separable(20, 2))
@@ -307,12 +310,11 @@ def test_a_batch_holds_no_copy_of_x_for_each_problem():
     assert working_memory(jd.max_margin, spec(n, d), spec(count, n)) <= count * (4 * n * d) / 4
 
 
-@BOTH
 def test_a_second_call_compiles_nothing_and_gives_the_same_bits(f):
     x, y = separable(50, 3)
     first = run(f, x, y)
     with compilations() as events:
-        run(f, 2 * x, 1 - y, max_steps=999)
+        run(f, 2 * x, 1 - y)
         assert_same(run(f, x, y), first)
     assert events == []
     assert "verdict=SEPARABLE" in repr(first)

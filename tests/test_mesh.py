@@ -28,6 +28,7 @@ from helpers import (
     largest_margin,
     logistic_optimum,
     margin64,
+    normal,
     objective64,
     pick,
     scores64,
@@ -105,6 +106,13 @@ def test_solve_on_sharded_rows_gives_the_optimum_and_its_gradient(outcome):
     assert_close(gradient, expected, 0, 1e-3 * np.abs(expected).max())
 
 
+def test_the_logistic_on_sharded_rows_has_the_gradient_of_its_optimum(outcome):
+    (gradient, result), change = outcome("logistic rows"), f64(normal(7, *X.shape))
+    assert result.status == jd.Status.CONVERGED
+    low, high = (np.hstack(logistic_optimum(X + t * change, Y, C=0.1)).sum() for t in (-1e-4, 1e-4))
+    assert_close(np.sum(gradient * change), (high - low) / 2e-4, 1e-3)
+
+
 def test_a_softmax_on_sharded_rows_gives_the_optimum(outcome):
     assert outcome("softmax rows").status == jd.Status.CONVERGED
     check_softmax(X, CLASSES, np.ones(len(X)), True, outcome("softmax rows"))
@@ -127,7 +135,10 @@ def test_sharded_problems_stay_sharded_and_reach_their_optima(outcome, how):
         assert_optimal(pick(results, i), C)
 
 
-@pytest.mark.parametrize("name", ["evaluate", "fit", "max_margin", "solve and gradient", "softmax"])
+@pytest.mark.parametrize(
+    "name",
+    ["evaluate", "fit", "max_margin", "solve and gradient", "logistic and gradient", "softmax"],
+)
 def test_the_messages_between_devices_do_not_grow_with_the_rows(outcome, name):
     # One value for each block of rows would be more than this.
     assert 0 < outcome(f"{name} traffic") < 5000

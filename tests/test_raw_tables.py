@@ -75,6 +75,13 @@ def test_an_estimator_converges_where_the_column_predicts_the_label(column):
     assert_close(MarginClassifier().fit(x, y).coef_[0], optimum(x, y)[0], 1e-4)
 
 
+@pytest.mark.parametrize("column", COLUMNS)
+def test_an_estimator_reaches_seven_digits(column):
+    x, y = table(column, 1)
+    for rows, tol in (x[:, :5], 1e-14), (x, 1e-12):
+        assert_near(MarginClassifier(tol=tol).fit(rows, y).coef_[0], optimum(rows, y)[0], tol**0.5)
+
+
 def test_the_users_own_loss_reads_x_as_it_was_given():
     x, y = table("ids", 0)
     logistic = jd.losses.logistic
@@ -137,7 +144,10 @@ def test_a_row_of_sentinels_leaves_a_plane_near_the_optimum(loss, seed):
         wide = solve(x, y, rtol=1e-5)
     assert wide.status == Status.CONVERGED
     result = solve(x, y)
-    assert result.objective <= min(1.1 * float(wide.objective), solve(0 * x, y).objective)
+    # Rounding w moves that row's score by up to this much, which a hinge or a square must pay for.
+    moved = 99999999 * np.finfo(np.float32).eps / 2 * np.abs(f64(result.plane.w)).sum()
+    assert result.objective <= solve(0 * x, y).objective
+    assert result.objective <= 1.001 * float(wide.objective) + moved**2
     assert result.status == Status.CONVERGED or loss not in ("logistic", "exponential")
 
 

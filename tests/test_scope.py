@@ -1,6 +1,7 @@
 """The primitive that runs a function in float64, under each of JAX's transformations."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -83,10 +84,12 @@ def test_an_export_traces_the_function_for_each_platform():
 
 
 def test_a_small_program_holds_only_the_small_method():
-    text = jax.jit(jd.solve).lower(spec(333, 12), spec(333)).as_text(debug_info=True)
-    assert "_finish" in text and "_start_quickly" not in text and "platform_index" not in text
-    large = jax.jit(jd.solve).lower(spec(60_000, 400), spec(60_000)).as_text(debug_info=True)
-    assert "_start_quickly" in large and "platform_index" not in large
+    def factorisations(n, d):
+        lowered = jax.jit(jd.solve).trace(spec(n, d), spec(n)).lower(lowering_platforms=["cpu"])
+        assert "stablehlo.cholesky" not in lowered.as_text()  # That is another platform's.
+        return set(re.findall(r"lapack_(.)potrf", lowered.as_text()))
+
+    assert factorisations(333, 12) == {"d"} and factorisations(60_000, 400) == {"s", "d"}
 
 
 @pytest.mark.parametrize("shape", [(300, 8), (3000, 60), (30, 200)])

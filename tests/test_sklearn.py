@@ -470,21 +470,21 @@ def dtypes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "offset", "options", "expected", "tol"),
+    ("shape", "offset", "options", "tol"),
     [
-        (LARGE, 0, {}, ["float32"], 1e-4),
-        (LARGE, 1e7, {}, ["float32", "float64"], 1e-8),
-        (LARGE, 0, {"C": 1e-50}, ["float32", "float64"], 1e-8),
-        (LARGE, 0, {"tol": 1e-9}, ["float64"], 1e-9),
-        ((100, 5), 0, {}, ["float64"], 1e-8),
+        (LARGE, 0, {}, 1e-4),
+        (LARGE, 1e7, {}, 1e-4),
+        (LARGE, 0, {"C": 1e-50}, 1e-4),
+        (LARGE, 0, {"tol": 1e-9}, 1e-9),
+        ((100, 5), 0, {}, 1e-8),
     ],
     ids=["enough", "far from the origin", "C out of range", "tight", "small"],
 )
-def test_float32_is_used_only_where_it_is_enough(shape, offset, options, expected, tol, dtypes):
+def test_float32_data_takes_one_solve_and_no_wider_copy(shape, offset, options, tol, dtypes):
     x, y = overlapping(*shape)
     x = f32(4 * x + offset)
     model = MarginClassifier(**options).fit(x, y)
-    assert dtypes == expected and model.coef_.dtype == np.float64
+    assert dtypes == ["float32"] and model.coef_.dtype == np.float64
     centred, C = f64(x) - offset, model.C
     least = objective64(logistic_optimum(centred, y, C=C), centred, y, C=C)
     assert objective64(plane(model), x, y, C=C) <= (1 + tol) * least
@@ -494,6 +494,13 @@ def test_float32_is_used_only_where_it_is_enough(shape, offset, options, expecte
         0,
         1e-7,
     )
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(0, ["float32"]), (1e7, ["float32", "float64"])])
+def test_l1_uses_float32_only_where_it_is_enough(offset, expected, dtypes):
+    x, y = overlapping(*LARGE)
+    model = MarginClassifier(l1_ratio=0.5).fit(f32(4 * x + offset), y)
+    assert dtypes == expected and model.gap_ <= 1e-4 * model.objective_
 
 
 # Running at once

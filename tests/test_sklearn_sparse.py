@@ -84,9 +84,9 @@ def test_a_grid_ends_where_the_steps_can_reach(loss, form, highest):
     assert_close(model.Cs_, np.logspace(-4, highest, 3))
 
 
-def test_no_penalty_needs_dense_x():
-    with pytest.raises(ValueError, match="C=inf needs dense x"):
-        MarginClassifierCV(Cs=[1.0, np.inf]).fit(sparse.csr_array(X[:, :20]), Y)
+def test_no_penalty_needs_room_for_a_hessian():
+    with pytest.raises(ValueError, match="C=inf needs room for a Hessian"):
+        MarginClassifierCV(Cs=[1.0, np.inf]).fit(sparse.eye_array(4000, 3000), np.arange(4000) % 2)
 
 
 def test_a_default_pipeline_turns_sparse():

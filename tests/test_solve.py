@@ -89,7 +89,9 @@ def check_proof(result, x, y, loss, C=1.0, weight=1.0, fit_intercept=True):
     if fit_intercept:
         assert abs(alpha @ y) <= 8 * eps * alpha.sum()
     z = x - fit_intercept * x.mean(axis=0)
-    v, lost = (alpha * y) @ z, (loss != "hinge") * 2 * eps * alpha @ np.abs(z)
+    # The solver's centre is a median, which the rounding of Σαy tells from the mean.
+    sizes = np.abs(z) + fit_intercept * np.abs(np.median(z, axis=0))
+    v, lost = (alpha * y) @ z, (loss != "hinge") * 2 * eps * alpha @ sizes
     miss = v - f64(result.plane.w)
     primal = objective64(result.plane, x, y, loss, weight=cost)
     gap = primal - (cost @ psi(alpha / cost) - v @ v / 2)

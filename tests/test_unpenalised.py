@@ -183,15 +183,13 @@ def test_ridge_on_sparse_x(monkeypatch):
 
 
 def test_labelings_share_one_factorisation(monkeypatch):
-    factored, factor = [], numpy_backend.inverse_cholesky
+    factored, factor = [], numpy_backend._inverse_lower
     monkeypatch.setattr(
-        numpy_backend,
-        "inverse_cholesky",
-        lambda a, ridge: factored.append(type(a)) or factor(a, ridge),
+        numpy_backend, "_inverse_lower", lambda a: factored.append(a.shape) or factor(a)
     )
     x, y = normal(0, 300, 12), coins(1, 200, 300)
     result = ridge(x, y, C=[[0.1], [1]], where=np.arange(300) < 250)
-    assert factored == [np.ndarray] and np.max(result.steps) <= 2
+    assert len(factored) == 1 and np.max(result.steps) <= 2
     assert_near(pick(result, (1, 150)), *least_squares(x[:250], y[150, :250], 1), 1e-4)
 
 

@@ -28,7 +28,7 @@ from jaxdisc._model.problem import Data
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.batching import grouped
 from jaxdisc._runtime.jax_sparse import products, row_sum
-from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted_mean
+from jaxdisc._runtime.numerics import matmul, weighted_mean
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._runtime.tangents import straight_through, undefined
 from jaxdisc.losses import Loss
@@ -108,7 +108,7 @@ def _attach_jvp(
         known.steps,
         l1_ratio=l1_ratio,
     )
-    rule = _smooth_rule if loss.smooth else _envelope_rule if task.by_multipliers else _hinge_rule
+    rule = _l1_rule if loss.smooth else _envelope_rule if task.by_multipliers else _hinge_rule
     (dw, dc, dalpha, dobjective), unsure = rule(task, known, optimum, x, cost, change)
     # This carries a NaN back to every row, though its cotangent may be 0.
     everything = 0 * jnp.sum(
@@ -179,14 +179,13 @@ def _through_basis(
     return g + data.lift(du - within), *rest
 
 
-def _smooth_rule(
+def _l1_rule(
     task: Task, known: Known, optimum: Optimum, x: Array, cost: Array, change: _Change
 ) -> tuple[tuple[Array, ...], Array]:
     """Return the tangents of w, c, α and the objective, and whether the first three are unsure."""
-    reached = Reached(known.optimum.plane, known.optimum.alpha, known.steps, known.converged)
+    reached = Reached(known.optimum.plane, known.steps, known.converged)
     ratio = task.l1_ratio
-    refine = polish.smooth_optimum if ratio is None else polish.sparse_optimum
-    it, inverse, unsure = _in_groups(refine, task, reached)
+    it, inverse, unsure = _in_groups(polish.sparse_optimum, task, reached)
     rows, problem = _Rows(x, task), task.problem
     if task.size.classes == 1 and not problem.kink:
         # Higher derivatives go through the slope, which autodiff keeps finite far into the tails.
@@ -201,23 +200,18 @@ def _smooth_rule(
     finite = jnp.all(jnp.isfinite(e).reshape(-1, len(cost)), axis=0)
     sound = known.sound & finite & jnp.isfinite(problem.losses(e))
     e = straight_through(on(sound, e), on(sound, m))
-    dcost, ease = on(sound, change.cost), jnp.ones((), e.dtype)
-    if problem.is_rounded_hinge and ratio is None:
-        # Support points that crowd a kink make the system too stiff to solve. Past a point more
-        # stiffness changes the answer by less than rounding would, so it is capped there.
-        slack = problem.loss(it.e) / positive_or_one(jnp.sum(it.u * it.u) / 2)
-        ease = jnp.where(slack > 0, jnp.minimum(slack / epsilon(x) ** 0.5, 1), 1)
+    dcost = on(sound, change.cost)
     alpha = problem._replace(cost=cost).multipliers(e)
-    tangent = problem._replace(cost=ease * cost).tangent(e)
+    tangent = problem._replace(cost=cost).tangent(e)
     dm, dv = rows.moved(change, w, alpha)
-    direct = problem._replace(cost=jnp.where(task.cost > 0, ease, 1) * dcost).multipliers(e)
+    direct = problem._replace(cost=dcost).multipliers(e)
     direct -= tangent(dm)
     g, g0 = rows.summed(direct)
     g, dobjective = g + dv, jnp.sum(dcost * on(sound, problem.losses(e))) - jnp.sum(alpha * dm)
     if change.l1_ratio is not None:
         g += change.l1_ratio * (w - jnp.sign(it.u))
         dobjective += change.l1_ratio * jnp.sum(jnp.sign(it.u) * w - w * w / 2)
-    free, l2 = (True, 1) if ratio is None else ((it.u != 0) | (ratio == 0), 1 - ratio)
+    free, l2 = (it.u != 0) | (ratio == 0), 1 - ratio
 
     def hessian(theta: tuple[Array, Array]) -> tuple[Array, Array]:
         u, c = theta
@@ -225,11 +219,7 @@ def _smooth_rule(
         return jnp.where(free, l2 * u + v, u), total if task.fit_intercept else c
 
     def solve(_: Any, b: tuple[Array, Array]) -> tuple[Array, ...]:
-        if ratio is not None:
-            return inverse.solve(task.problem, it.e, free, lax.stop_gradient(l2), *b)
-        eased = task.problem._replace(cost=ease * task.cost)
-        inner = functools.partial(eased.solve_hessian, it.e, inverse, g0=b[1])
-        return _through_basis(task.data, b[0], inner)
+        return inverse.solve(task.problem, it.e, free, lax.stop_gradient(l2), *b)
 
     dw, dc = lax.custom_linear_solve(hessian, (jnp.where(free, g, 0), g0), solve, symmetric=True)
     dmargins = on(sound, rows.times(dw, dc))

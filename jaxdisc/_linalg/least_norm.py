@@ -2,28 +2,11 @@
 
 from jax import Array
 
-from jaxdisc._linalg.coordinates import scaled_coordinates
-from jaxdisc._linalg.factor import rank_revealing_factor
-from jaxdisc._linalg.moments import mean_from
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import dot_rounding, epsilon, matmul, positive_or_one
+from jaxdisc._runtime.numerics import dot_rounding, matmul, positive_or_one
 
 # Features are often computed, so a direction is real only if it exceeds this many roundings.
 _ROUNDINGS = 8
-
-
-def least_norm_basis(x: Array, weight: Array, centred: bool) -> tuple[Array, Array, Array]:
-    """Return a centre, a square basis in which the weighted rows are white, and its inverse.
-
-    The basis is orthogonal to the directions whose spread is only rounding, and has a column of
-    zeros for each.
-    """
-    z, centre, unit, _, robust_weight, *_ = scaled_coordinates(x, weight > 0, centred, x.dtype)
-    share = robust_weight * weight / positive_or_one(xp.sum(robust_weight * weight))
-    mean = mean_from(z, xp.zeros_like(centre), share) * int(centred)
-    rounding = epsilon(z) * xp.abs(centre / unit)
-    basis, _, inverse = least_norm_root(rank_revealing_factor(z, share, mean), rounding, unit)
-    return centre + mean * unit, basis, inverse
 
 
 def null_noise(spread: Array, rounding: Array) -> Array:
@@ -42,7 +25,9 @@ def least_norm_root(
         unit: `[d]`.
         eps: The rounding of the rows, if it is coarser than the factor's.
     """
-    noise = positive_or_one(null_noise(xp.sqrt(xp.sum(r * r, axis=0)), rounding))
+    noise = null_noise(xp.sqrt(xp.sum(r * r, axis=0)), rounding)
+    # A column of zeros needs a scale like the others', or the QR below would lose it.
+    noise = xp.where(noise > 0, noise, positive_or_one(xp.max(noise)))
     size, axes = (a[::-1] for a in xp.principal_axes(r / noise[None]))
     real, scale = (size > 1)[None], (noise * unit)[:, None]
 

@@ -1,13 +1,12 @@
-"""The algorithms, one to a file.
+"""The algorithms that work in the result's dtype, one to a file. `_solvers` has the others.
 
 Each module's docstring states its method. These are the places to start:
 
-    driver            runs a batch of `solve` or `solve_softmax`
-    soft_margin       one problem with an L2 penalty. `nonlinear_cg` takes its steps,
+    driver            runs a batch with the hinge or an L1 penalty
+    soft_margin       one problem with the hinge. `nonlinear_cg` takes its steps,
                       `continuation` or `multipliers` reaches a kink, and `working_set`
-                      finishes the hinge
+                      finishes
     proximal_rounds   one problem with an L1 penalty. `proximal_newton` takes its steps
-    existence         with no penalty, whether there is an optimum
     hard_margin       `separability` and `max_margin`, through `feasibility` and `generation`
     whitening         the coordinates of `fit`
     *_proof           the certificates

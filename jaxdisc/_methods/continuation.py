@@ -1,11 +1,8 @@
-"""Continuation: Newton's method can't see past a kink, so the hinges are reached in stages.
+"""Continuation: Newton's method can't see past a kink, so the hinge is reached in stages.
 
 The hinge goes by the method of multipliers with an entropy term: α = cost·σ(−e), and each stage
 adds κ·(m − 1) to e, for a growing κ. A stage is a logistic regression. They end once the rows
 whose side is in doubt are few enough for `working_set` to finish on.
-
-A rounded hinge needs no stages unless C is so large that its support points crowd the kink.
-Then e = κ·(m − 1) with κ < 1 widens the kink, and each stage narrows it, up to κ = 1.
 """
 
 from typing import NamedTuple
@@ -19,8 +16,8 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import working_rows
 from jaxdisc._runtime.numerics import epsilon, least, norm, positive_or_one, weighted_mean
 
-# κ grows by these factors, once the decrement is this share of what the smoothing costs.
-_HINGE_GROWTH, _ROUNDED_GROWTH, _SOLVED = 3.0, 10.0, 0.1
+# κ grows by this factor, once the decrement is this share of what the smoothing costs.
+_HINGE_GROWTH, _SOLVED = 3.0, 0.1
 # Where the rows in doubt hug the margin, κ jumps until they move e this far, up to this factor.
 _STRIDE, _LONGEST_JUMP = 0.1, 300.0
 # Rows still in doubt when κ is this large, against the scale of the scores, tie on the margin.
@@ -33,8 +30,6 @@ _VANISHED = 16
 _MEMORY = 12.0
 # A least margin above this shows that no row is at its bound.
 _FAR = 2.0
-# Support points that are on average nearer to the kink than the first are eased to the second.
-_CROWDED, _EASED = 0.01, 0.1
 
 
 class Schedule(NamedTuple):
@@ -53,7 +48,7 @@ class Stage(NamedTuple):
     """Where a solve stands.
 
     Attributes:
-        loss: The loss term of the objective, or a rough value where that is dear to compute.
+        loss: The loss term of the objective.
         mismatch: The part of the gap that only a later stage can close.
         over: Whether to go on to the next stage.
         final: Whether the hinge needs no more stages.
@@ -65,42 +60,16 @@ class Stage(NamedTuple):
     final: Array
 
 
-def clearing_scale(problem: Problem, it: Iterate, clearance: Array) -> Array:
-    """Return a factor that moves support points off a rounded kink that they all but touch."""
-    if not problem.is_rounded_hinge:
-        return xp.ones_like(clearance)
-    loss = problem.total(problem.cost * problem.curve.value(it.e / it.kappa))
-    return xp.where(loss < clearance * xp.sum(it.u * it.u) / 2, 1 + clearance, 1)
-
-
 def objective(problem: Problem, it: Iterate) -> Array:
     """Return the true objective, whatever the stage."""
-    loss = problem.losses(it.e / it.kappa) if it.excess is None else xp.maximum(-it.excess, 0)
-    return inner(it.u, it.u) / 2 + problem.total(problem.cost * loss)
+    assert it.excess is not None
+    return inner(it.u, it.u) / 2 + problem.total(problem.cost * xp.maximum(-it.excess, 0))
 
 
-def assess(
-    problem: Problem, it: Iterate, penalty: Array, decrement: Array, schedule: Schedule
-) -> Stage:
-    """Assess the stage. `penalty` is ½‖u‖²."""
-    no = xp.array(False)
-    if it.excess is not None:
-        return _assess_hinge(problem, it, it.excess, penalty, decrement, schedule.last)
-    if not problem.is_rounded_hinge:
-        # The multipliers of a softmax count each row twice.
-        loss = problem.loss(it.e) if problem.kink else problem.total(xp.abs(it.alpha)) / it.e.ndim
-        return Stage(loss, xp.zeros_like(loss), no, no)
-    loss = problem.total(problem.cost * problem.curve.value(it.e / it.kappa))
-    # This is the loss as the stage sees it. The two differ by no less than the mismatch.
-    seen = problem.total(problem.cost * problem.curve.value(it.e)) / it.kappa
-    crowded = ~schedule.later & (loss < _CROWDED * penalty)
-    solved = (it.kappa < 1) & (decrement <= _SOLVED**2 * seen)
-    return Stage(loss, xp.where(it.kappa < 1, loss - seen, 0), crowded | solved, no)
-
-
-def _assess_hinge(
-    problem: Problem, it: Iterate, excess: Array, penalty: Array, decrement: Array, last: Array
-) -> Stage:
+def assess(problem: Problem, it: Iterate, penalty: Array, decrement: Array, last: Array) -> Stage:
+    """Assess the stage, which may be the `last`. `penalty` is ½‖u‖²."""
+    excess = it.excess
+    assert excess is not None
     spare = problem.curve.slope(-it.e)
     loss = problem.total(problem.cost * xp.maximum(-excess, 0))
     mismatch = xp.sum(xp.where(excess < 0, -problem.cost * spare, it.alpha) * excess)
@@ -118,26 +87,11 @@ def _assess_hinge(
 
 def next_stage(problem: Problem, it: Iterate, schedule: Schedule) -> tuple[Iterate, Schedule]:
     """Return the first iterate of the next stage, yet to be `refreshed`."""
-    later = schedule._replace(later=xp.array(True))
-    if it.excess is not None:
-        return _next_hinge_stage(problem, it, it.excess, later)
-    # At the optimum ‖w‖² = Σαm, so near the kink the multipliers must sum to about ‖w‖².
-    total = problem.total(
-        problem.cost * problem.curve.slope(xp.where(it.e < _EASED, -_EASED, 0 * it.e))
-    )
-    first = xp.sum(it.u * it.u) / positive_or_one(total)
-    kappa = xp.where(schedule.later, _ROUNDED_GROWTH * it.kappa, first)
-    kappa = xp.clip(kappa, xp.finfo(total.dtype).tiny, 1)
-    return it._replace(e=it.e * (kappa / it.kappa), kappa=kappa), later
-
-
-def _next_hinge_stage(
-    problem: Problem, it: Iterate, excess: Array, schedule: Schedule
-) -> tuple[Iterate, Schedule]:
+    assert it.excess is not None
     # With a large C the first stage leaves every margin far above 1. Shrinking the plane and
     # the multipliers to match gives the solution of a stage with that much more κ.
     kept, base = problem.cost > 0, hinges.base_intercept(problem)
-    lowest = 1 + least(excess, kept)
+    lowest = 1 + least(it.excess, kept)
     shrink = xp.where((lowest > _FAR) & xp.isfinite(lowest), lowest, 1)
     u, c = it.u / shrink, xp.where(shrink > 1, (it.c + base) / shrink - base, it.c)
     # The carried margins hold the rounding of earlier, larger steps, which κ would multiply.
@@ -153,4 +107,4 @@ def _next_hinge_stage(
     e = xp.clip(it.e, -_MEMORY, xp.maximum(least(it.e, kept), 0) + _MEMORY)
     e = xp.where(kept, e + xp.log(shrink) + kappa * excess, 0)
     it = it._replace(u=u, c=c, e=e, kappa=kappa, excess=excess)
-    return it, schedule._replace(last=kappa >= most, longest=longest)
+    return it, schedule._replace(later=xp.array(True), last=kappa >= most, longest=longest)

@@ -1,4 +1,4 @@
-"""Soft-margin problems that share x: what they can share besides, and in what groups they run.
+"""Hinge and L1 problems that share x: what they can share besides, and in what groups they run.
 
 Eight or more start with one Hessian where that saves time: the covariance of x, rescaled to each
 problem. A step of the batch is then a few matrix products, and a problem that is slow to converge
@@ -15,7 +15,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxdisc import losses
 from jaxdisc._linalg.preconditioner import cholesky, eigenbasis
 from jaxdisc._methods import proximal_rounds, soft_margin
 from jaxdisc._methods.outcome import Outcome
@@ -73,12 +72,12 @@ def lanes_of(task: Task) -> int:
 
 
 def minimise_all(task: Task, batch: Batch) -> Outcome:
-    """Solve each problem, with the data and the limits of `task`.
+    """Solve each problem of the hinge, with the data and the limits of `task`.
 
     Matrix-free steps go first where the data is prepared for them. If there is room for a Hessian,
     they go on for as long as factoring would take, and then that finishes what they left.
     """
-    size = Size.of(task.data.original.z)._replace(classes=task.size.classes)
+    size = Size.of(task.data.original.z)
     factored = task.size.factored
     if factored or not size.factored:
         return _minimise_all(task, batch)
@@ -137,15 +136,13 @@ def minimise_with_l1(task: Task, batch: Batch, path: int | None) -> Outcome:
 
 def _shares(size: Size, batch: Batch) -> bool:
     """Return whether the problems should start with one Hessian."""
-    dense = size.factored and size.nonzeros is None and size.classes == 1
+    dense = size.factored and size.nonzeros is None
     return dense and math.prod(batch.shape) >= _SHARING and costs.patience(size) > 2
 
 
 def _minimise_all(task: Task, batch: Batch) -> Outcome:
     shape, design = batch.shape, task.data.reduced
-    if task.loss is losses.squared and design.size.factored:
-        return _by_cost(task, batch)
-    if _shares(design.size._replace(classes=task.size.classes), batch):
+    if _shares(design.size, batch):
         kept = (batch.cost > 0) & (batch.status == 0)[..., None]
         kept = xp.any(kept, axis=tuple(range(len(shape))))
         task = task._replace(
@@ -154,21 +151,6 @@ def _minimise_all(task: Task, batch: Batch) -> Outcome:
             )
         )
     return map_problems(functools.partial(_minimise_one, task), batch, shape, task.size)
-
-
-def _by_cost(task: Task, batch: Batch) -> Outcome:
-    """Solve with the squared loss, whose Hessian is the same for all problems with equal costs."""
-    outer = plan.varying_axes(batch.cost, len(batch.shape))
-    inner = tuple(size for axis, size in enumerate(batch.shape) if axis not in outer)
-
-    def with_same_cost(batch: Batch) -> Outcome:
-        weight = 2 * batch.cost[(0,) * len(inner)]
-        own = task._replace(fixed=cholesky(task.data.reduced, weight, 1, task.fit_intercept))
-        return map_problems(functools.partial(_minimise_one, own), batch, inner, task.size)
-
-    together = max(plan.lanes(task.size) // math.prod(inner), 1)
-    together = min(together, xp.current_plan().coordinates) if inner else together
-    return xp.map_axes(with_same_cost, batch, batch.shape, outer, together)
 
 
 def _minimise_one(task: Task, problem: Batch) -> Outcome:

@@ -44,7 +44,7 @@ def conclude(task: Task, outcome: Outcome, new: Certificate) -> Outcome:
     surer = proves & (new.violations <= best.violations)
     better = xp.where(best.shortfall() <= task.rtol, surer, lower | nearer | proves)
     best, idle = xp.select(better, new, best), xp.where(gained & better, 0, outcome.idle + 1)
-    status = xp.where((idle >= _IDLE_ROUNDS) | task.rough, int(Status.STALLED), xp.int32(RUNNING))
+    status = xp.where(idle >= _IDLE_ROUNDS, int(Status.STALLED), xp.int32(RUNNING))
     status = xp.where(outcome.steps >= task.max_steps, int(Status.MAX_STEPS), status)
     proved = (best.shortfall() <= task.rtol) & ((best.violations == 0) | (status != RUNNING))
     return Outcome(best, outcome.steps, xp.where(proved, int(Status.CONVERGED), status), idle)

@@ -1,4 +1,4 @@
-"""Minimise P = ½‖w‖² + Σ costᵢ φ(mᵢ) until a certificate shows that it is done.
+"""Minimise P = ½‖w‖² + Σ costᵢ max(0, 1 − mᵢ) until a certificate shows that it is done.
 
 The loops, from the inside: steps with one Hessian, cycles that each build a new one, and rounds
 that each end with a certificate. Its exact sums correct the next round, if one is needed.
@@ -8,8 +8,7 @@ that each end with a certificate. Its exact sums correct the next round, if one 
             enter the next stage, if one is due
             build and factor a Hessian, from a sample if there are many rows
             step, for about as long as that took, and on while convergence is fast
-        smooth loss: balance α, form exact sums, and bound the gap and w
-        hinge: finish on a working set
+        finish on a working set
         keep the better certificate, and aim lower
 """
 
@@ -23,8 +22,6 @@ from jaxdisc._methods import (
     continuation,
     multipliers,
     nonlinear_cg,
-    smooth_proof,
-    softmax_proof,
     working_set,
 )
 from jaxdisc._methods.continuation import Schedule
@@ -33,7 +30,6 @@ from jaxdisc._methods.outcome import Outcome, conclude
 from jaxdisc._methods.stall import Stall
 from jaxdisc._methods.task import Task
 from jaxdisc._model import hinges
-from jaxdisc._model.distance import Sensitivity
 from jaxdisc._model.problem import inner
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import costs, plan
@@ -54,8 +50,6 @@ _FIRST_CYCLE, _CYCLE_GROWTH = 4, 3
 _IDLE_CYCLES = 8
 # A cycle gains if it cuts the objective by this share of the tolerance, or the gap by this share.
 _OBJECTIVE_GAIN, _GAP_GAIN = 1 / 64, 0.1
-# A rough solve ends at a decrement of this power of eps, against the objective.
-_ROUGH = 1.2
 # A batch's Hessian is fitted to a problem again after this many steps.
 _LEG = 5
 # It is given up after so many such legs with the gap standing still, or at this part of the steps.
@@ -77,10 +71,8 @@ class Progress(NamedTuple):
     Attributes:
         gap: The last estimate of the gap, or inf while the iterate's sums are stale.
         stall: The record of the objective and the gap.
-        over: Whether the stage of a hinge loss is over.
+        over: Whether the stage is over.
         rounds: The number of rounds before this one.
-        sensitivity: That of the last Hessian. It is unknown in the first round, where that may be
-            from far away.
     """
 
     it: Iterate
@@ -91,7 +83,6 @@ class Progress(NamedTuple):
     over: Array
     schedule: Schedule
     rounds: Array
-    sensitivity: Sensitivity
 
 
 class _Rounds(NamedTuple):
@@ -132,9 +123,7 @@ def minimise(task: Task, start: Start, status: Array) -> Outcome:
     def round_(loop: _Rounds) -> _Rounds:
         state = loop.state if task.shared is None else _descend_together(task, loop.state, shared)
         loop = loop._replace(state=xp.queued(is_going, cycle, task, state, lanes))
-        return xp.queued(
-            _is_unproved, _end_round, task, loop, shared if task.loss.smooth else lanes
-        )
+        return xp.queued(_is_unproved, _end_round, task, loop, lanes)
 
     state = begin(task, start)._replace(done=status != 0)
     outcome = Outcome.blank(task, start.e, start.steps, status)
@@ -146,13 +135,10 @@ def minimise(task: Task, start: Start, status: Array) -> Outcome:
 def begin(task: Task, start: Start) -> Progress:
     """Return the state at the start of the first round."""
     (u, c, e, steps), problem, no = start, task.problem, xp.array(False)
-    if task.loss.smooth:
-        it = nonlinear_cg.iterate_at(problem, u, c, e, low=True)
-    else:
-        kappa = multipliers.first_kappa(problem) if task.by_multipliers else xp.ones_like(c)
-        c, excess = c - hinges.base_intercept(problem), e + (problem.kink - 1)
-        it = nonlinear_cg.iterate_at(problem, u, c, kappa * excess, excess, task.by_multipliers)
-        it = it._replace(kappa=kappa)
+    kappa = multipliers.first_kappa(problem) if task.by_multipliers else xp.ones_like(c)
+    c, excess = c - hinges.base_intercept(problem), e + (problem.kink - 1)
+    it = nonlinear_cg.iterate_at(problem, u, c, kappa * excess, excess, task.by_multipliers)
+    it = it._replace(kappa=kappa)
     return Progress(
         it=it,
         steps=steps,
@@ -162,7 +148,6 @@ def begin(task: Task, start: Start) -> Progress:
         over=no,
         schedule=Schedule(no, no, 0 * it.kappa, 0 * it.kappa),
         rounds=xp.int32(0),
-        sensitivity=Sensitivity.unknown(u),
     )
 
 
@@ -211,14 +196,8 @@ def _descend_together(task: Task, state: Progress, lanes: int) -> Progress:
 def cycle(task: Task, state: Progress) -> Progress:
     """Enter the next stage if it is due, build a Hessian, and step with it."""
     problem, active = task.problem, is_going(task, state)
-    if task.loss.softness is not None:
-        state = xp.select(state.over, _next_stage(task, state), state)
-    inverse = task.fixed or nonlinear_cg.preconditioner_at(problem, state.it, state.steps, active)
-    if task.loss.smooth:
-        estimate = functools.partial(Sensitivity.of, problem, inverse, state.it.e, state.it.kappa)
-        quick = task.size.factored and task.size.classes == 1
-        due = (state.rounds > 0) & (quick | xp.isinf(state.gap))
-        state = state._replace(sensitivity=xp.when(due, estimate, state.sensitivity))
+    state = xp.select(state.over, _next_stage(task, state), state)
+    inverse = nonlinear_cg.preconditioner_at(problem, state.it, state.steps, active)
     before = state.steps
     state = take_steps(task, state, inverse, *_cycle_length(task, state.steps))
 
@@ -237,11 +216,9 @@ def _cycle_length(task: Task, steps: Array) -> tuple[Array | int, float]:
         # A rough Hessian gains little from being fresh, and conjugacy has to do the rest.
         return xp.maximum((_CYCLE_GROWTH - 1) * steps, _FIRST_CYCLE), nonlinear_cg.FAST
     cost = min(costs.hessian_cost(size), _LONGEST_CYCLE)
-    if task.size.classes > 1:  # Blocks leave out how classes compete, which conjugacy must find.
-        return xp.maximum(steps if cost > 2 else steps // 2, max(round(cost), 2)), nonlinear_cg.FAST
     # A Hessian that costs less than a step is worth keeping only while the steps gain far more.
     fast = nonlinear_cg.FAST * min(cost, 1) ** 2
-    return max(round(cost if task.loss.smooth else cost / 2), 1), fast
+    return max(round(cost / 2), 1), fast
 
 
 def _next_stage(task: Task, state: Progress) -> Progress:
@@ -254,7 +231,7 @@ def _next_stage(task: Task, state: Progress) -> Progress:
 
 
 def take_steps(
-    task: Task, state: Progress, inverse: Preconditioner, period: Array | int, fast: float = 0.0
+    task: Task, state: Progress, inverse: Preconditioner, period: Array | int, fast: float
 ) -> Progress:
     """Step with one Hessian, until the round or the stage is over or the `period` is up.
 
@@ -284,17 +261,15 @@ def _test(task: Task, state: Progress, inverse: Preconditioner, decrement: Array
         own_gap = xp.where(xp.isinf(decrement), xp.inf, inner(g, g) / 2)
         stage = multipliers.assess(task.problem, it, own_gap, aim * penalty / 2)
     else:
-        stage = continuation.assess(task.problem, it, penalty, decrement, state.schedule)
+        stage = continuation.assess(task.problem, it, penalty, decrement, state.schedule.last)
     # This bounds ½‖w − w*‖². Its last term is the second-order part of that balancing.
     error = inner(g, g) / 2 + stage.mismatch + inner(xp.square(4 * dc) * dc, it.imbalance)
     gap = error + inner(dc, it.imbalance)
     met = (error <= aim * penalty) & (gap <= aim * (penalty + stage.loss)) & ~xp.isinf(decrement)
     # Until a certificate has made the sums exact, steps this small only follow their rounding.
     met = met | ((state.rounds == 0) & (decrement + stage.mismatch <= eps**_NOISE * penalty))
-    if task.rough:
-        met = met | (decrement <= eps**_ROUGH * (penalty + stage.loss))
     return state._replace(
-        done=state.done | (met if task.loss.smooth or task.by_multipliers else stage.final),
+        done=state.done | (met if task.by_multipliers else stage.final),
         # Inf marks stale sums, and an idle step that is always due would never end a cycle.
         gap=xp.fmin(gap, xp.finfo(gap.dtype).max),
         over=stage.over,
@@ -308,10 +283,7 @@ def _is_unproved(task: Task, loop: _Rounds) -> Array:
 def _end_round(task: Task, loop: _Rounds) -> _Rounds:
     """Take a certificate, and set up the next round in case it falls short."""
     (state, outcome), steps, solved = loop, loop.state.steps, xp.array(False)
-    if task.loss.smooth:
-        proof = softmax_proof if task.size.classes > 1 else smooth_proof
-        new, it = proof.prove(task, state.it, state.sensitivity, state.rounds)
-    elif task.by_multipliers:
+    if task.by_multipliers:
         new, it = multipliers.prove(task, state.it, state.rounds)
     else:
         budget = xp.where(outcome.status == RUNNING, task.max_steps - state.steps, 0)
@@ -327,7 +299,7 @@ def _end_round(task: Task, loop: _Rounds) -> _Rounds:
         done=solved | (outcome.status != RUNNING),
         gap=xp.full_like(state.gap, xp.inf),
         stall=Stall.fresh(state.stall.best),
-        over=xp.array(not task.loss.smooth),
+        over=xp.array(True),
         rounds=state.rounds + 1,
     )
     return _Rounds(state, outcome)

@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxdisc import losses
 from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.preconditioner import Eigenbasis, Preconditioner
+from jaxdisc._linalg.preconditioner import Eigenbasis
 from jaxdisc._model.curve import curve_of
 from jaxdisc._model.problem import Data, Problem
 from jaxdisc._model.softmax import CrossEntropy, Softmax
@@ -21,10 +21,8 @@ class Task(NamedTuple):
         rounded_dual: Whether α must prove the gap as it is returned, in one precision. A caller
             who drops α gets the gap of the unrounded one, which features of any size allow.
         shared: The Hessian that a batch starts with, if it has one in common.
-        fixed: The Hessian of a quadratic loss, which holds at every plane.
         l1_ratio: ρ, if the penalty is an elastic net.
         column_lengths: What `screening` needs to know of x, if that is used.
-        rough: Whether one round will do, to a small Newton decrement. The caller judges its plane.
     """
 
     data: Data
@@ -36,10 +34,8 @@ class Task(NamedTuple):
     max_steps: Array
     rounded_dual: bool = True
     shared: Eigenbasis | None = None
-    fixed: Preconditioner | None = None
     l1_ratio: Any = None
     column_lengths: Array | None = None
-    rough: bool = False
 
     @property
     def original(self) -> Any:

@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._linalg.coordinates import central_point
 from jaxdisc._linalg.design import Design, MatrixFree
 from jaxdisc._linalg.double_word import score_at
-from jaxdisc._linalg.preconditioner import Preconditioner
 from jaxdisc._linalg.row_space import RowSpace, by_gram, by_householder
 from jaxdisc._model.curve import Curve
 from jaxdisc._plane import Hyperplane
@@ -127,27 +125,6 @@ class Problem(NamedTuple):
     def plane(self, w: Array, c: Array) -> Hyperplane:
         """Return the plane whose score at the design's centre is c."""
         return Hyperplane(w, -score_at(Hyperplane(w, -c), self.design.offset))
-
-    def solve_hessian(
-        self, e: Array, rough: Preconditioner, g: Array, g0: Array
-    ) -> tuple[Array, Array]:
-        """Return H⁻¹(g, g₀) for the Hessian at e, or NaN if that fails.
-
-        The intercept is eliminated first, since its part of a residual could hide all of u's.
-        """
-        weight, about, level = self.curvature(e), self.design, xp.zeros_like(g0)
-        if self.fit_intercept:
-            about = about.centred(weight)
-            level = xp.where(xp.sum(weight) > 0, g0 / xp.sum(weight), 0)
-        mean = about.offset - self.design.offset
-
-        def hessian(u: Array) -> Array:
-            r = xp.where(weight > 0, weight * about.matvec(u), 0)
-            return self.penalty * u + about.rmatvec(r)
-
-        steps = linear_solve_steps(self.size)
-        du = conjugate_gradients(hessian, rough.inverse.times, g - g0 * mean, steps)
-        return du, level - matmul(mean, du)
 
 
 class Data(NamedTuple):

@@ -6,14 +6,12 @@ The multipliers are `costᵢ ([yᵢ = k] − qₖᵢ)`, for probabilities q.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._linalg.design import Design
 from jaxdisc._linalg.double_word import score_at
-from jaxdisc._model.problem import linear_solve_steps
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
@@ -185,27 +183,3 @@ class Softmax(NamedTuple):
         )
         w = xp.where(self.present[:, None], plane.w, 0)
         return w, self.centred(c) * int(self.fit_intercept)
-
-    def solve_hessian(self, e: Array, rough: Any, g: Array, g0: Array) -> tuple[Array, Array]:
-        """Return H⁻¹(g, g₀) for the Hessian at these scores, or NaN if that fails."""
-        tangent, classes = self.tangent(e), len(g)
-
-        def joined(u: Array, c: Array) -> Array:
-            return xp.concatenate([u, c[:, None]], axis=1).ravel()
-
-        def parted(v: Array) -> tuple[Array, Array]:
-            v = v.reshape(classes, -1)
-            return v[:, :-1], v[:, -1]
-
-        def hessian(v: Array) -> Array:
-            du, dc = self.sums(tangent(self.margins(*parted(v))))
-            return joined(self.centred(self.penalty * parted(v)[0] + du), self.centred(dc))
-
-        def precondition(v: Array) -> tuple[Array, Array]:
-            du, dc, square = rough.apply(*parted(v))
-            return joined(du, dc), square
-
-        # The planes always sum to 0, so what the classes share of g is rounding, or has no effect.
-        right = joined(self.centred(g), self.centred(g0) * int(self.fit_intercept))
-        steps = linear_solve_steps(self.size)
-        return parted(conjugate_gradients(hessian, precondition, right, steps))

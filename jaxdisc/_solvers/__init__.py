@@ -4,7 +4,8 @@ Start with `driver`, which runs a batch, and read on in this order:
 
     problem          the objective, as `Binary` or `Softmax`
     newton           the steps, with `line_search`
-    certificate      the duality gap, and the distance to the optimal w
+    certificate      the duality gap, and the distance to the optimal w, of the plane as
+                     `rounding` returns it, with b amid its `intervals`
     design           the forms in which x is multiplied
     preconditioners  the forms of the inverse Hessian
     stages           which of those forms suit a size

@@ -13,14 +13,18 @@ from jax import Array
 
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul
+from jaxdisc._solvers import intervals
 from jaxdisc._solvers.design import Sums
+from jaxdisc._solvers.preconditioners import solve_hessian
 from jaxdisc._solvers.problem import Point, Problem, loss_term, null_plane, objective
-from jaxdisc._solvers.rounding import Goal, clearing_scale, rounded_plane
+from jaxdisc._solvers.rounding import Goal, at_centre, clearing_scale, rounded_plane
 
 # v may miss by this many eps of its terms, by the bytes of its dtype, and a score by so many.
-_ULPS, _SCORE_ULPS = {4: 4, 8: 64}, 4
+_ULPS, _SCORE_ULPS = {4: 4, 8: 64}, 2
 # w* is 0 if v is under this many of x's eps of its terms, and under this share of their spread.
 _LEVEL_ULPS, _LEVEL_SHARE = 16, 1e-3
+# A Newton step that measures an error is found to this accuracy.
+_STEP_ACCURACY = 0.01
 # Multiples of this angle look like noise to any set of columns.
 _GOLDEN_ANGLE = 2.39996
 
@@ -51,10 +55,11 @@ def certify(
         sized: Whether to allow for the rounding of those sums. It is needless where they are wider
             than the steps were.
     """
+    theta, point = intervals.midway(problem, theta, point)
     alpha = problem.feasible(point)
     scale = clearing_scale(problem, goal, theta, alpha)
     w, b = rounded_plane(problem, goal, scale * theta)
-    returned = xp.concatenate([w, b + matmul(w, goal.centre)[..., None]], axis=-1)
+    returned = xp.concatenate([w, at_centre(goal, w, b)], axis=-1)
     sums = problem.design.sums(returned, problem.signed(alpha), sized=sized)
     e, v = problem.excess(sums.scores), sums.total
     value, slack, level = objective(problem, returned, e), 0, xp.bool_(False)
@@ -62,11 +67,12 @@ def certify(
         # v can't cancel beyond its own rounding, which is large for a column of 1e16. Rows a few
         # ulps from ours would close that much of its distance to w.
         excused = _excused(v - problem.penalty * theta, sums)
-        # Rounding the scores moves the loss by its slope, and at a kink by its curvature.
+        # The scores round independently, and move the loss by its slope and by its curvature.
         ulps, offset = _SCORE_ULPS * epsilon(e), matmul(xp.abs(w), xp.abs(goal.centre))
         error = epsilon(e) * (sums.sizes + offset[..., None])
-        terms = ulps * xp.abs(alpha) * sums.sizes + problem.weights(problem.at(e)) * error * error
-        v, slack = v - excused, xp.sum(xp.abs(excused * returned)) + ulps * value + xp.sum(terms)
+        slack = ulps * (value + _length(alpha * sums.sizes, 0))
+        slack = slack + xp.vdot(problem.weights(problem.at(e)) * error, error)
+        v, slack = v - excused, slack + xp.sum(xp.abs(excused * returned))
         null = xp.all(theta[..., :-1] == 0)
         level = xp.only_if(null, lambda: null & _is_level(goal, sums), lambda: null)
     # Whatever is left of v where there is no penalty counts at the plane's own size.
@@ -122,11 +128,15 @@ def gradient_bound(problem: Problem, theta: Array, point: Point, sums: Sums) -> 
     return _length(r) + noise + xp.sqrt(problem.bend(point, drift)) / 2
 
 
-def newton_bound(problem: Problem, theta: Array, inverse: Any, sums: Sums) -> Array:
+def newton_bound(problem: Problem, theta: Array, point: Point, inverse: Any, sums: Sums) -> Array:
     """Return ‖r‖, except that the part of r that may be rounding counts by its Newton step."""
     r = problem.penalty * (sums.total - theta)
     excused = _excused(r, sums)
-    step = problem.centred(inverse.solve(excused + problem.penalty * _noise(sums)))
+    doubt = excused + problem.penalty * _noise(sums)
+    if r.dtype == np.float64:
+        step = problem.centred(inverse.solve(doubt))
+    else:  # The rounding of a float32 Hessian can hide its weakest directions.
+        step = solve_hessian(problem, point, inverse, doubt, _STEP_ACCURACY)
     return _length(r - excused) + _length(step[..., :-1])
 
 

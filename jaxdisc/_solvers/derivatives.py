@@ -12,17 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdisc._model.curve import Curve
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.numerics import matmul
 from jaxdisc._runtime.tangents import undefined
-from jaxdisc._solvers import existence, stages
+from jaxdisc._solvers import existence, intervals, stages
 from jaxdisc._solvers.design import Turned
 from jaxdisc._solvers.driver import Job
 from jaxdisc._solvers.preconditioners import solve_hessian
 from jaxdisc._solvers.problem import (
+    Binary,
     Point,
     Problem,
-    Softmax,
     hessian_product,
     loss_term,
     margins,
@@ -67,6 +68,9 @@ def tangent(
     w, b, e = (jnp.where(jnp.isfinite(a) & ~one.bad, a, 0).astype(dtype) for a in (*at.plane, at.e))
     theta = jnp.concatenate([w, (b + matmul(w, centre))[..., None]], axis=-1)
     problem = job.posed(design, size.d, one.labels, cost)
+    if isinstance(problem, Binary) and not problem.curve.kink:
+        # Higher derivatives go through the slope, which autodiff keeps finite far into the tails.
+        problem = problem._replace(curve=Curve(job.loss))
     point, dloss = problem.at(e), jnp.zeros((), dtype)
     # These are the changes of e, of α and of the right side while θ stands still.
     de, push, dalpha = jnp.zeros_like(e), jnp.zeros_like(theta), jnp.zeros_like(e)
@@ -79,9 +83,9 @@ def tangent(
             de, dv = undefined(de, dependent), undefined(dv, dependent)
         push = jnp.concatenate([dv, jnp.zeros_like(dv[..., :1])], axis=-1)
         dalpha, dloss = -problem.times(point, de), -jnp.vdot(point.alpha, de, precision="highest")
-    rows = problem
+    rows, interval = problem, intervals.of(problem, e)
     if one.dweight is not None:
-        rows, slopes, values = _per_unit_cost(job, problem, one, theta, e)
+        rows, slopes, values = _per_unit_cost(problem, one, theta, e)
         dalpha = dalpha + one.C * one.dweight * slopes
         dloss = dloss + one.C * jnp.sum(one.dweight * values)
     right = push + pull(rows, dalpha)
@@ -100,6 +104,11 @@ def tangent(
         )
         dtheta = turned.lift(dtheta)
     moved = margins(problem, dtheta)
+    if interval is not None:  # b keeps to the middle between two rows.
+        dc = -jnp.sum(interval.ends * problem.signed(de + moved))
+        if one.dweight is not None:  # Tipping the balance of the costs makes it jump to one end.
+            dc = dc + undefined(jnp.sum(interval.exists * one.dweight), interval.exists)
+        dtheta, moved = dtheta.at[-1].add(dc), moved + problem.signed(dc)
     de, ddual = de + moved, dalpha - problem.times(point, moved)
     if e.ndim > 1:  # The dual of a softmax is its probabilities.
         ddual = jax.jvp(lambda e: problem.at(e).hessian, (e,), (de,))[1]
@@ -112,12 +121,12 @@ def _whitening(job: Job, problem: Problem, centre: Array) -> existence.Whitening
 
 
 def _per_unit_cost(
-    job: Job, problem: Problem, one: Inputs, theta: Array, e: Array
+    problem: Problem, one: Inputs, theta: Array, e: Array
 ) -> tuple[Problem, Array, Array]:
     """Return the problem with a cost of 1, even for rows of weight 0, and each row's α and loss."""
-    unit = job.posed(problem.design, theta.shape[-1] - 1, one.labels, one.sound.astype(e.dtype))
-    if isinstance(unit, Softmax) and isinstance(problem, Softmax):
-        unit = unit._replace(present=problem.present)
+    unit = problem._replace(cost=one.sound.astype(e.dtype))
+    if isinstance(unit, Binary):
+        unit = unit._replace(sign=one.labels * unit.cost)
     e = jnp.where(problem.cost > 0, e, unit.excess(problem.design.matvec(theta)))
     sound = one.sound & jnp.isfinite(unit.losses(e))
     e = jnp.where(sound, e, 0)

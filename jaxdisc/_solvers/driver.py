@@ -249,7 +249,7 @@ def _finish(stage: Stage, task: _Task, start: _Progress) -> _Progress:
         state, unbounded = rounds.state, xp.bool_(False)
         if white is None:
             theta, point = state.theta, state.point
-            distance = functools.partial(certificate.newton_bound, problem, theta, inverse)
+            distance = functools.partial(certificate.newton_bound, problem, theta, point, inverse)
             found, met = certificate.certify(problem, task.goal, theta, point, distance)
         else:
             found, met, unbounded = existence.examine(problem, task.goal, state, inverse, white)

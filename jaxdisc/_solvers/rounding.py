@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxdisc._linalg.double_word import score_at
+from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul, power_of_two
 from jaxdisc._solvers.problem import Binary, Problem
@@ -45,6 +47,14 @@ def rounded_plane(problem: Problem, goal: Goal, theta: Array) -> tuple[Array, Ar
     return w, goal.rounded(b)
 
 
+def at_centre(goal: Goal, w: Array, b: Array) -> Array:
+    """Return the score at the centre, where b may cancel nearly all of w · centre."""
+    if w.dtype == np.float64:
+        return b + matmul(w, goal.centre)[..., None]
+    planes = Hyperplane(w.reshape(-1, w.shape[-1]), b.reshape(-1))
+    return xp.vmap(lambda plane: score_at(plane, goal.centre))(planes).reshape(b.shape)
+
+
 def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
     """Return a plane a few ulps of w away, with the same score at the centre, whose b rounds best.
 
@@ -56,7 +66,11 @@ def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
     ulp = xp.where(largest, eps * power_of_two(xp.abs(w)), 0)
     ulps = xp.arange(-_NUDGE, _NUDGE + 1, dtype=w.dtype)
     choices = b - ulps * matmul(ulp, goal.centre)[..., None]
-    best = xp.argmax(-xp.abs(goal.rounded(choices) - choices) - eps * xp.abs(ulps), axis=-1)
+    miss = xp.abs(goal.rounded(choices) - choices) + eps * xp.abs(ulps)
+    # The intercepts of a softmax must still sum to 0, to their rounding.
+    best = xp.argmax(
+        xp.where(xp.abs(choices - b) <= _NUDGE * eps * xp.abs(b), -miss, -xp.inf), axis=-1
+    )
     new = goal.rounded(w + (best - _NUDGE).astype(w.dtype)[..., None] * ulp)
     return new, b - matmul(new - w, goal.centre)[..., None]
 
