@@ -16,7 +16,7 @@ from jaxdisc._runtime.numerics import epsilon, matmul
 from jaxdisc._solvers import intervals
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.preconditioners import solve_hessian
-from jaxdisc._solvers.problem import Point, Problem, loss_term, null_plane, objective
+from jaxdisc._solvers.problem import Binary, Point, Problem, loss_term, null_plane, objective
 from jaxdisc._solvers.rounding import Goal, at_centre, clearing_scale, rounded_plane
 
 # v may miss by this many eps of its terms, by the bytes of its dtype, and a score by so many.
@@ -25,6 +25,8 @@ _ULPS, _SCORE_ULPS = {4: 4, 8: 64}, 2
 _LEVEL_ULPS, _LEVEL_SHARE = 16, 1e-3
 # A Newton step that measures an error is found to this accuracy.
 _STEP_ACCURACY = 0.01
+# Rounding a plane moves its scores by at most this many eps of their terms.
+_DRIFT_ULPS = 32
 # Multiples of this angle look like noise to any set of columns.
 _GOLDEN_ANGLE = 2.39996
 
@@ -40,6 +42,14 @@ class Certificate(NamedTuple):
     gap: Array
 
 
+class Assessment(NamedTuple):
+    """A certificate, whether it meets the tolerance, and a correction to the carried e, or None."""
+
+    found: Certificate
+    met: Array
+    drift: Array | None
+
+
 def certify(
     problem: Problem,
     goal: Goal,
@@ -47,8 +57,8 @@ def certify(
     point: Point,
     distance: Callable[[Sums], Array],
     sized: bool = True,
-) -> tuple[Certificate, Array]:
-    """Round a plane and certify it, in one pass over x. Also say if it meets the tolerance.
+) -> Assessment:
+    """Round a plane and certify it, in one pass over x.
 
     Args:
         distance: Returns ‖w − w*‖ for the plane before it is rounded, given the pass's sums.
@@ -62,37 +72,33 @@ def certify(
     returned = xp.concatenate([w, at_centre(goal, w, b)], axis=-1)
     sums = problem.design.sums(returned, problem.signed(alpha), sized=sized)
     e, v = problem.excess(sums.scores), sums.total
-    value, slack, level = objective(problem, returned, e), 0, xp.bool_(False)
+    value, slack = objective(problem, returned, e), 0
     if sized:
         # v can't cancel beyond its own rounding, which is large for a column of 1e16. Rows a few
-        # ulps from ours would close that much of its distance to w.
+        # ulps from ours would close that much of its distance to w, and move P by that times w.
         excused = _excused(v - problem.penalty * theta, sums)
-        # The scores round independently, and move the loss by its slope and by its curvature.
-        ulps, offset = _SCORE_ULPS * epsilon(e), matmul(xp.abs(w), xp.abs(goal.centre))
-        error = epsilon(e) * (sums.sizes + offset[..., None])
-        slack = ulps * (value + _length(alpha * sums.sizes, 0))
-        slack = slack + xp.vdot(problem.weights(problem.at(e)) * error, error)
-        v, slack = v - excused, slack + xp.sum(xp.abs(excused * returned))
-        null = xp.all(theta[..., :-1] == 0)
-        level = xp.only_if(null, lambda: null & _is_level(goal, sums), lambda: null)
-    # Whatever is left of v where there is no penalty counts at the plane's own size.
-    dual = problem.conjugate(alpha) - xp.sum(
-        xp.where(problem.penalty > 0, v * v / 2, abs(v * returned))
-    )
-    balanced = xp.max(xp.abs(v[..., -1:])) <= np.finfo(goal.dtype).eps * xp.sum(xp.abs(alpha))
-    useful = balanced & (dual >= 0)  # α = 0 is feasible too, and proves that P ≥ 0.
-    alpha, gap = (
-        xp.where(useful, alpha, 0),
-        xp.maximum(value - xp.where(useful, dual, 0) + slack, 0),
-    )
+        v, slack = v - excused, xp.sum(xp.abs(excused * returned))
+        slack = slack + _loss_rounding(problem, goal, w, alpha, value, sums)
 
-    unrounded = sums._replace(scores=(sums.scores - returned[..., -1:]) / scale + theta[..., -1:])
-    error = distance(unrounded) + _length(w - theta[..., :-1])
-    near = error <= xp.sqrt(goal.rtol) * (_length(w, 0) - error)
-    met = (near | level) & (gap <= goal.rtol * value)
+    # Whatever is left of v where there is no penalty counts at the plane's own size.
+    terms = xp.where(problem.penalty > 0, v * v / 2, abs(v * returned))
+    dual = problem.conjugate(alpha) - xp.sum(terms)
+    balanced = xp.max(xp.abs(v[..., -1:])) <= np.finfo(goal.dtype).eps * xp.sum(xp.abs(alpha))
+    useful = balanced & (dual >= 0)  # Otherwise α = 0 is feasible, and proves that P ≥ 0.
+    alpha, dual = xp.where(useful, alpha, 0), xp.where(useful, dual, 0)
+    gap = xp.maximum(value - dual + slack, 0)
+
+    sums = sums._replace(scores=(sums.scores - returned[..., -1:]) / scale + theta[..., -1:])
+    error = distance(sums) + _length(w - theta[..., :-1])
+    near, drift = error <= xp.sqrt(goal.rtol) * (_length(w, 0) - error), None
+    if sized:
+        null, drift = xp.all(theta[..., :-1] == 0), _drift(problem, goal, point, sums)
+        near = near | xp.only_if(null, lambda: null & _is_level(goal, sums), lambda: null)
+        near = near if drift is None else near & xp.all(drift == 0)
+    met = near & (gap <= goal.rtol * value) & (value < xp.inf)
     # The carried e has more digits than the rounded plane gives.
     kept = xp.where(met, point.e, e) if goal.wants_e else None
-    return Certificate(w, b[..., 0], kept, alpha, value, gap), met
+    return Assessment(Certificate(w, b[..., 0], kept, alpha, value, gap), met, drift)
 
 
 def blank(problem: Problem, goal: Goal) -> Certificate:
@@ -138,6 +144,28 @@ def newton_bound(problem: Problem, theta: Array, point: Point, inverse: Any, sum
     else:  # The rounding of a float32 Hessian can hide its weakest directions.
         step = solve_hessian(problem, point, inverse, doubt, _STEP_ACCURACY)
     return _length(r - excused) + _length(step[..., :-1])
+
+
+def _loss_rounding(
+    problem: Problem, goal: Goal, w: Array, alpha: Array, value: Array, sums: Sums
+) -> Array:
+    """Return what the scores' independent roundings add to P, by its slope and its curvature."""
+    eps, curvature = epsilon(value), problem.weights(problem.at(problem.excess(sums.scores)))
+    error = eps * (sums.sizes + matmul(xp.abs(w), xp.abs(goal.centre))[..., None])
+    first = _SCORE_ULPS * eps * (value + _length(alpha * sums.sizes, 0))
+    return first + xp.vdot(curvature * error, error)
+
+
+def _drift(problem: Problem, goal: Goal, point: Point, sums: Sums) -> Array | None:
+    """Return the error of the carried e, where rounding the plane can't explain it.
+
+    Only a hinge has any. With no curvature to start from, its first steps can be huge.
+    """
+    if not isinstance(problem, Binary) or problem.curve.loss.softness is None:
+        return None
+    drift = problem.excess(sums.scores) - point.e
+    explained = _DRIFT_ULPS * float(np.finfo(goal.dtype).eps) * (sums.sizes + 1)
+    return xp.where(xp.abs(drift) > explained, drift, 0)
 
 
 def _excused(r: Array, sums: Sums) -> Array:

@@ -231,7 +231,7 @@ def _start_quickly(
     theta = (state.theta if span is None else span.lift(state.theta)).astype(wide)
     point = problem.at(state.point.e.astype(wide))
     distance = functools.partial(certificate.gradient_bound, problem, theta, point)
-    found, met = certificate.certify(problem, task.goal, theta, point, distance, wide == narrow)
+    found, met, _ = certificate.certify(problem, task.goal, theta, point, distance, wide == narrow)
     # A derivative needs the aim itself, which is lower than the tolerance.
     met = met & (start.status == RUNNING) & (state.met | (not job.polished))
     return _Progress(theta, found, state.steps, xp.where(met, int(Status.CONVERGED), start.status))
@@ -246,11 +246,11 @@ def _finish(stage: Stage, task: _Task, start: _Progress) -> _Progress:
         theta = None if theta is None else matmul(theta, white.inverse.T)
 
     def certified(rounds: _Rounds, inverse: Any) -> _Rounds:
-        state, unbounded = rounds.state, xp.bool_(False)
+        state, unbounded, drift = rounds.state, xp.bool_(False), None
         if white is None:
             theta, point = state.theta, state.point
             distance = functools.partial(certificate.newton_bound, problem, theta, point, inverse)
-            found, met = certificate.certify(problem, task.goal, theta, point, distance)
+            found, met, drift = certificate.certify(problem, task.goal, theta, point, distance)
         else:
             found, met, unbounded = existence.examine(problem, task.goal, state, inverse, white)
         stalls = rounds.stalls + state.stalled.astype(xp.int32)
@@ -258,7 +258,7 @@ def _finish(stage: Stage, task: _Task, start: _Progress) -> _Progress:
         status = xp.where(state.steps >= task.max_steps, int(Status.MAX_STEPS), status)
         status = xp.where(unbounded, int(Status.UNBOUNDED), status)
         status = xp.where(met, int(Status.CONVERGED), status)
-        again = state._replace(met=xp.bool_(False), stalled=xp.bool_(False), idle=xp.int32(0))
+        again = xp.only_if(~met, lambda: newton.refined(problem, state, drift), lambda: state)
         return _Rounds(again, found, _TIGHTER * rounds.aim, stalls, status)
 
     def advance(rounds: _Rounds) -> _Rounds:
@@ -267,6 +267,7 @@ def _finish(stage: Stage, task: _Task, start: _Progress) -> _Progress:
         return xp.when(due, lambda: certified(rounds, inverse), rounds)
 
     state = newton.resumed(newton.start(problem, theta, start.steps, stage.fresh), stage.sampled)
+    state = state._replace(anchor=(xp.zeros_like(state.point.e), xp.zeros_like(state.theta)))
     rounds = _Rounds(state, start.found, task.aim, xp.int32(0), start.status)
     end = xp.while_loop(lambda rounds: rounds.status == RUNNING, advance, rounds)
     short = end.status != int(Status.CONVERGED)

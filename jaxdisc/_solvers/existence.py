@@ -106,7 +106,7 @@ def _unit_weights(design: Any, kept: Array, width: int) -> Array:
 def examine(
     white: Problem, goal: Goal, state: State, inverse: Any, whitened: Whitening
 ) -> tuple[Certificate, Array, Array]:
-    """Return what `certify` does for a `Turned` problem, and whether that is unbounded."""
+    """Certify a `Turned` problem. Also say if it meets the tolerance, and if it is unbounded."""
     design: Turned = white.design
     point, weight, eps = state.point, whitened.weight, epsilon(state.theta)
     step = solve_hessian(white, point, inverse, state.residual, eps**0.5)
@@ -123,7 +123,7 @@ def examine(
     alpha = xp.where(trusted, point.alpha - xp.where(level, 0, change), 0)
     distance = xp.where(trusted, _SAFETY * xp.sqrt(xp.vdot(dw, dw)), xp.inf)
     problem = white._replace(design=design.design)
-    found, met = certify(
+    found, met, _ = certify(
         problem, goal, design.lift(state.theta), point._replace(alpha=alpha), lambda _: distance
     )
     # A fit that is perfect but for the rounding of its plane counts as perfect.

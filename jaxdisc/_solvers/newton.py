@@ -3,7 +3,7 @@
 With a fresh and exact Hessian a step is Newton's. With an older, a sampled or a diagonal one,
 conjugacy makes up the difference. A step reads x twice, and its line search not at all.
 
-e is carried from step to step and never recomputed. Its rounding then stands still, and near a kink
+e is carried from step to step and not recomputed. Its rounding then stands still, and near a kink
 it keeps digits that the margins themselves don't have.
 """
 
@@ -59,6 +59,8 @@ class State(NamedTuple):
 
     Attributes:
         residual: Minus the gradient of P.
+        anchor: Earlier multipliers and their Σαyz, to which only the change is added, or None. The
+            rounding of that sum then stands still, and the steps don't chase it.
         direction: None if each step has a fresh Hessian, and so needs no conjugacy.
         leverage: How far the steps have moved each row, squared and against the mean, or None. A
             sample that missed a rare feature lets its rows move far, so the next favours them.
@@ -70,6 +72,7 @@ class State(NamedTuple):
     theta: Array
     point: Point
     residual: Array
+    anchor: tuple[Array, Array] | None
     direction: Direction | None
     least: Array
     idle: Array
@@ -96,13 +99,30 @@ def start(problem: Problem, theta: Array | None, steps: Array, fresh: bool = Fal
     point, inf = problem.at(e), xp.full((), xp.inf, e.dtype)[()]
     residual, zero = pull(problem, point.alpha) - problem.penalty * null, xp.zeros_like(null)
     direction = None if fresh else Direction(zero, zero, inf)
-    return State(null, point, residual, direction, inf, xp.int32(0), None, steps, level, no, no)
+    return State(
+        null, point, residual, None, direction, inf, xp.int32(0), None, steps, level, no, no
+    )
 
 
 def resumed(state: State, sampled: bool) -> State:
     """Return the state with no record of a stall, and with a leverage if Hessians are `sampled`."""
     leverage = xp.zeros(state.point.e.shape[-1], state.theta.dtype) if sampled else None
     return state._replace(leverage=leverage, stalled=xp.bool_(False), idle=xp.int32(0))
+
+
+def refined(problem: Problem, state: State, drift: Array | None) -> State:
+    """Return the state to go on from after a certificate: anchored, and with `drift` added to e."""
+    point = state.point if drift is None else problem.at(state.point.e + drift)
+    v, no = pull(problem, point.alpha), xp.bool_(False)
+    return state._replace(
+        point=point,
+        residual=v - problem.penalty * state.theta,
+        anchor=(point.alpha, v),
+        least=xp.full_like(state.least, xp.inf),
+        idle=xp.int32(0),
+        met=no,
+        stalled=no,
+    )
 
 
 def is_going(state: State, max_steps: Array) -> Array:
@@ -140,7 +160,7 @@ def _step(
     problem: Problem, inverse: Any, state: State, aim: Array, patience: int
 ) -> tuple[State, Array]:
     """Return the next state, and how far P was from quadratic along the step."""
-    theta, point, residual, last = state[:4]
+    theta, point, residual, anchor, last = state[:5]
     newton = problem.centred(inverse.solve(problem.centred(residual)))
     decrement, scale = xp.vdot(residual, newton), xp.sum(xp.abs(point.alpha))
     step, slope = newton, -decrement
@@ -155,7 +175,9 @@ def _step(
     de, stiffness = margins(problem, step), xp.vdot(problem.penalty * step, step)
     search = line_search(problem, point, de, xp.where(level, 0, slope), stiffness, floor)
     theta = theta + search.t * step
-    residual = pull(problem, search.point.alpha) - problem.penalty * theta
+    alpha = search.point.alpha
+    v = pull(problem, alpha) if anchor is None else anchor[1] + pull(problem, alpha - anchor[0])
+    residual = v - problem.penalty * theta
 
     leverage = state.leverage
     if leverage is not None:
@@ -168,6 +190,7 @@ def _step(
         theta=theta,
         point=search.point,
         residual=residual,
+        anchor=anchor,
         direction=last and Direction(step, newton, decrement),
         least=xp.where(gained, decrement, state.least),
         idle=idle,

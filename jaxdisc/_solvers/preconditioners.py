@@ -19,7 +19,7 @@ from jaxdisc._solvers.problem import Binary, Point, Problem, hessian_product
 # would scatter those. So its fourth root is left in, up to this factor.
 _MOST_LEFT = 4.0
 # Woodbury's formula cancels, so its diagonal stays above this power of eps times the rows' own.
-_LEAST_DIAGONAL = 2 / 3
+_LEAST_DIAGONAL = 0.9
 # A linear solve gives up after this many steps.
 _LINEAR_STEPS = 2000
 
@@ -80,9 +80,12 @@ class Woodbury(NamedTuple):
     root: Array
 
     def solve(self, r: Array) -> Array:
-        r = self.scale * r
-        inner = matmul(matmul(matmul(r, self.rows.T), self.root), self.root.T)
-        return self.scale * (r - matmul(inner, self.rows))
+        # The formula cancels, which a second pass of iterative refinement makes up for.
+        step, dual = self.scale * r, 0
+        for _ in range(2):
+            change = matmul(matmul(xp.products(step, self.rows) - dual, self.root), self.root.T)
+            step, dual = step - matmul(change, self.rows), dual + change
+        return self.scale * step
 
 
 class Sample(NamedTuple):

@@ -68,9 +68,8 @@ def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
     choices = b - ulps * matmul(ulp, goal.centre)[..., None]
     miss = xp.abs(goal.rounded(choices) - choices) + eps * xp.abs(ulps)
     # The intercepts of a softmax must still sum to 0, to their rounding.
-    best = xp.argmax(
-        xp.where(xp.abs(choices - b) <= _NUDGE * eps * xp.abs(b), -miss, -xp.inf), axis=-1
-    )
+    near = xp.abs(choices - b) <= _NUDGE * eps * xp.abs(b)
+    best = xp.argmax(xp.where(near, -miss, -xp.inf), axis=-1)
     new = goal.rounded(w + (best - _NUDGE).astype(w.dtype)[..., None] * ulp)
     return new, b - matmul(new - w, goal.centre)[..., None]
 

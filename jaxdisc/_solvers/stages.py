@@ -39,8 +39,6 @@ _PATIENCE, _ROUGH_PATIENCE = 8, 50
 _FRESH, _JOINT = 2**20, 2**27
 # With no Hessian, the many steps cost as much as one of this side would.
 _ROUGH_WORK = 64
-# Wide rows with this few features still take a square of them, since Woodbury's formula cancels.
-_FEW_FEATURES = 48
 
 
 class Draw(NamedTuple):
@@ -118,7 +116,7 @@ def final_stage(size: Size, penalised: bool) -> Stage:
     """Return the stage in float64, whose squares take twice the room."""
     width = size.classes * (size.d + 1)
     work, most = (size.n + width) * width**2, _JOINT if size.classes > 1 else _FRESH
-    if size.nonzeros is None and _takes_a_square(size) and work <= most:
+    if size.nonzeros is None and size.d <= size.n and work <= most:
         return Stage(
             lambda problem, point, *_: preconditioners.whole_hessian(problem, point),
             lambda _: Pace(1, _BEND, True, _PATIENCE),
@@ -144,14 +142,12 @@ def own_stage(size: Size, penalised: bool = True) -> Stage:
         if size.classes > 1:  # Blocks leave out how classes compete, which conjugacy must find.
             period = xp.maximum(steps if cost > 2 else steps // 2, max(round(cost), 2))
             return Pace(period, 1, False, _ROUGH_PATIENCE)
-        return Pace(max(round(cost), 1), _BEND, exact, _PATIENCE)
+        # Each row of wide data may block a hinge's step once before any gains.
+        patience = _PATIENCE if size.d <= size.n else _ROUGH_PATIENCE
+        return Pace(max(round(cost), 1), _BEND, exact, patience)
 
     build = functools.partial(_own_hessian, size, penalised)
     return Stage(build, pace, plan.lanes(size), sampled=0 < rows < size.n)
-
-
-def _takes_a_square(size: Size) -> bool:
-    return size.factored and size.d <= max(size.n, _FEW_FEATURES)
 
 
 def _own_hessian(
@@ -163,7 +159,7 @@ def _own_hessian(
     def block(common: Any, weight: Array) -> Any:
         design, penalty, draw = common
         sample = None if count == size.n else _sample(design, weight, count, draw)
-        if _takes_a_square(size):
+        if size.factored and size.d <= size.n:
             rows, weight = (sample or (design, weight))[:2]
             return preconditioners.cholesky(rows, weight, penalty)
         return preconditioners.nystrom(design, weight, sample or Sample(design.rows(None), weight))
