@@ -21,12 +21,14 @@ DATA = {
     "wide": lambda: overlapping(50, 2000),
 }
 STEPS = {
-    "logistic": {"unscaled": 11, "tall": 9, "wide": 5},
-    "squared_hinge": {"unscaled": 10, "tall": 10, "wide": 2},
+    "logistic": {"unscaled": 8, "tall": 9, "wide": 7},
+    "squared_hinge": {"unscaled": 8, "tall": 9, "wide": 2},
     "hinge": {"unscaled": 17, "tall": 24, "wide": 12},
 }
 PROGRAMS = {
-    "logistic": (jd.solve, 1900),
+    "logistic": (jd.solve, 780),
+    "its gradient": (jax.grad(lambda x, y: jd.solve(x, y).plane.b), 1340),
+    "softmax": (functools.partial(jd.solve_softmax, n_classes=3), 960),
     "hinge": (functools.partial(jd.solve, loss=jd.losses.hinge), 3000),
     "max_margin": (jd.max_margin, 5000),
     "separability": (jd.separability, 1500),
@@ -45,8 +47,16 @@ def test_the_steps_of_the_hard_margin():
     assert np.all(np.array([f(x, y).steps for f in (jd.separability, jd.max_margin)]) <= [4, 36])
 
 
+def operations(function, *specs):
+    text = jax.jit(function).lower(*specs).as_text()
+    return len(re.findall(r"= (?:stablehlo|chlo)\.(?!constant|broadcast|reshape)", text))
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_operations_in_a_program(name):
     function, budget = PROGRAMS[name]
-    text = jax.jit(function).lower(spec(200, 10), spec(200)).as_text()
-    assert len(re.findall(r"= (?:stablehlo|chlo)\.(?!constant|broadcast|reshape)", text)) <= budget
+    assert operations(function, spec(200, 10), spec(200)) <= budget
+
+
+def test_the_operations_in_a_large_batch():
+    assert operations(jd.solve, spec(60_000, 400), spec(32, 60_000)) <= 2550

@@ -189,6 +189,17 @@ def test_with_no_penalty_rounding_is_not_taken_for_data(kind):
         assert_near(w, best - (best @ null) / (null @ null) * null)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_with_no_penalty_a_constant_column_gets_nothing_beside_dependent_ones(seed):
+    g = np.random.default_rng(seed)
+    level = g.integers(4, size=200)
+    x = np.eye(4)[level] * [1e-2, 1, 1e-3, 1e3] + [0, 0, 0, 2e5]
+    x, y = f32(np.c_[x[:, :1], np.zeros(200), x[:, 1:]]), g.random(200) < 0.2 + level / 6
+    for solve in jd.solve, jax.jit(jd.solve, static_argnames="C"):
+        w = solve(x, y, C=np.inf).plane.w
+        assert abs(w[1]) <= 1e-6 * np.linalg.norm(w)
+
+
 def test_with_no_penalty_an_erased_concept_stays_erased():
     g = np.random.default_rng(0)
     y = g.random(6000) < 0.5

@@ -25,9 +25,7 @@ def least_norm_root(
         unit: `[d]`.
         eps: The rounding of the rows, if it is coarser than the factor's.
     """
-    noise = null_noise(xp.sqrt(xp.sum(r * r, axis=0)), rounding)
-    # A column of zeros needs a scale like the others', or the QR below would lose it.
-    noise = xp.where(noise > 0, noise, positive_or_one(xp.max(noise)))
+    noise = positive_or_one(null_noise(xp.sqrt(xp.sum(r * r, axis=0)), rounding))
     size, axes = (a[::-1] for a in xp.principal_axes(r / noise[None]))
     real, scale = (size > 1)[None], (noise * unit)[:, None]
 

@@ -111,7 +111,7 @@ def resumed(state: State, sampled: bool) -> State:
 
 
 def refined(problem: Problem, state: State, drift: Array | None) -> State:
-    """Return the state to go on from after a certificate: anchored, and with `drift` added to e."""
+    """Return the state to go on from after a certificate: anchored, with `drift` added to e."""
     point = state.point if drift is None else problem.at(state.point.e + drift)
     v, no = pull(problem, point.alpha), xp.bool_(False)
     return state._replace(
