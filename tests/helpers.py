@@ -5,6 +5,7 @@ import contextlib
 import clarabel
 import jax
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import sparse
@@ -12,6 +13,8 @@ from scipy.optimize import linprog
 from scipy.special import expit
 
 EPS = float(np.finfo(np.float32).eps)
+#: Marks a test of what only a CPU promises: its block sizes, or its NumPy path.
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="concerns the CPU alone")
 
 #: Each loss of `jd.losses` by its definition.
 LOSSES = {

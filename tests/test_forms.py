@@ -23,7 +23,7 @@ from jaxdisc._linalg.design import Design
 from jaxdisc._runtime import convert, costs, sparse
 from jaxdisc._runtime.direct import on_host
 
-from helpers import assert_close, coins, f32, f64, normal, overlapping, pick, signs, working
+from helpers import assert_close, coins, f32, f64, normal, on_cpu, overlapping, pick, signs, working
 
 
 @pytest.fixture(autouse=True)
@@ -127,6 +127,7 @@ def test_sparse_sums_lie_within_their_errors(seed, x64, offset):
     assert_close(sums.sizes, np.abs(z) @ np.abs(w))
 
 
+@on_cpu
 def test_memory_follows_the_nonzeros():
     def peak(n):
         x = scipy.sparse.random_array((n, n), density=20 / n, format="csr", dtype="f", rng=0)

@@ -23,6 +23,7 @@ from helpers import (
     largest_margin,
     margin64,
     normal,
+    on_cpu,
     overlapping,
     padded,
     pick,
@@ -81,8 +82,9 @@ def check_proof(result, x, y, fit_intercept=True):
     assert float(result.lower) <= margin + noise
     if result.verdict == Verdict.SEPARABLE:
         assert margin > 0 and result.lower > 0
-        assert_close(result.lower, margin, 1e-4)
         size = np.abs(x) @ np.abs(f64(result.plane.w)) + abs(result.plane.b)
+        # `lower` allows for the rounding of the scores, which a thin margin feels.
+        assert_close(result.lower, margin, 1e-4, eps * size.max() / np.linalg.norm(result.plane.w))
         m = y * scores64(result.plane, x)
         assert_close(m.min(), 1, 1e-3, 4 * eps * size[m.argmin()])
 
@@ -305,6 +307,7 @@ def test_peak_memory_is_about_three_times_the_data(n, d):
     assert working_memory(jd.max_margin, spec(n, d), spec(n)) <= 2.5 * (4 * n * d)
 
 
+@on_cpu
 def test_a_batch_holds_no_copy_of_x_for_each_problem():
     count, n, d = 1024, 1000, 100
     assert working_memory(jd.max_margin, spec(n, d), spec(count, n)) <= count * (4 * n * d) / 4

@@ -23,6 +23,7 @@ from helpers import (
     f64,
     finite_differences,
     normal,
+    on_cpu,
     scores64,
     spec,
     working_memory,
@@ -178,6 +179,7 @@ def test_auc_counts_past_32_bits(auc, rtol):
     assert_close(area, (1 + 2 / n) / 2, rtol / 100)
 
 
+@on_cpu
 def test_a_direct_auc_compiles_nothing_and_takes_data_as_users_hold_it():
     frame = pd.DataFrame({"a": [1, 2, 3, 4], "b": [True, False, True, True]})
     with compilations() as events:
@@ -213,11 +215,13 @@ def job(planes, dtype=np.float32):
 
 @both_ways
 @pytest.mark.parametrize("f", [jd.classify, lambda planes, x: jd.nearest(planes, x, 10)])
+@on_cpu
 def test_a_million_rows_take_little_memory(over, f):
     assert working_memory(over(f), *job((32, 32), jnp.bfloat16)) <= 64 * MB
 
 
 @both_ways
+@on_cpu
 def test_the_memory_of_auc_does_not_grow_with_the_planes(over):
     def held_out(planes, x, y, folds):
         return over(lambda planes: jd.auc(planes, x, y, where=folds))(planes)

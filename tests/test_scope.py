@@ -85,7 +85,7 @@ def test_an_export_traces_the_function_for_each_platform():
 
 def test_a_small_program_holds_only_the_small_method():
     def factorisations(n, d):
-        lowered = jax.jit(jd.solve).trace(spec(n, d), spec(n)).lower(lowering_platforms=["cpu"])
+        lowered = jax.jit(jd.solve).trace(spec(n, d), spec(n)).lower(lowering_platforms=("cpu",))
         assert "stablehlo.cholesky" not in lowered.as_text()  # That is another platform's.
         return set(re.findall(r"lapack_(.)potrf", lowered.as_text()))
 

@@ -97,7 +97,7 @@ def check_proof(result, x, y, loss, C=1.0, weight=1.0, fit_intercept=True):
     gap = primal - (cost @ psi(alpha / cost) - v @ v / 2)
     gap -= np.sum(miss**2 - np.maximum(np.abs(miss) - lost, 0) ** 2) / 2
     if loss != "hinge" and fit_intercept:  # What rounding leaves of Σαy acts on the mean's score.
-        gap -= (alpha @ y) * (x.mean(axis=0) @ f64(result.plane.w) + f64(result.plane.b))
+        gap += (alpha @ y) * (x.mean(axis=0) @ f64(result.plane.w) + f64(result.plane.b))
     # Under x64 this check rounds as much as the solver does, over up to a thousand rows.
     rounding = max(16 * eps, 1e-12) * primal
     assert gap <= float(result.gap) + rounding

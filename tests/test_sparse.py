@@ -31,6 +31,7 @@ from helpers import (
     margin_loss64,
     normal,
     objective64,
+    on_cpu,
     scores64,
     signs,
     spec,
@@ -229,6 +230,7 @@ def test_wrong_shapes_are_named():
 
 
 @pytest.mark.parametrize("mapped", [False, True])
+@on_cpu
 def test_many_planes_hold_no_array_of_all_rows_or_entries(mapped):
     planes, n, d, stored = 512, 200_000, 1000, 2_000_000
 
@@ -277,7 +279,8 @@ def test_fit_converges_on_unscaled_and_offset_columns():
 
     x[~folds[0]] *= -5
     changed = jd.fit(sparse.csr_array(x), y, C=10.0, where=folds)
-    assert_same(changed.plane.w[0], result.plane.w[0])
+    if jax.default_backend() == "cpu":  # A GPU adds sparse products in no fixed order.
+        assert_same(changed.plane.w[0], result.plane.w[0])
     x[4, 9] = np.inf
     with pytest.raises(ValueError, match=r"problem 0 .*x\[4, 9\] is not finite"):
         jd.fit(sparse.csr_array(x), y, C=10.0, where=folds)

@@ -26,7 +26,7 @@ def least_norm_root(
         eps: The rounding of the rows, if it is coarser than the factor's.
     """
     noise = positive_or_one(null_noise(xp.sqrt(xp.sum(r * r, axis=0)), rounding))
-    size, axes = (a[::-1] for a in xp.principal_axes(r / noise[None]))
+    size, axes = (a[::-1] for a in _principal_axes(r / noise[None]))
     real, scale = (size > 1)[None], (noise * unit)[:, None]
 
     # In the caller's units, the rounding of a null direction could outweigh its true entries.
@@ -37,3 +37,16 @@ def least_norm_root(
     basis = xp.where(real, axes.T / size[None], 0) / scale
     inverse = xp.where(real.T, axes * size[:, None], 0) * scale.T
     return basis - matmul(null, matmul(null.T, basis)), null, inverse
+
+
+def _principal_axes(r: Array) -> tuple[Array, Array]:
+    """Return singular values and right singular vectors, none of which mixes in a constant column.
+
+    An SVD would mix it with the other null directions, whose units may be far from its own. So it
+    gets a singular value to itself, which is still under the 1 that marks noise.
+    """
+    constant = xp.all(r == 0, axis=0)
+    apart = xp.eye(len(r), dtype=r.dtype) * xp.where(constant, 0.5, xp.zeros_like(r[0]))[None]
+    size, axes = xp.principal_axes(xp.qr_r(xp.concatenate([r, apart])))
+    is_constant = xp.sum(xp.where(constant[None], axes * axes, 0), axis=1) > 0.5
+    return size, xp.where(is_constant[:, None] == constant[None], axes, 0)

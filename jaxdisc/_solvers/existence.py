@@ -75,13 +75,7 @@ def whitening(problem: Problem, goal: Goal) -> Whitening:
         mean, factor = xp.zeros(width - 1, dtype), xp.qr_r(r[:, 1:])
     sizes = xp.sqrt(xp.sum(r * r, axis=0))[1:] + xp.abs(goal.centre)
     eps = max(_ROUNDINGS * goal.x_eps, len(weight) ** 0.5 * epsilon(r))
-    # A constant column gets a spread of half its rounding. It is still dropped, but has a singular
-    # value of its own, so the SVD doesn't mix it with null directions in other units.
-    constant = xp.all(factor == 0, axis=0)
-    rounding = eps * xp.where(constant, xp.max(sizes), sizes)
-    apart = xp.eye(width - 1, dtype=dtype) * xp.where(constant, rounding / 2, 0)
-    factor = xp.qr_r(xp.concatenate([factor, apart]))
-    basis, _, inverse = least_norm_root(factor, rounding, xp.ones_like(mean), eps)
+    basis, _, inverse = least_norm_root(factor, eps * sizes, xp.ones_like(mean), eps)
 
     def bordered(square: Array, last_row: Array, corner: Array) -> Array:
         top = xp.concatenate([square, xp.zeros((width - 1, 1), dtype)], axis=1)
