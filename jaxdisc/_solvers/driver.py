@@ -158,7 +158,8 @@ def _prepare(
 ) -> _Shared:
     size = job.size(x)
     design, centre = centred(x, used, job.fit_intercept, batch.C.dtype)
-    shared = _Shared(size, design, centre, stages.final_stage(size, job.penalised))
+    kinked = getattr(job.loss, "softness", None) is not None
+    shared = _Shared(size, design, centre, stages.final_stage(size, job.penalised, kinked))
     if not job.penalised or stages.is_small(size, count * copies):
         return shared
     if stages.takes_row_space(size, count):

@@ -29,13 +29,20 @@ class Search(NamedTuple):
 
 
 def line_search(
-    problem: Problem, start: Point, de: Array, slope: Array, stiffness: Array, trusted: Array
+    problem: Problem,
+    start: Point,
+    de: Array,
+    slope: Array,
+    stiffness: Array,
+    scale: Array,
+    trusted: Array,
 ) -> Search:
     """Return a near root of P's slope, which starts at `slope`. It reads no row of x.
 
     Args:
         de: The change of e along the step.
         stiffness: The penalty's second derivative along it.
+        scale: About the size of P.
         trusted: Whether to take Newton's first length, whatever slope it leaves.
     """
     close = 1 + 8 * epsilon(de)
@@ -54,7 +61,9 @@ def line_search(
         point = problem.at(start.e + t * de)
         now = slope + t * stiffness - xp.vdot(point.alpha - start.alpha, de)
         low, high = xp.select(now < 0, (t, high), (low, t))
-        found = (abs(now) <= -_FLAT * slope) | (high <= low * close) | trusted
+        # Past the root P rises by at most t · now. Even a slight slope can make that large.
+        flat = (abs(now) <= -_FLAT * slope) & (t * now <= scale)
+        found = flat | (high <= low * close) | trusted
         return Search(t, point, now, low, high, tries + 1, ~found & (tries < _TRIES - 1))
 
     zero = xp.zeros_like(slope)

@@ -173,7 +173,7 @@ def _step(
     level = state.level & (decrement <= _LEVEL * scale)
     floor = ~(decrement > (_ROUNDING * epsilon(scale)) ** 2 * scale)
     de, stiffness = margins(problem, step), xp.vdot(problem.penalty * step, step)
-    search = line_search(problem, point, de, xp.where(level, 0, slope), stiffness, floor)
+    search = line_search(problem, point, de, xp.where(level, 0, slope), stiffness, scale, floor)
     theta = theta + search.t * step
     alpha = search.point.alpha
     v = pull(problem, alpha) if anchor is None else anchor[1] + pull(problem, alpha - anchor[0])

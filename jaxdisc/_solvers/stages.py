@@ -112,8 +112,11 @@ def quick_stages(size: Size, problems: int, quadratic: bool) -> tuple[Stage, ...
     return (own_stage(size),)
 
 
-def final_stage(size: Size, penalised: bool) -> Stage:
-    """Return the stage in float64, whose squares take twice the room."""
+def final_stage(size: Size, penalised: bool, kinked: bool = False) -> Stage:
+    """Return the stage in float64, whose squares take twice the room.
+
+    Newton's own steps can zigzag across a kink, where conjugacy gets on.
+    """
     width = size.classes * (size.d + 1)
     work, most = (size.n + width) * width**2, _JOINT if size.classes > 1 else _FRESH
     if size.nonzeros is None and size.d <= size.n and work <= most:
@@ -121,7 +124,7 @@ def final_stage(size: Size, penalised: bool) -> Stage:
             lambda problem, point, *_: preconditioners.whole_hessian(problem, point),
             lambda _: Pace(1, _BEND, True, _PATIENCE),
             plan.group_size(4 * (size.n + width) * width),
-            fresh=work <= _FRESH,
+            fresh=work <= _FRESH and not kinked,
         )
     fits = 2 * size.k <= costs.LARGEST_SQUARE and (
         size.d <= size.n or size.stored <= xp.current_plan().memory
