@@ -67,7 +67,9 @@ def _minimise(job: Job, shape: Shape, copies: int, x: Any, problems: Problems) -
     labels, weight, C, status, used = as_batch(job.loss, job.fit_intercept, rows, C, finite, dtype)
     init = init and Hyperplane(init.w.astype(dtype), init.b.astype(dtype))
     batch = Batch(labels, weight, C, status, rtol.astype(dtype), max_steps.astype(xp.int32), init)
-    # With no mask, a row that is not finite makes every problem bad anyway.
+    # With no mask, a row that is not finite makes every problem bad, and only the rank of x is
+    # worked out regardless. A GPU's factorisations may never return from a NaN.
+    used = finite if used is None and not job.penalised else used
     return minimise_all(job, x if used is None else kept_rows(x, used), used, batch, shape, copies)
 
 

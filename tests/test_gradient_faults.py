@@ -127,6 +127,12 @@ def test_a_row_far_in_the_tail_spoils_no_second_derivative(loss):
     assert_close(curvature(x, y), curvature(x[:4], y[:4]), 1e-4)
 
 
+def test_the_probabilities_of_a_masked_row_have_no_derivative():
+    x, y, where = normal(0, 30, 2), np.arange(30) % 3, np.arange(30) != 3
+    slopes = jax.jit(jax.jacfwd(lambda C: jd.solve_softmax(x, y, where=where, C=C).dual))(1.0)
+    assert not slopes[:, 3].any() and slopes[:, 4].all()
+
+
 def test_weights_that_would_make_b_jump_have_no_derivative():
     x, y = f32([[-3], [0], [1], [8]]), f32([-1, -1, 1, 1])
 

@@ -1,6 +1,7 @@
 """Tables as users hold them, with a date, an id, a timestamp, a price or a sentinel among them."""
 
 import functools
+import warnings
 
 import jax
 import numpy as np
@@ -110,9 +111,33 @@ def test_a_plane_that_float32_cannot_hold_names_the_column(solve):
     assert solve(x, y).status == Status.CONVERGED
 
 
-def test_integers_that_not_even_float64_resolves_are_refused():
+def test_a_stall_with_no_intercept_blames_no_column():
+    x, y = table("an hour", 0)
+    with pytest.warns(jd.ConvergenceWarning, match="STALLED") as caught:
+        jd.solve(x, y, rtol=0, fit_intercept=False)
+    assert "column" not in str(caught[0].message)
+
+
+def test_an_objective_beyond_float32_does_not_converge():
+    with pytest.warns(jd.ConvergenceWarning, match="STALLED"):
+        jd.solve(*table("dates", 0), C=1e37)
+
+
+@pytest.mark.parametrize("fit", [jd.solve, MarginClassifier().fit])
+def test_integers_that_not_even_float64_resolves_are_refused(fit):
     with pytest.raises(ValueError, match="column 1 .*lost in float64; centre"):
-        jd.solve(np.array([[0, 2**62], [0, 2**62 + 1]]), [0, 1])
+        fit(np.array([[0, 2**62], [0, 2**62 + 1]]), [0, 1])
+
+
+@pytest.mark.parametrize("loss", [jd.losses.logistic, jd.losses.squared])
+@pytest.mark.parametrize("steps", [0, 1])
+def test_with_no_penalty_a_run_cut_short_keeps_a_true_gap(loss, steps):
+    x = table("ms", 0)[0][:, :2]
+    y = table("ms", 1)[1]
+    with warnings.catch_warnings(action="ignore", category=jd.ConvergenceWarning):
+        short = jd.solve(x, y, loss=loss, C=np.inf, max_steps=steps)
+    least = jd.solve(x, y, loss=loss, C=np.inf).objective
+    assert short.objective - short.gap <= (1 + 1e-6) * least
 
 
 @pytest.mark.parametrize("kind", ["a huge unit", "prices"])

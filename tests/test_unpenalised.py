@@ -22,6 +22,7 @@ from helpers import (
     f64,
     logistic_optimum,
     normal,
+    on_cpu,
     overlapping,
     pick,
     separable,
@@ -182,6 +183,7 @@ def test_ridge_on_sparse_x(monkeypatch):
     )
 
 
+@on_cpu
 def test_labelings_share_one_factorisation(monkeypatch):
     factored, factor = [], numpy_backend._inverse_lower
     monkeypatch.setattr(

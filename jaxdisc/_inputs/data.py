@@ -196,10 +196,13 @@ def report(result: Any, x: Array, rows: Rows, advice: str | None) -> None:
     if not (failure := describe_failure(result.status)):
         return
     status = gathered(result.status)
-    if (status == Status.STALLED).any() and not any(map(is_hidden, (x, *rows))):
-        dtype = result.plane.w.dtype
-        if found := far_column(x, rows, np.finfo(dtype).eps / _HARMLESS_SHIFT):
-            failure += f". Here {found}, so b may need more digits than {dtype} has; centre it"
+    if (status == Status.STALLED).any() and not any(map(is_hidden, (x, *rows, *result.plane))):
+        w, b = (np.asarray(a)[status == Status.STALLED] for a in result.plane)
+        share = np.finfo(w.dtype).eps / _HARMLESS_SHIFT
+        # Where rounding b spoils the plane altogether, the result has w = 0.
+        if (share * np.abs(b) > 1).any() or not w.any(axis=-1).all():
+            found = far_column(x, rows, share)
+            failure += f". Here {found}, so b may need more digits; centre it" if found else ""
     # With no optimum, the advice about bounds on it would mislead.
     bounded = np.isin(status, (Status.STALLED, Status.MAX_STEPS)).any()
     warnings.warn(f"{failure}. {advice}" if bounded else failure, ConvergenceWarning, stacklevel=3)

@@ -12,6 +12,7 @@ Start with `driver`, which runs a batch, and read on in this order:
     existence        with no penalty, the rank of x and whether there is an optimum
     derivatives      the implicit function theorem
 
-A plane is θ = (w, c), where c is the score at the design's centre. No method here guards against
-rounding. Each works in the dtype that it is given, and what float32 leaves, float64 finishes.
+A plane is θ = (w, c), where c is the score at the design's centre. e is what the loss takes: each
+row's margin less the loss's kink, or a softmax's scores. A problem is *level* if its optimal w is
+0. The steps work in the dtype that they are given, and what float32 leaves, float64 finishes.
 """

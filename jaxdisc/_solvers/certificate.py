@@ -62,8 +62,8 @@ def certify(
 
     Args:
         distance: Returns ‖w − w*‖ for the plane before it is rounded, given the pass's sums.
-        sized: Whether to allow for the rounding of those sums. It is needless where they are wider
-            than the steps were.
+        sized: Whether the pass also sums the terms' sizes. They give the allowance for rounding,
+            the test for w* = 0 and the check of the carried e, which float32 steps do without.
     """
     theta, point = intervals.midway(problem, theta, point)
     alpha = problem.feasible(point)
@@ -74,8 +74,8 @@ def certify(
     e, v = problem.excess(sums.scores), sums.total
     value, slack = objective(problem, returned, e), 0
     if sized:
-        # v can't cancel beyond its own rounding, which is large for a column of 1e16. Rows a few
-        # ulps from ours would close that much of its distance to w, and move P by that times w.
+        # Backward error: the part of v − w that is within the rounding of v is put down to a change
+        # of x by a few ulps, which moves P by that part times w.
         excused = _excused(v - problem.penalty * theta, sums)
         v, slack = v - excused, xp.sum(xp.abs(excused * returned))
         slack = slack + _loss_rounding(problem, goal, w, alpha, value, sums)
@@ -95,7 +95,7 @@ def certify(
         null, drift = xp.all(theta[..., :-1] == 0), _drift(problem, goal, point, sums)
         near = near | xp.only_if(null, lambda: null & _is_level(goal, sums), lambda: null)
         near = near if drift is None else near & xp.all(drift == 0)
-    met = near & (gap <= goal.rtol * value) & (value < xp.inf)
+    met = near & (gap <= goal.rtol * value) & (goal.rounded(value) < xp.inf)
     # The carried e has more digits than the rounded plane gives.
     kept = xp.where(met, point.e, e) if goal.wants_e else None
     return Assessment(Certificate(w, b[..., 0], kept, alpha, value, gap), met, drift)

@@ -110,8 +110,8 @@ def tangent(
             dc = dc + undefined(jnp.sum(interval.exists * one.dweight), interval.exists)
         dtheta, moved = dtheta.at[-1].add(dc), moved + problem.signed(dc)
     de, ddual = de + moved, dalpha - problem.times(point, moved)
-    if e.ndim > 1:  # The dual of a softmax is its probabilities.
-        ddual = jax.jvp(lambda e: problem.at(e).hessian, (e,), (de,))[1]
+    if e.ndim > 1:  # The dual of a softmax is its probabilities, which a removed row lacks.
+        ddual = jnp.where(cost > 0, jax.jvp(lambda e: problem.at(e).hessian, (e,), (de,))[1], 0)
     dplane = Hyperplane(dtheta[..., :-1], dtheta[..., -1] - matmul(dtheta[..., :-1], centre))
     return jax.tree.map(lambda a: undefined(a, one.bad), Optimum(dplane, ddual, dloss, de))
 

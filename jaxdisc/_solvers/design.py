@@ -1,7 +1,7 @@
 """The design matrix Z, whose rows are `(xᵢ − centre, 1)`, or end in 0 if there is no intercept.
 
 A method asks it for products, and never how it is stored. `matvec`, `rmatvec` and `sums` take one
-plane, or the `[K, ...]` planes of a softmax.
+plane, or the `[K, ...]` planes of a softmax. `one` is the value in Z's last column.
 """
 
 import functools

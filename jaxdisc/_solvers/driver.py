@@ -195,13 +195,13 @@ def _minimise(job: Job, shared: _Shared, one: Batch) -> Outcome:
     found = end.found
     b, dual = problem.shown(found.b, found.alpha, job.dtype)
     numbers = found.w, b, dual, found.objective, found.gap
-    spoiler = xp.where(one.status == 0, job.dtype.type(1), xp.nan)
-    w, b, dual, value, gap = (spoiler * a.astype(job.dtype) for a in numbers)
+    one_or_nan = xp.where(one.status == 0, job.dtype.type(1), xp.nan)
+    w, b, dual, value, gap = (one_or_nan * a.astype(job.dtype) for a in numbers)
     return Outcome(Hyperplane(w, b), dual, value, gap, end.steps, end.status, found.e)
 
 
 def _initial_plane(problem: Problem, centre: Array, init: Hyperplane | None) -> Array | None:
-    """Return `init` as θ. A class that it lacks starts level with the least likely one."""
+    """Return `init` as θ. A class that it lacks gets the b of the least likely one."""
     if init is None:
         return None
     b = xp.where(init.b == -xp.inf, xp.min(xp.where(xp.isfinite(init.b), init.b, xp.inf)), init.b)

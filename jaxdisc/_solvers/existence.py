@@ -104,30 +104,33 @@ def _unit_weights(design: Any, kept: Array, width: int) -> Array:
 
 
 def examine(
-    white: Problem, goal: Goal, state: State, inverse: Any, whitened: Whitening
+    turned: Problem, goal: Goal, state: State, inverse: Any, white: Whitening
 ) -> tuple[Certificate, Array, Array]:
     """Certify a `Turned` problem. Also say if it meets the tolerance, and if it is unbounded."""
-    design: Turned = white.design
-    point, weight, eps = state.point, whitened.weight, epsilon(state.theta)
-    step = solve_hessian(white, point, inverse, state.residual, eps**0.5)
-    change = white.times(point, margins(white, step))
+    design: Turned = turned.design
+    point, weight, eps = state.point, white.weight, epsilon(state.theta)
+    step = solve_hessian(turned, point, inverse, state.residual, eps**0.5)
+    change = turned.times(point, margins(turned, step))
     dw = design.lift(step)[..., :-1]
     trusted, unbounded = xp.isfinite(xp.sum(dw)), xp.bool_(False)
-    if not (isinstance(white, Binary) and white.curve.is_quadratic):
-        unbounded = _recedes(white, state.theta, weight)
-        small = xp.abs(change) <= _TRUSTED * xp.abs(point.alpha) + eps * white.cost
+    if not (isinstance(turned, Binary) and turned.curve.is_quadratic):
+        unbounded = _recedes(turned, state.theta, weight)
+        small = xp.abs(change) <= _TRUSTED * xp.abs(point.alpha) + eps * turned.cost
         trusted = xp.all(small) & ~unbounded
         change = xp.clip(change, -_TRUSTED * xp.abs(point.alpha), _TRUSTED * xp.abs(point.alpha))
-    # At w = 0 the multipliers stay as they are, to show whether that is the optimum.
+    # At w = 0 the multipliers stay as they are, to show whether that is the optimum. Then only
+    # Newton's decrement speaks for the gap.
     level = xp.all(design.lift(state.theta)[..., :-1] == 0)
     alpha = xp.where(trusted, point.alpha - xp.where(level, 0, change), 0)
     distance = xp.where(trusted, _SAFETY * xp.sqrt(xp.vdot(dw, dw)), xp.inf)
-    problem = white._replace(design=design.design)
+    problem = turned._replace(design=design.design)
     found, met, _ = certify(
         problem, goal, design.lift(state.theta), point._replace(alpha=alpha), lambda _: distance
     )
+    decrement = xp.where(level & trusted, xp.vdot(state.residual, step), 0)
+    found = found._replace(gap=xp.maximum(found.gap, xp.minimum(decrement, found.objective)))
     # A fit that is perfect but for the rounding of its plane counts as perfect.
-    perfect = found.objective <= (4 * np.finfo(goal.dtype).eps) ** 2 * xp.sum(white.cost)
+    perfect = found.objective <= (4 * np.finfo(goal.dtype).eps) ** 2 * xp.sum(turned.cost)
     zero = xp.zeros_like(found.gap)
     found = xp.select(perfect, found._replace(objective=zero, gap=zero), found)
     return found, (met | perfect) & trusted, unbounded

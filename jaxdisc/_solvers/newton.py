@@ -33,15 +33,15 @@ class Pace(NamedTuple):
 
     Attributes:
         period: The least number of steps.
-        bend: It is then kept while the steps are fast, and their first tries leave under this
+        misfit: It is then kept while the steps are fast, and their first tries leave under this
             share of the slope, so that the Hessian has hardly changed.
-        exact: Whether it is the whole Hessian. Then the steps needn't be fast until one of them
-            has bent further than that, as another would be no better.
+        exact: Whether it is the whole Hessian. That is kept through slow steps too if none so far
+            had a greater misfit, since a new one would be the same.
         patience: The steps that may pass with no gain.
     """
 
     period: Any
-    bend: float
+    misfit: float
     exact: bool
     patience: int
 
@@ -148,7 +148,7 @@ def descend(
         if old.direction is None or new.direction is None:
             return _Cycle(new, cycle.exact, xp.bool_(False))
         fast = new.direction.decrement < _FAST * old.direction.decrement
-        straight = misfit < pace.bend
+        straight = misfit < pace.misfit
         kept = (new.steps < end) | (straight & (fast | cycle.exact))
         return _Cycle(new, cycle.exact & straight, kept & is_going(new, max_steps))
 

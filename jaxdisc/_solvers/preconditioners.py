@@ -81,7 +81,7 @@ class Woodbury(NamedTuple):
 
     def solve(self, r: Array) -> Array:
         # The formula cancels, which a second pass of iterative refinement makes up for.
-        step, dual = self.scale * r, 0
+        step, dual = self.scale * r, xp.zeros((), r.dtype)
         for _ in range(2):
             change = matmul(matmul(xp.products(step, self.rows) - dual, self.root), self.root.T)
             step, dual = step - matmul(change, self.rows), dual + change

@@ -32,7 +32,7 @@ _LONGEST_PERIOD = 24
 # A rough Hessian gains little from being fresh. It is first kept for so many steps.
 _FIRST_PERIOD = 4
 # A Hessian that costs a step is kept while steps leave under this share of their slope.
-_BEND = 0.05
+_MISFIT = 0.05
 # The steps that may pass with no gain, with a factored Hessian and without.
 _PATIENCE, _ROUGH_PATIENCE = 8, 50
 # Up to so many multiplications each step gets a new Hessian, and a softmax factors the whole of it.
@@ -122,7 +122,7 @@ def final_stage(size: Size, penalised: bool, kinked: bool = False) -> Stage:
     if size.nonzeros is None and size.d <= size.n and work <= most:
         return Stage(
             lambda problem, point, *_: preconditioners.whole_hessian(problem, point),
-            lambda _: Pace(1, _BEND, True, _PATIENCE),
+            lambda _: Pace(1, _MISFIT, True, _PATIENCE),
             plan.group_size(4 * (size.n + width) * width),
             fresh=work <= _FRESH and not kinked,
         )
@@ -147,7 +147,7 @@ def own_stage(size: Size, penalised: bool = True) -> Stage:
             return Pace(period, 1, False, _ROUGH_PATIENCE)
         # Each row of wide data may block a hinge's step once before any gains.
         patience = _PATIENCE if size.d <= size.n else _ROUGH_PATIENCE
-        return Pace(max(round(cost), 1), _BEND, exact, patience)
+        return Pace(max(round(cost), 1), _MISFIT, exact, patience)
 
     build = functools.partial(_own_hessian, size, penalised)
     return Stage(build, pace, plan.lanes(size), sampled=0 < rows < size.n)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdisc import Hyperplane, Status, _max_margin, _solve, losses
 from jaxdisc._inputs.batch import drops_penalty
+from jaxdisc._inputs.narrowing import refuse_lost_integers
 from jaxdisc._model.curve import is_built_in
 from jaxdisc._model.rows import Rows
 from jaxdisc._model.softmax import CrossEntropy
@@ -82,6 +83,8 @@ def solve(
     unpenalised = _unpenalised(loss, given, Cs)
     l1_ratio = () if unpenalised or objective.l1_ratio is None else (objective.l1_ratio,)
     widens = _solve.decides_in_float64(loss, *l1_ratio)
+    if widens:
+        refuse_lost_integers(given, Rows(where=kept))
 
     for dtype, device, tol in _attempts(given, options.tol, sample.device, widens):
         static = _solve.Options(loss, options.fit_intercept, dtype, unpenalised, False)
