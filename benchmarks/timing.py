@@ -1,6 +1,7 @@
 """Timing and reporting shared by the benchmarks."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import platform
@@ -38,6 +39,7 @@ def fresh(function, *arguments):
 
 
 def _once_within(context, run):
+    gc.collect()  # The imports leave a collection due, which takes longer than a small job.
     with context():
         return jax.device_get(once(run))
 
