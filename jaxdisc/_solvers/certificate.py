@@ -175,8 +175,12 @@ def _excused(r: Array, sums: Sums) -> Array:
 
 
 def _noise(sums: Sums) -> Array:
-    """Return errors like those of v. Those of its terms have random signs."""
-    spread, terms = sums.spread, sums.scores.shape[-1]
+    """Return errors like those of v.
+
+    Those of its terms have random signs. A float32 sum of many like terms has a bias besides.
+    """
+    spread = sums.spread
+    terms = sums.scores.shape[-1] if spread.dtype == np.float64 else 1
     signs = np.cos(_GOLDEN_ANGLE * np.arange(spread.shape[-1]), dtype=spread.dtype)
     return epsilon(spread) / terms**0.5 * spread * signs
 
