@@ -14,7 +14,8 @@ from scipy.special import expit
 
 EPS = float(np.finfo(np.float32).eps)
 #: Marks a test of what only a CPU promises: its block sizes, or its NumPy path.
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="concerns the CPU alone")
+#: The condition is a string, since importing this file must not start a backend.
+on_cpu = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="concerns the CPU alone")
 
 #: Each loss of `jd.losses` by its definition.
 LOSSES = {
