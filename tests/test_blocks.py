@@ -18,6 +18,7 @@ from helpers import (
     margin64,
     margin_loss64,
     normal,
+    on_cpu,
     scores64,
     signs,
     spec,
@@ -55,6 +56,7 @@ def total(f):
     return lambda *args: f(*args).sum()
 
 
+@on_cpu
 @both_forms
 def test_these_jobs_are_blocked(form):
     assert working_memory(form(jd.margin), PLANES, X, Y) < 4 * P * N
@@ -157,6 +159,7 @@ def job(n):
     return (spec(4096, 128), spec(4096)), spec(n, 128), spec(n)
 
 
+@on_cpu
 @both_forms
 @pytest.mark.parametrize("gradient", [False, True])
 def test_memory_of_margin_does_not_grow_with_rows(form, gradient):
@@ -166,6 +169,7 @@ def test_memory_of_margin_does_not_grow_with_rows(form, gradient):
     assert large <= 1.02 * small
 
 
+@on_cpu
 @both_forms
 @pytest.mark.parametrize("f", [clearance, jd.accuracy, smooth_margin, jd.margin_loss])
 def test_memory_of_the_other_reductions(form, f):
@@ -176,6 +180,7 @@ def test_memory_of_the_other_reductions(form, f):
     assert working_memory(measured, *job(1_000_000), spec(1_000_000, dtype=bool)) <= 64 * MB
 
 
+@on_cpu
 def test_memory_of_a_gradient_for_each_plane():
     assert working_memory(mapped(jax.grad(jd.margin_loss)), *job(1_000_000)) <= 64 * MB
 
@@ -214,6 +219,7 @@ def test_narrow_x_gives_the_scores_and_gradients_of_its_values(dtype):
     )
 
 
+@on_cpu
 def test_the_gradient_of_a_margin_in_narrow_x_is_never_wide():
     gradient = jax.grad(total(jd.margin), 1)
     x = spec(1_000_000, 64, dtype=jnp.bfloat16)

@@ -13,7 +13,7 @@ from sklearn.datasets import load_breast_cancer
 
 import jaxdisc as jd
 
-from helpers import overlapping, separable, spec
+from helpers import on_cpu, overlapping, separable, spec
 
 DATA = {
     "unscaled": lambda: load_breast_cancer(return_X_y=True),
@@ -36,6 +36,7 @@ PROGRAMS = {
 }
 
 
+@on_cpu
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("loss", STEPS)
 def test_the_steps_of_a_solve(loss, data):

@@ -24,6 +24,7 @@ from helpers import (
     f64,
     logistic_optimum,
     normal,
+    on_cpu,
     overlapping,
     separable,
     working,
@@ -55,6 +56,7 @@ def steady_dtypes(monkeypatch):
     monkeypatch.setitem(backend._numpy, "while_loop", while_loop)
 
 
+@on_cpu
 @pytest.mark.parametrize("name", SOLVERS)
 @pytest.mark.parametrize("shape", [(1500, 70), (12, 150)], ids=["tall", "wide"])
 def test_nothing_compiles_and_no_argument_changes(name, shape, rtol, steady_dtypes):
@@ -86,6 +88,7 @@ def test_narrow_data_is_solved_in_float32(dtype):
     assert_close(result.plane, logistic_optimum(x, y, C=1), 1e-2, 1e-3)
 
 
+@on_cpu
 def test_a_call_inside_a_transformation_is_not_direct():
     x, seen = jax.device_put(normal(0, 3)), []
     jax.eval_shape(jax.jit(lambda: seen.append(is_direct(x))))
@@ -108,6 +111,7 @@ def test_threads_may_run_either_way_at_once():
             assert_same(result, run(k))
 
 
+@on_cpu
 def test_an_interrupt_ends_a_solve_at_its_next_step(monkeypatch):
     steps = []
 

@@ -23,12 +23,15 @@ from helpers import (
     margin64,
     normal,
     objective64,
+    on_cpu,
     overlapping,
     separable,
     signs,
     spec,
     unscaled,
 )
+
+pytestmark = on_cpu
 
 EPS = float(np.finfo(np.float32).eps)
 #: From the float32 table of https://docs.jax.dev/en/latest/accuracy.html, for TPU v2 to v5e.

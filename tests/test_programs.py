@@ -12,7 +12,7 @@ import jaxdisc as jd
 from jaxdisc._runtime import programs as _programs
 from jaxdisc._runtime.programs import LIGHT, bounded_jit
 
-from helpers import assert_close, compilations, distances64, normal
+from helpers import assert_close, compilations, distances64, normal, on_cpu
 
 PLANE = np.float32([3.0, 4.0]), -5.0
 
@@ -69,6 +69,7 @@ def test_an_evicted_program_is_freed_even_from_a_reference_cycle():
     assert alive() is None
 
 
+@on_cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_evicted_programs_release_their_memory_maps():
     def maps_after(sizes):
@@ -93,6 +94,7 @@ def test_each_batch_size_of_a_vmap_counts_as_a_program():
     ]
 
 
+@on_cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_vmap_of_solve_at_many_batch_sizes_holds_bounded_maps(monkeypatch):
     monkeypatch.setattr(_programs, "BUDGET", _programs.HEAVY)
