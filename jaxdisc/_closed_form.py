@@ -15,7 +15,7 @@ from jaxdisc._inputs.data import (
     refuse_large_square,
     with_shape,
 )
-from jaxdisc._model.rows import Rows
+from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.direct import is_direct, run_directly

@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array
 
 from jaxdisc._closed_form import as_data_to_factor, direct_or_compiled, prepared, refuse, unless_bad
-from jaxdisc._derivatives.least_norm import least_norm_solve
 from jaxdisc._inputs.arguments import as_parameter, batch_shape
 from jaxdisc._inputs.data import as_data, shares
 from jaxdisc._linalg.coordinates import centre_for_means
 from jaxdisc._linalg.covariance import pooled_covariance
+from jaxdisc._linalg.least_norm_solve import least_norm_solve
 from jaxdisc._linalg.moments import mean_from
 from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced, without_null_noise
-from jaxdisc._model.rows import Rows
-from jaxdisc._model.shrinkage import automatically_shrunk
+from jaxdisc._linalg.shrinkage import automatically_shrunk
+from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp

@@ -7,14 +7,14 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxdisc._closed_form import as_data_to_factor, direct_or_compiled, prepared, refuse, unless_bad
-from jaxdisc._derivatives.least_norm import least_norm_solve
 from jaxdisc._inputs.arguments import as_points, refuse_sparse
 from jaxdisc._inputs.data import finite_rows, shares
 from jaxdisc._linalg.covariance import Covariance, pooled_covariance
 from jaxdisc._linalg.gram_schmidt import biorthonormal
+from jaxdisc._linalg.least_norm_solve import least_norm_solve
 from jaxdisc._linalg.moments import row_sums
 from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced
-from jaxdisc._model.rows import Rows
+from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_array

@@ -11,7 +11,9 @@ import optax
 from jax import Array, lax
 
 from jaxdisc import losses
-from jaxdisc._descent import SPOILED, FitProblem, History, Settings, descend
+from jaxdisc._descent import History
+from jaxdisc._descent.loop import SPOILED, FitProblem, Settings, descend
+from jaxdisc._descent.whitening import Plain
 from jaxdisc._inputs.arguments import (
     as_count,
     as_loss,
@@ -43,10 +45,8 @@ from jaxdisc._linalg.coordinates import (
 )
 from jaxdisc._linalg.design import ROWS_PER_COLUMN
 from jaxdisc._linalg.sparse_coordinates import centred_columns, column_peaks, sparse_coordinates
-from jaxdisc._methods.whitening import Plain
-from jaxdisc._model.curve import is_built_in
-from jaxdisc._model.reductions import least_distance
-from jaxdisc._model.rows import Rows
+from jaxdisc._measure.reductions import least_distance
+from jaxdisc._measure.rows import Rows
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._optimizers import as_optimizer, held
 from jaxdisc._plane import ArrayLike, Hyperplane
@@ -62,6 +62,7 @@ from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.progress import require_tqdm
 from jaxdisc._runtime.sparse import Sparse, bucketed, is_sparse, kept_rows
 from jaxdisc._runtime.tangents import opaque
+from jaxdisc._solvers.curves import is_built_in
 from jaxdisc._status import Status, show_result
 
 

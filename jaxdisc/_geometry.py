@@ -21,7 +21,7 @@ from jaxdisc._inputs.arguments import (
     float_plane,
     refuse_sparse,
 )
-from jaxdisc._model.scores import rescaled, scores
+from jaxdisc._measure.scores import rescaled, scores
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.convert import as_array
 from jaxdisc._runtime.mesh import Function, joined, leading, on_mesh

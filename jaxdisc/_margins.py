@@ -22,7 +22,7 @@ from jaxdisc._inputs.arguments import (
     float_plane,
     refuse_bad_input,
 )
-from jaxdisc._model.reductions import (
+from jaxdisc._measure.reductions import (
     aligned,
     fold_planes,
     least_distance,
@@ -30,8 +30,8 @@ from jaxdisc._model.reductions import (
     rows_status,
     weighted_sum,
 )
-from jaxdisc._model.rows import Rows
-from jaxdisc._model.scores import rescaled, scores
+from jaxdisc._measure.rows import Rows
+from jaxdisc._measure.scores import rescaled, scores
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._runtime.mesh import joined, leading, on_mesh

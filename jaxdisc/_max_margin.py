@@ -1,41 +1,23 @@
 """`max_margin` and `separability`: check the input, bracket the margin, and build the result."""
 
-import functools
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxdisc import losses
-from jaxdisc._derivatives.implicit import Known, Optimum, attach
-from jaxdisc._inputs.arguments import as_count, batch_shape
-from jaxdisc._inputs.data import (
-    as_given_data,
-    as_init,
-    as_rtol,
-    batch_plane,
-    batch_rows,
-    cleaned,
-    input_status,
-    report,
-)
-from jaxdisc._inputs.recheck import CAUSE, recheck
-from jaxdisc._methods.driver import Batch
-from jaxdisc._methods.hard_margin import decide_all, maximise_all
-from jaxdisc._model.margin_bounds import Finding, Support
-from jaxdisc._model.problem import Data, prepare
-from jaxdisc._model.rows import Rows
+from jaxdisc import _solving, losses
+from jaxdisc._inputs.arguments import as_count, as_given_table, as_rows, batch_shape
+from jaxdisc._inputs.data import as_init, as_rtol, report
+from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
-from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.costs import Size
-from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
-from jaxdisc._runtime.numerics import float_dtype, poison, positive_or_one
+from jaxdisc._runtime.numerics import float_dtype
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.sparse import Sparse
-from jaxdisc._runtime.tangents import opaque, straight_through
+from jaxdisc._runtime.tangents import opaque
+from jaxdisc._solve import Options, dispatch
 from jaxdisc._status import Status, Verdict, show_result
 
 
@@ -108,11 +90,10 @@ def max_margin(
     >>> round(float(result.lower), 3), round(float(result.upper), 3)
     (0.5, 0.5)
     """
-    x, rows, given, start = _arguments(x, y, where, init)
-    limits = as_rtol(rtol, x), as_count("max_steps", max_steps)
-    result = _run(bool(fit_intercept), x, rows, *limits, start)
-    result, spoiled = recheck(result, given, rows, bool(fit_intercept), maximised=True)
-    report(result, x, rows, f"{CAUSE} {_ADVICE}" if spoiled else _ADVICE)
+    options, x, rows, start = _arguments(x, y, where, fit_intercept, init)
+    limits = as_rtol(rtol, np.empty(0, options.dtype)), as_count("max_steps", max_steps)
+    result = dispatch(bracket, compiled, options, x, (rows, *limits, start))
+    report(result, x, rows, _ADVICE)
     return result
 
 
@@ -135,142 +116,39 @@ def separability(
     >>> jd.Verdict(result.verdict).name, result.witness.round(3)
     ('NOT_SEPARABLE', Array([0.5, 1. , 0.5], dtype=float32))
     """
-    x, rows, given, start = _arguments(x, y, where, init)
-    result = _run(bool(fit_intercept), x, rows, None, as_count("max_steps", max_steps), start)
-    result, spoiled = recheck(result, given, rows, bool(fit_intercept), maximised=False)
-    report(result, x, rows, f"{CAUSE} {_ADVICE}" if spoiled else _ADVICE)
+    options, x, rows, start = _arguments(x, y, where, fit_intercept, init)
+    arrays = rows, None, as_count("max_steps", max_steps), start
+    result = dispatch(bracket, compiled, options, x, arrays)
+    report(result, x, rows, _ADVICE)
     return result
 
 
 def _arguments(
-    x: ArrayLike, y: ArrayLike, where: ArrayLike, init: Any
-) -> tuple[Array, Rows, np.ndarray | None, Hyperplane | None]:
-    x, rows, given = as_given_data(x, y, None, where)
-    start = as_init(init, x)
+    x: ArrayLike, y: ArrayLike, where: ArrayLike, fit_intercept: bool, init: Any
+) -> tuple[Options, Any, Rows, Hyperplane | None]:
+    x = as_given_table(x)
+    rows, start = as_rows(x, y, None, where), as_init(init, x)
     batch_shape(rows, start and start.w)
-    return x, rows, given, start
+    dtype = jax.dtypes.canonicalize_dtype(float_dtype(x))
+    return Options(losses.hinge, bool(fit_intercept), dtype), x, rows, start
 
 
-def _run(fit_intercept: bool, *arrays: Any) -> MarginBounds:
-    if is_direct(arrays):
-        return run_directly(functools.partial(bracket, fit_intercept), *arrays)
-    return compiled(fit_intercept, *arrays)
+def bracket(
+    options: Options, x: Any, rows: Rows, rtol: Any, max_steps: Any, init: Any = None
+) -> MarginBounds:
+    """Settle the verdict with the current backend, and with an `rtol` maximise the margin."""
+    if rtol is None and xp.has_derivatives:
+        x = opaque("separability has no derivative, since any plane will do; use max_margin", x)
+    job = _solving.job_for(options.loss, options.fit_intercept, x, options.dtype)
+    problems = _solving.Problems(rows, xp.ones((), options.dtype), rtol, max_steps, init)
+    return MarginBounds(*_solving.bracket(job, x, problems)[:7])
 
 
-def _layout(_: bool, x: Array, rows: Rows, rtol: Any, max_steps: Any, init: Any = None) -> Any:
+def _layout(_: Options, x: Array, rows: Rows, rtol: Any, max_steps: Any, init: Any = None) -> Any:
     batch = leading(rows, init and init.w)
     return MarginBounds._make([joined(batch)] * 7)._replace(
         witness=cast(Any, joined(batch, () if isinstance(x, Sparse) else leading(x)))
     )
 
 
-def bracket(
-    fit_intercept: bool,
-    x: Array,
-    rows: Rows,
-    rtol: Array | None,
-    max_steps: Array,
-    init: Hyperplane | None = None,
-) -> MarginBounds:
-    """Settle the verdict with the current backend, and with an `rtol` maximise the margin."""
-    if rtol is None and xp.has_derivatives:
-        x = opaque("separability has no derivative, since any plane will do; use max_margin", x)
-    shape = batch_shape(rows, init and init.w)
-    rows = batch_rows(rows, len(shape), float_dtype(x))
-    x, finite, used = cleaned(x, rows)
-    rtol = None if rtol is None else rtol.astype(x.dtype)
-    needs_both = fit_intercept and rtol is not None
-    check = xp.broadcast_map(lambda rows: input_status(rows, finite, None, needs_both), shape)
-    status = check(rows)
-    kept = xp.broadcast_to_rank(finite, len(shape) + 1)
-    kept = kept if rows.where is None else kept & rows.where
-    labels = Batch(rows.signs(x.dtype), kept.astype(x.dtype), status)
-
-    fixed, max_steps = xp.stop_gradient(x), max_steps.astype(xp.int32)
-
-    def lanes(labels: Batch) -> int:
-        return min(plan.queue_capacity(Size.of(x), labels.shape), plan.group_size(3 * x.size))
-
-    decide = xp.grouped(functools.partial(decide_all, fit_intercept), lanes, batches=True)
-    start = batch_plane(xp.stop_gradient(init), len(shape), x.dtype)
-    found, data = decide((fixed, max_steps), labels._replace(init=start)), None
-    if rtol is not None:
-        if x.shape[1] > len(x):
-            # Waiting for the verdicts keeps two bases of wide data from being held at once.
-            used = (finite if used is None else used) & (xp.batch_max(xp.max(found.steps)) >= 0)
-        data = prepare(fixed, used, fit_intercept, exact=True)
-        maximise = xp.grouped(
-            functools.partial(maximise_all, fit_intercept),
-            lambda pair: lanes(pair[0]),
-            batches=True,
-        )
-        found = maximise((data, xp.stop_gradient(rtol), max_steps), (labels, found))
-
-    def conclude(found: Finding, labels: Batch, status: Array) -> MarginBounds:
-        primal, dual, _, support = found
-        tight = True if rtol is None else primal.lower >= (1 - rtol) * dual.upper
-        result = _result(found, primal.separates & tight, status, max_steps)
-        if data is None or support is None or isinstance(x, Sparse) or not xp.has_derivatives:
-            return result
-        return _differentiable(result, support, x, data, labels, fit_intercept)
-
-    return xp.broadcast_map(conclude, shape)(found, labels, status)
-
-
-compiled = bounded_jit("fit_intercept", maps=HEAVY)(on_mesh(_layout)(bracket))
-
-
-def _differentiable(
-    result: MarginBounds,
-    support: Support,
-    x: Array,
-    data: Data,
-    labels: Batch,
-    fit_intercept: bool,
-) -> MarginBounds:
-    """Give the result the derivatives of a hinge whose C no multiplier reaches."""
-    bad = result.verdict != int(Verdict.SEPARABLE)
-    converged, exact = result.status == int(Status.CONVERGED), support.exact
-    plane, lower = jax.tree.map(lambda a: xp.where(bad, 0, a), (result.plane, result.lower))
-    square = positive_or_one(xp.sum(plane.w**2))
-    mass = square / (2 if fit_intercept else 1)
-    alpha = xp.where(bad, 0, xp.where(exact & converged, support.alpha, result.witness * mass))
-    known = Known(
-        Optimum(plane, alpha, square / 2),
-        labels.sign,
-        labels.cost > 0,
-        result.steps,
-        converged,
-        exact & converged,
-        bad,
-    )
-    cost = xp.where(labels.cost > 0, 4 * square, 0)
-    plane, alpha, objective = attach(losses.hinge, fit_intercept, x, cost, data, known)
-    # The margin is (2P)^-½, and the multipliers sum to 2P.
-    growth = objective / (square / 2)
-    margin = lower * xp.rsqrt(growth)
-    # A product with a bound of 0 would hide that a bad problem's result is used.
-    margin = xp.where(bad, objective, margin)
-    return result._replace(
-        plane=jax.tree.map(straight_through, result.plane, plane),
-        lower=straight_through(result.lower, margin),
-        upper=straight_through(result.upper, margin),
-        witness=straight_through(result.witness, alpha / (mass * growth)),
-    )
-
-
-def _result(found: Finding, closed: Array, status: Array, max_steps: Array) -> MarginBounds:
-    primal, dual, steps, _ = found
-    overlaps = dual.overlaps & ~primal.separates
-    verdict = xp.where(overlaps, int(Verdict.NOT_SEPARABLE), xp.int32(Verdict.UNDECIDED))
-    verdict = xp.where(primal.separates, int(Verdict.SEPARABLE), verdict)
-    ending = xp.where(steps >= max_steps, int(Status.MAX_STEPS), xp.int32(Status.STALLED))
-    ending = xp.where(closed | overlaps, int(Status.CONVERGED), ending)
-    lower = xp.where(overlaps, xp.minimum(primal.lower, 0), primal.lower)
-    values = jax.tree.map(
-        lambda a: poison(a, status != 0), (primal.plane, lower, dual.upper, dual.witness)
-    )
-    plane, lower, upper, witness = values
-    return MarginBounds(
-        plane, lower, upper, witness, verdict, steps, xp.where(status != 0, status, ending)
-    )
+compiled = bounded_jit("options", maps=HEAVY)(on_mesh(_layout)(bracket))

@@ -10,9 +10,9 @@ from jaxdisc import losses
 from jaxdisc._inputs.arguments import as_labelled, as_loss, as_parameter, batch_shape
 from jaxdisc._inputs.l1_ratio import as_l1_ratio
 from jaxdisc._margins import evaluate
-from jaxdisc._model.reductions import weighted_sum
-from jaxdisc._model.rows import Rows
-from jaxdisc._model.scores import rescaled
+from jaxdisc._measure.reductions import weighted_sum
+from jaxdisc._measure.rows import Rows
+from jaxdisc._measure.scores import rescaled
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.numerics import poison, same_rank

@@ -16,9 +16,9 @@ from jaxdisc._inputs.arguments import (
     float_plane,
     refuse_bad_input,
 )
-from jaxdisc._model.roc import roc_area
-from jaxdisc._model.rows import Rows
-from jaxdisc._model.selection import best_plane, nearest_rows
+from jaxdisc._measure.roc import roc_area
+from jaxdisc._measure.rows import Rows
+from jaxdisc._measure.selection import best_plane, nearest_rows
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.direct import is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh

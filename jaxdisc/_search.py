@@ -19,8 +19,8 @@ from jaxdisc._inputs.arguments import (
     float_plane,
     refuse_bad_input,
 )
-from jaxdisc._model.reductions import least_distance, rows_status
-from jaxdisc._model.rows import Rows
+from jaxdisc._measure.reductions import least_distance, rows_status
+from jaxdisc._measure.rows import Rows
 from jaxdisc._objective import LossLike, mean_loss
 from jaxdisc._optimizers import (
     as_optimizer,

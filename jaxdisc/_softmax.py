@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxdisc._inputs.arguments import as_count, as_given_table, as_rows, batch_shape
 from jaxdisc._inputs.data import as_init, report
-from jaxdisc._model.rows import Rows
-from jaxdisc._model.softmax import CrossEntropy
+from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike
 from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._solve import ADVICE, Solution, run_checked
+from jaxdisc._solvers.curves import CrossEntropy
 from jaxdisc._status import name_problem
 
 # The scores and the planes of a problem are indexed by 32-bit integers.

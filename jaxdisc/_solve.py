@@ -1,5 +1,6 @@
 """`solve`: check the input, and run the solver directly or compiled."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple, cast
 
@@ -8,19 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdisc import _penalised as penalised
-from jaxdisc import _smooth as smooth
-from jaxdisc import losses
+from jaxdisc import _solving, losses
 from jaxdisc._inputs.arguments import as_count, as_given_table, as_loss, as_parameter, as_rows
 from jaxdisc._inputs.batch import batch_axes, batch_of, drops_penalty
 from jaxdisc._inputs.data import as_init, as_rtol, report, rounded_unless_lost
 from jaxdisc._inputs.l1_ratio import as_l1_ratio, refuse_l1
 from jaxdisc._inputs.loss_check import check_solvable
 from jaxdisc._inputs.narrowing import refuse_lost_integers
-from jaxdisc._model.curve import is_built_in
-from jaxdisc._model.rows import Rows
-from jaxdisc._model.softmax import CrossEntropy
-from jaxdisc._penalised import Options
+from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.direct import can_widen, is_direct, run_directly
@@ -28,7 +24,8 @@ from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, trailing
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.sparse import Sparse
-from jaxdisc._solvers.driver import Job
+from jaxdisc._solvers.curves import CrossEntropy, is_built_in
+from jaxdisc._solving import Problems
 from jaxdisc._status import Status, show_result
 
 
@@ -58,6 +55,22 @@ class Solution(NamedTuple):
         return show_result(self, status=Status)
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What shapes the program of a solve.
+
+    Attributes:
+        loss: A `Loss` or a `CrossEntropy`.
+        dtype: That of the results.
+        unpenalised: "all" or "some", if that many of the problems have C = inf.
+    """
+
+    loss: Any
+    fit_intercept: bool
+    dtype: Any
+    unpenalised: str | None = None
+
+
 ADVICE = "The objective is still within the gap of its optimum."
 
 
@@ -81,7 +94,7 @@ def solve(
     problems that share `x`. The plane and the objective are differentiable in `x`, `C`,
     `l1_ratio` and `sample_weight`.
 
-    With the hinge, the plane is scaled by between 1 + rtol/8 and 1 + rtol/3 so that its support
+    With the hinge, the plane is scaled by up to 1 + rtol/3 so that its support
     points clear the margin, because C would multiply any shortfall. `squared` is scikit-learn's
     `RidgeClassifier(alpha=1 / (2 * C))`, and its labelings that share C, mask and weights share
     one factorisation.
@@ -136,39 +149,51 @@ def run_checked(
         refuse_l1(loss, C)
         arrays = *arrays, as_l1_ratio(l1_ratio, shape)
     options = Options(loss, bool(fit_intercept), dtype, drops_penalty(loss, x, C))
+    numpy = isinstance(loss, CrossEntropy) or is_built_in(loss)
+    return dispatch(minimise, compiled, options, x, arrays, numpy, getattr(loss, "classes", None))
+
+
+def dispatch(
+    run: Any,
+    program: Any,
+    options: Options,
+    x: Any,
+    arrays: Any,
+    numpy: bool = True,
+    classes: Any = None,
+) -> Any:
+    """Return `run(options, x, *arrays)` in NumPy where that may be, or else from its `program`.
+
+    Both read x as it was given, unless the call is traced or on a TPU. The arrays start with the rows.
+    """
     direct = is_direct((x, arrays))
-    if not (decides_in_float64(loss, l1_ratio) and (direct or can_widen((x, arrays)))):
-        x = rounded_unless_lost(x, rows, getattr(loss, "classes", None))
-    refuse_lost_integers(x, rows)
-    if direct and (isinstance(loss, CrossEntropy) or is_built_in(loss)):
-        return run_directly(functools.partial(minimise, options), x, *arrays)
+    if not (direct or can_widen((x, arrays))):
+        x = rounded_unless_lost(x, arrays[0], classes)
+    refuse_lost_integers(x, arrays[0])
+    if direct and numpy:
+        return run_directly(functools.partial(run, options), x, *arrays)
     with jax.enable_x64(jnp.result_type(float).itemsize == 8 or x.dtype.itemsize == 8):
-        return compiled(options, x, *arrays)
-
-
-def decides_in_float64(loss: Any, l1_ratio: Any = None) -> bool:
-    """Return whether the solver reads x as it is. The hinge and L1 work in the result's dtype."""
-    return loss.smooth and l1_ratio is None
+        return program(options, x, *arrays)
 
 
 def minimise(options: Options, x: Any, rows: Rows, C: Any, *rest: Any) -> Solution:
     """Solve with the current backend. The status is unchecked."""
-    if not decides_in_float64(options.loss, *rest[3:]):
-        return Solution(*penalised.minimise(options, x, rows, C, *rest))
-    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
-    x_eps = float(np.finfo(np.float32 if narrow else np.float64).eps)
-    job = Job(options.loss, options.fit_intercept, True, np.dtype(options.dtype), x_eps)
+    job = _solving.job_for(options.loss, options.fit_intercept, x, options.dtype)
+
+    def solved(C: Any, penalised: bool = True) -> Solution:
+        problems = Problems(rows, C, *rest)
+        return Solution(*_solving.minimise(job._replace(penalised=penalised), x, problems)[:6])
+
     if options.unpenalised is None:
-        return Solution(*smooth.minimise(job, x, rows, C, *rest)[:6])
+        return solved(C)
     infinite = np.inf == C
     # Values of C that are all inf would only repeat a problem.
-    one = xp.ones((1,) * C.ndim, options.dtype)
-    found = Solution(*smooth.minimise(job._replace(penalised=False), x, rows, one, *rest)[:6])
+    found = solved(xp.ones((1,) * C.ndim, options.dtype), penalised=False)
     shape = np.broadcast_shapes(found.status.shape, C.shape)
     found = jax.tree.map(lambda a: xp.broadcast_to(a, shape + a.shape[len(shape) :]), found)
     if options.unpenalised == "all":
         return found
-    others = Solution(*smooth.minimise(job, x, rows, xp.where(infinite, 1, C), *rest)[:6])
+    others = solved(xp.where(infinite, 1, C))
     infinite = xp.broadcast_to_rank(infinite, len(shape))
     return jax.tree.map(lambda a, b: xp.where(trailing(infinite, a.ndim), a, b), found, others)
 

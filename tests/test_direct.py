@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import jaxdisc as jd
-from jaxdisc._model.curve import Curve, curve_of
 from jaxdisc._runtime import backend, numpy_loops
 from jaxdisc._runtime.backend import in_numpy, xp
 from jaxdisc._runtime.direct import is_direct, on_host
+from jaxdisc._solvers.curves import Curve, curve_of
 
 from helpers import (
     assert_close,

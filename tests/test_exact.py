@@ -6,8 +6,6 @@ from fractions import Fraction
 import jax
 import numpy as np
 import pytest
-
-from jaxdisc import Hyperplane
 from jaxdisc._linalg.compensated import (
     _plain_sums,
     _split_sums,
@@ -15,6 +13,8 @@ from jaxdisc._linalg.compensated import (
     exact_sums,
     plane_scores,
 )
+
+from jaxdisc import Hyperplane
 from jaxdisc._linalg.design import Design
 from jaxdisc._runtime.direct import on_host
 

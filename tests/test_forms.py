@@ -14,11 +14,11 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
+from jaxdisc._linalg.compensated import exact_sums
 from soak_checks import check_solution
 from soak_families import Problem
 
 import jaxdisc as jd
-from jaxdisc._linalg.compensated import exact_sums
 from jaxdisc._linalg.design import Design
 from jaxdisc._runtime import convert, costs, sparse
 from jaxdisc._runtime.direct import on_host

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jaxdisc._methods import generation
 from test_max_margin import check_margin, check_proof, check_verdict
 
 import jaxdisc as jd
 from jaxdisc import Status, Verdict
-from jaxdisc._methods import generation
 from jaxdisc._runtime import backend
 from jaxdisc._runtime.costs import Size
 

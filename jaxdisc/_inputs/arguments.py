@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxdisc._model.rows import Rows
+from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_array, as_matrix, as_numbers, is_hidden, is_traced

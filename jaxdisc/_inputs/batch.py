@@ -8,12 +8,12 @@ from jax import Array
 from jaxdisc import losses
 from jaxdisc._inputs.arguments import batch_shape
 from jaxdisc._inputs.data import input_status, kept_weights
-from jaxdisc._model.rows import Rows
-from jaxdisc._model.softmax import CrossEntropy
+from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.costs import Size
+from jaxdisc._solvers.curves import CrossEntropy
 
 
 def batch_of(loss: Any, init: Hyperplane | None) -> Any:

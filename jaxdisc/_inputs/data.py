@@ -17,7 +17,7 @@ from jaxdisc._inputs.arguments import (
     refuse_bad_input,
 )
 from jaxdisc._inputs.narrowing import far_column, narrowed, refuse_lost_gap, refuse_lost_spread
-from jaxdisc._model.rows import Rows, fault_status, row_flags
+from jaxdisc._measure.rows import Rows, fault_status, row_flags
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_matrix, as_numbers, is_hidden, is_traced

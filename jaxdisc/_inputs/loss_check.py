@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdisc._model.curve import is_built_in
+from jaxdisc._solvers.curves import is_built_in
 from jaxdisc.losses import Loss
 
 # Sixteenths where losses bend, then quarter octaves far into both tails.

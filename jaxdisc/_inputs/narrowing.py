@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdisc._model.rows import Rows
+from jaxdisc._measure.rows import Rows
 from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._runtime.numerics import float_dtype
 from jaxdisc._runtime.sparse import Sparse, to_scipy

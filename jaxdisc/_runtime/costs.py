@@ -14,6 +14,9 @@ _SMALL_SQUARE = 2048
 _ROWS_PER_COLUMN = 6
 # A working set has this many rows a column, one row in so many, or so many: whichever is most.
 _WORKING_PER_COLUMN, _WORKING_SHARE, _FEWEST_WORKING = 3, 20, 256
+# The margins' working sets have this many rows a column. They pay once x holds so many sets, and a
+# product with x costs this part of a Hessian.
+_GENERATED_PER_COLUMN, _FEWEST_SETS, _HESSIAN_PART = 12, 8, 24
 # A step is limited by memory: it takes as long as this many multiplications for each entry of z.
 _STEP_COST = 18
 # Products with a short side run as if it were this much longer.
@@ -93,6 +96,13 @@ def working_rows(size: Size) -> int:
     share = min(size.n // _WORKING_SHARE, size.stored // (2 * size.k))
     rows = max(_WORKING_PER_COLUMN * size.k, share, _FEWEST_WORKING)
     return size.n if 4 * rows > 3 * size.n else rows
+
+
+def generated_rows(size: Size) -> int | None:
+    """Return on how many rows at a time to bracket the margin, or None if that saves nothing."""
+    rows = max(_GENERATED_PER_COLUMN * size.d, _FEWEST_WORKING)
+    pays = size.n >= _FEWEST_SETS * rows and _HESSIAN_PART * size.stored >= rows * size.d**2
+    return rows if pays and size.factored else None
 
 
 def hessian_cost(size: Size) -> float:

@@ -59,6 +59,10 @@ def only_if(needed: Array, careful: Callable[[], Any], quick: Callable[[], Any])
     return careful()
 
 
+def either(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    return select(condition, if_true(), if_false())
+
+
 def per_class(run: Callable[..., Any], shared: Any, *own: Any) -> Any:
     return vmap(functools.partial(run, shared))(*own)
 
@@ -155,9 +159,12 @@ def take_columns(x: Array, index: Array) -> Array:
     return jnp.take(x, index, axis=1, mode="clip")
 
 
-def room_for(count: Array, most: int) -> int:
-    """Return `most`, since a shape can't depend on a value."""
-    return most
+def with_room(count: Array, sizes: tuple[int, ...], run: Callable[[int], Any]) -> Any:
+    """A shape can't depend on a value, so take the first of the sizes that has room, or the last."""
+    place = batch_max(jnp.sum(count > np.array(sizes[:-1], np.int32), dtype=jnp.int32))
+    return (
+        lax.switch(place, [functools.partial(run, k) for k in sizes]) if sizes[1:] else run(*sizes)
+    )
 
 
 def top_k(a: Array, size: int) -> Array:

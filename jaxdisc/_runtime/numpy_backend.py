@@ -1,5 +1,6 @@
 """`xp` in a direct call on a CPU. Whatever isn't named here is NumPy's own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxdisc._runtime.lanes import Lanes, aligned, in_turn, matmul, values
 from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     batch_max,
     broadcast_map,
+    either,
     fori_loop,
     grouped,
     map_axes,
@@ -183,9 +185,9 @@ def take_columns(x: Any, index: np.ndarray) -> Any:
     return x.take(index, axis=1, mode="clip")
 
 
-def room_for(count: Any, most: int) -> int:
-    """Return a length that holds `count` entries, or at least one, but is no more than `most`."""
-    return int(clip(batch_max(count), 1, most))
+def with_room(count: Any, sizes: tuple[int, ...], run: Callable[[int], Any]) -> Any:
+    """Return `run` of a length that holds `count` entries, from 1 up to the last of the sizes."""
+    return run(int(clip(batch_max(count), 1, sizes[-1])))
 
 
 @in_turn

@@ -44,6 +44,13 @@ def only_if(needed: Any, careful: Callable[[], Any], quick: Callable[[], Any]) -
     return careful() if batch_max(needed) else quick()
 
 
+def either(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Return `select` of two results, without one that no problem needs. JAX computes both."""
+    if not batch_max(condition):
+        return if_false()
+    return select(condition, if_true(), if_false()) if batch_max(~condition) else if_true()
+
+
 def while_loop(going: Callable[[Any], Any], advance: Callable[[Any], Any], state: Any) -> Any:
     """Advance each problem's state for as long as it is going."""
     while (active := going(state)) is np.True_ or batch_max(active):

@@ -27,6 +27,7 @@ class Plan(NamedTuple):
         per_nonzero: The values that a problem's products hold for each nonzero of sparse x.
         small: Up to this many multiplications for the exact Hessians of all its problems, a job
             takes no step in float32.
+        path: The longest path of L1 penalties to solve in turn, each from the last one's plane.
         float64: Whether the solvers may use it though x64 is off.
     """
 
@@ -42,6 +43,7 @@ class Plan(NamedTuple):
     trials: int
     per_nonzero: int
     small: int
+    path: int
     float64: bool = True
 
 
@@ -63,6 +65,7 @@ CPU = Plan(
     trials=0,
     per_nonzero=2,
     small=2**22,
+    path=_ANY,
 )
 # An accelerator wants few, large kernels, so only the budget limits them.
 ACCELERATOR = CPU._replace(
@@ -74,6 +77,7 @@ ACCELERATOR = CPU._replace(
     shared_lanes=_ANY,
     trials=8,
     per_nonzero=1,
+    path=1,
 )
 TPU = ACCELERATOR._replace(float64=False)
 NUMPY = CPU._replace(

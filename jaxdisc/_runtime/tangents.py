@@ -36,6 +36,15 @@ def undefined(tangent: Array, bad: Array) -> Array:
     )
 
 
+def undefined_unless_zero(tangent: Array, bad: Array) -> Array:
+    """Return a tangent, or in either mode NaN where `bad`, unless its whole vector is 0."""
+
+    def spoil(_: Any, t: Array) -> Array:
+        return jnp.where(bad & jnp.any(t != 0, axis=-1, keepdims=True), jnp.nan, t)
+
+    return lax.custom_linear_solve(lambda t: t, tangent, spoil, symmetric=True)
+
+
 @jax.custom_jvp
 def without_derivative(value: Array, bad: Array) -> Array:
     """Return `value`, whose derivatives are `undefined` if `bad`."""
@@ -51,13 +60,7 @@ def kinked(value: Array, flags: Array) -> Array:
     return value
 
 
-@kinked.defjvp
-def _kinked_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    def spoil(_: Any, t: Array) -> Array:
-        return jnp.where(primals[1] & jnp.any(t != 0, axis=-1, keepdims=True), jnp.nan, t)
-
-    tangent = lax.custom_linear_solve(lambda t: t, tangents[0], spoil, symmetric=True)
-    return kinked(*primals), tangent
+kinked.defjvp(lambda p, t: (kinked(*p), undefined_unless_zero(t[0], p[1])))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

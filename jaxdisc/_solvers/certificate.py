@@ -1,8 +1,9 @@
 """What a plane and its multipliers prove: the duality gap, and the distance to the optimal w.
 
-Any feasible α bounds the optimum from below by D(α) = Σ costᵢ ψ(αᵢ/costᵢ) − ½‖v‖², where
-v = Σαᵢyᵢzᵢ. Feasible means within ψ's domain, with v = 0 in every feature that has no penalty. The
-gap is P of the plane as the user gets it, less D of the multipliers before they are rounded.
+Any feasible α bounds the optimum from below by D(α) = Σ costᵢ ψ(αᵢ/costᵢ) − R*(v), where
+v = Σαᵢyᵢzᵢ and R* is the penalty's conjugate, ½‖v‖² for the usual one. Feasible means within ψ's
+domain, with |v| ≤ l1 in every feature that has no L2 penalty. The gap is P of the plane as the user
+gets it, less D of the multipliers before they are rounded.
 """
 
 from collections.abc import Callable
@@ -12,93 +13,119 @@ import numpy as np
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import epsilon, matmul
-from jaxdisc._solvers import intervals
+from jaxdisc._runtime.numerics import epsilon, positive_or_one
+from jaxdisc._solvers import intervals, rounding
 from jaxdisc._solvers.design import Sums
-from jaxdisc._solvers.preconditioners import solve_hessian
-from jaxdisc._solvers.problem import Binary, Point, Problem, loss_term, null_plane, objective
-from jaxdisc._solvers.rounding import Goal, at_centre, clearing_scale, rounded_plane
+from jaxdisc._solvers.problem import (
+    Point,
+    Problem,
+    fenchel_young,
+    loss_term,
+    null_plane,
+    objective,
+    soft_threshold,
+    stationarity,
+)
+from jaxdisc._solvers.rounding import Goal, Rounded
 
 # v may miss by this many eps of its terms, by the bytes of its dtype, and a score by so many.
 _ULPS, _SCORE_ULPS = {4: 4, 8: 64}, 2
 # w* is 0 if v is under this many of x's eps of its terms, and under this share of their spread.
 _LEVEL_ULPS, _LEVEL_SHARE = 16, 1e-3
-# A Newton step that measures an error is found to this accuracy.
-_STEP_ACCURACY = 0.01
-# Rounding a plane moves its scores by at most this many eps of their terms.
-_DRIFT_ULPS = 32
-# Multiples of this angle look like noise to any set of columns.
-_GOLDEN_ANGLE = 2.39996
+
+
+class Candidate(NamedTuple):
+    """What a method offers for a certificate.
+
+    Attributes:
+        distance: Returns ‖w − w*‖, given the certificate's sums with the scores of θ.
+        near: For a hinge, the problem of the rows near its margin, and their multipliers.
+        exact: For a hinge, whether e is 0 on its support points and has the right sign elsewhere.
+    """
+
+    theta: Array
+    point: Point
+    distance: Callable[[Sums], Array]
+    near: tuple[Any, Array] | None = None
+    exact: Array | None = None
+
+
+class Anchor(NamedTuple):
+    """The e that a derivative starts from, and whether it is that of the optimum."""
+
+    e: Array
+    exact: Array
 
 
 class Certificate(NamedTuple):
-    """A plane as it is returned, with its e if wanted, and the multipliers that bound its gap."""
+    """A plane as it is returned, and the multipliers that bound its gap."""
 
     w: Array
     b: Array
-    e: Array | None
     alpha: Array
     objective: Array
     gap: Array
+    anchor: Anchor | None
 
 
 class Assessment(NamedTuple):
-    """A certificate, whether it meets the tolerance, and a correction to the carried e, or None."""
+    """What a candidate proves, whether that meets the tolerance, and the sums that showed it."""
 
-    found: Certificate
+    found: Any
     met: Array
-    drift: Array | None
+    sums: Sums
 
 
-def certify(
-    problem: Problem,
-    goal: Goal,
-    theta: Array,
-    point: Point,
-    distance: Callable[[Sums], Array],
-    sized: bool = True,
-) -> Assessment:
+def certify(problem: Problem, goal: Goal, candidate: Candidate, sized: bool = True) -> Assessment:
     """Round a plane and certify it, in one pass over x.
 
-    Args:
-        distance: Returns ‖w − w*‖ for the plane before it is rounded, given the pass's sums.
-        sized: Whether the pass also sums the terms' sizes. They give the allowance for rounding,
-            the test for w* = 0 and the check of the carried e, which float32 steps do without.
+    If `sized`, the pass also sums the terms' sizes. They give the allowance for rounding and the
+    test for w* = 0, which float32 steps do without.
     """
-    theta, point = intervals.midway(problem, theta, point)
+    theta, point = intervals.midway(problem, candidate.theta, candidate.point, goal.dtype)
     alpha = problem.feasible(point)
-    scale = clearing_scale(problem, goal, theta, alpha)
-    w, b = rounded_plane(problem, goal, scale * theta)
-    returned = xp.concatenate([w, at_centre(goal, w, b)], axis=-1)
-    sums = problem.design.sums(returned, problem.signed(alpha), sized=sized)
+    plane = _rounded(problem, goal, theta, alpha, candidate.near)
+    sums = problem.design.sums(plane.theta, problem.signed(alpha), sized=sized)
     e, v = problem.excess(sums.scores), sums.total
-    value, slack = objective(problem, returned, e), 0
+    value, slack = objective(problem, plane.theta, e), 0
     if sized:
         # Backward error: the part of v − w that is within the rounding of v is put down to a change
         # of x by a few ulps, which moves P by that part times w.
-        excused = _excused(v - problem.penalty * theta, sums)
-        v, slack = v - excused, xp.sum(xp.abs(excused * returned))
-        slack = slack + _loss_rounding(problem, goal, w, alpha, value, sums)
+        missed = excused(stationarity(problem, theta, v), sums)
+        v, slack = v - missed, xp.sum(xp.abs(missed * plane.theta))
+        slack = slack + _loss_rounding(problem, e, alpha, value, sums)
+    if problem.l1 is not None:
+        share = _dual_scale(problem, goal, theta, alpha, v)
+        alpha, v = share * alpha, share * v
 
-    # Whatever is left of v where there is no penalty counts at the plane's own size.
-    terms = xp.where(problem.penalty > 0, v * v / 2, abs(v * returned))
-    dual = problem.conjugate(alpha) - xp.sum(terms)
-    balanced = xp.max(xp.abs(v[..., -1:])) <= np.finfo(goal.dtype).eps * xp.sum(xp.abs(alpha))
+    dual = problem.conjugate(alpha) - _penalty_conjugate(problem, plane.theta, v)
+    balanced = xp.max(xp.abs(v[..., -1:])) <= goal.eps * xp.sum(xp.abs(alpha))
     useful = balanced & (dual >= 0)  # Otherwise α = 0 is feasible, and proves that P ≥ 0.
     alpha, dual = xp.where(useful, alpha, 0), xp.where(useful, dual, 0)
     gap = xp.maximum(value - dual + slack, 0)
 
-    sums = sums._replace(scores=(sums.scores - returned[..., -1:]) / scale + theta[..., -1:])
-    error = distance(sums) + _length(w - theta[..., :-1])
-    near, drift = error <= xp.sqrt(goal.rtol) * (_length(w, 0) - error), None
+    sums = with_scores_of(problem, candidate.theta, plane, sums)
+    distance, null = candidate.distance(sums), xp.all(theta[..., :-1] == 0)
+    error = distance + length(plane.w - theta[..., :-1])
+    near = error <= xp.sqrt(goal.rtol) * (length(plane.w, 0) - error)
+    near = near | (null & (distance == 0))
     if sized:
-        null, drift = xp.all(theta[..., :-1] == 0), _drift(problem, goal, point, sums)
-        near = near | xp.only_if(null, lambda: null & _is_level(goal, sums), lambda: null)
-        near = near if drift is None else near & xp.all(drift == 0)
+        near = near | xp.only_if(null, lambda: null & is_level(goal, sums), lambda: null)
     met = near & (gap <= goal.rtol * value) & (goal.rounded(value) < xp.inf)
-    # The carried e has more digits than the rounded plane gives.
-    kept = xp.where(met, point.e, e) if goal.wants_e else None
-    return Assessment(Certificate(w, b[..., 0], kept, alpha, value, gap), met, drift)
+    anchor = anchored(goal, point.e, e, met if candidate.exact is None else candidate.exact)
+    return Assessment(Certificate(plane.w, plane.b[..., 0], alpha, value, gap, anchor), met, sums)
+
+
+def anchored(goal: Goal, carried: Array, returned: Array, exact: Array) -> Anchor | None:
+    """Return the anchor if it is wanted. The carried e has more digits than the plane gives."""
+    return Anchor(xp.where(exact, carried, returned), exact) if goal.wants_e else None
+
+
+def with_scores_of(problem: Problem, theta: Array, plane: Rounded, sums: Sums) -> Sums:
+    """Return the sums of a rounded plane, with the scale and the intercept of θ put back."""
+    c = plane.theta[..., -1:]
+    sizes = None if sums.sizes is None else sums.sizes - xp.abs(c) + xp.abs(theta[..., -1:])
+    return sums._replace(scores=(sums.scores - c) / plane.scale + theta[..., -1:], sizes=sizes)
 
 
 def blank(problem: Problem, goal: Goal) -> Certificate:
@@ -108,96 +135,84 @@ def blank(problem: Problem, goal: Goal) -> Certificate:
         xp.zeros(planes + own, dtype) for own in (goal.centre.shape, (), problem.cost.shape)
     )
     zero = xp.zeros((), dtype)
-    return Certificate(w, b, rows if goal.wants_e else None, rows, zero, zero)
+    return Certificate(
+        w, b, rows, zero, zero, Anchor(rows, xp.bool_(False)) if goal.wants_e else None
+    )
 
 
 def or_null(problem: Problem, goal: Goal, found: Certificate, short: Array) -> Certificate:
     """Return the best plane with w = 0, which proves nothing, if a `short` ending is worse."""
-    theta, e = null_plane(problem)
-    b = goal.rounded(theta[..., -1:])
-    e = problem.excess(b + xp.zeros_like(problem.cost))
-    value = loss_term(problem, e)
-    null = blank(problem, goal)._replace(b=b[..., 0], objective=value, gap=value)
-    null = null._replace(e=e) if goal.wants_e else null
+    b = goal.rounded(null_plane(problem)[0][..., -1:] + problem.base)
+    e = problem.excess(b - problem.base + xp.zeros_like(problem.cost))
+    value, anchor = loss_term(problem, e), Anchor(e, xp.bool_(False)) if goal.wants_e else None
+    null = blank(problem, goal)._replace(b=b[..., 0], objective=value, gap=value, anchor=anchor)
     return xp.select(short & ~(found.objective <= value), null, found)
 
 
-def gradient_bound(problem: Problem, theta: Array, point: Point, sums: Sums) -> Array:
-    """Return a bound on ‖w − w*‖ from strong convexity, for a point whose e may have drifted.
-
-    The plane is the optimum of a problem with a linear term r = v − w, and with e shifted by some
-    δ. The first moves w by at most ‖r‖, and the second by half of δ's length in the Hessian's norm.
-    """
-    r = (sums.total - theta)[..., :-1]
-    noise = 0 if sums.spread is None else _length(_noise(sums)[..., :-1])
-    drift = problem.excess(sums.scores) - point.e
-    return _length(r) + noise + xp.sqrt(problem.bend(point, drift)) / 2
-
-
-def newton_bound(problem: Problem, theta: Array, point: Point, inverse: Any, sums: Sums) -> Array:
-    """Return ‖r‖, except that the part of r that may be rounding counts by its Newton step."""
-    r = problem.penalty * (sums.total - theta)
-    excused = _excused(r, sums)
-    doubt = excused + problem.penalty * _noise(sums)
-    if r.dtype == np.float64:
-        step = problem.centred(inverse.solve(doubt))
-    else:  # The rounding of a float32 Hessian can hide its weakest directions.
-        step = solve_hessian(problem, point, inverse, doubt, _STEP_ACCURACY)
-    return _length(r - excused) + _length(step[..., :-1])
-
-
-def _loss_rounding(
-    problem: Problem, goal: Goal, w: Array, alpha: Array, value: Array, sums: Sums
-) -> Array:
-    """Return what the scores' independent roundings add to P, by its slope and its curvature."""
-    eps, curvature = epsilon(value), problem.weights(problem.at(problem.excess(sums.scores)))
-    error = eps * (sums.sizes + matmul(xp.abs(w), xp.abs(goal.centre))[..., None])
-    first = _SCORE_ULPS * eps * (value + _length(alpha * sums.sizes, 0))
-    return first + xp.vdot(curvature * error, error)
-
-
-def _drift(problem: Problem, goal: Goal, point: Point, sums: Sums) -> Array | None:
-    """Return the error of the carried e, where rounding the plane can't explain it.
-
-    Only a hinge has any. With no curvature to start from, its first steps can be huge.
-    """
-    if not isinstance(problem, Binary) or problem.curve.loss.softness is None:
-        return None
-    drift = problem.excess(sums.scores) - point.e
-    explained = _DRIFT_ULPS * float(np.finfo(goal.dtype).eps) * (sums.sizes + 1)
-    return xp.where(xp.abs(drift) > explained, drift, 0)
-
-
-def _excused(r: Array, sums: Sums) -> Array:
+def excused(r: Array, sums: Sums) -> Array:
     """Return the part of a gradient that the rounding of v can explain."""
+    if sums.spread is None:
+        return xp.zeros_like(r)
     allowed = _ULPS[r.dtype.itemsize] * epsilon(r) * sums.spread
     return xp.clip(r, -allowed, allowed)
 
 
-def _noise(sums: Sums) -> Array:
-    """Return errors like those of v.
-
-    Those of its terms have random signs. A float32 sum of many like terms has a bias besides.
-    """
-    spread = sums.spread
-    terms = sums.scores.shape[-1] if spread.dtype == np.float64 else 1
-    signs = np.cos(_GOLDEN_ANGLE * np.arange(spread.shape[-1]), dtype=spread.dtype)
-    return epsilon(spread) / terms**0.5 * spread * signs
-
-
-def _length(a: Array, least: float = 1) -> Array:
-    """Return ‖a‖. `least` is 1 to count squares that underflow at their most, and 0 at nothing."""
-    return xp.sqrt(xp.vdot(a, a) + least * a.size * np.finfo(a.dtype).tiny)
-
-
-def _is_level(goal: Goal, sums: Sums) -> Array:
+def is_level(goal: Goal, sums: Sums) -> Array:
     """Return whether v is 0 to the rounding of x.
 
     Far from the origin that rounding can exceed a real difference between the classes. So v must
     also be negligible beside its column's spread, unless that is itself only rounding.
     """
-    v, spread = xp.abs(sums.total - _excused(sums.total, sums))[..., :-1], sums.spread[..., :-1]
+    v, spread = xp.abs(sums.total - excused(sums.total, sums))[..., :-1], sums.spread[..., :-1]
     rounding = _LEVEL_ULPS * goal.x_eps * (spread + sums.spread[..., -1:] * xp.abs(goal.centre))
     return xp.all(
         (v <= rounding) & ((v <= _LEVEL_SHARE * spread) | (_LEVEL_ULPS * spread <= rounding))
     )
+
+
+def length(a: Array, least: float = 1) -> Array:
+    """Return ‖a‖. `least` is 1 to count squares that underflow at their most, and 0 at nothing."""
+    return xp.sqrt(xp.vdot(a, a) + least * a.size * np.finfo(a.dtype).tiny)
+
+
+def _rounded(problem: Problem, goal: Goal, theta: Array, alpha: Array, near: Any) -> Rounded:
+    if near is None:
+        scale = rounding.clearing_scale(problem, goal, theta, alpha)
+        return rounding.rounded(problem, goal, theta, scale)
+    rows, multipliers = near
+    # At the optimum P = Σα − ½‖w‖².
+    value = xp.sum(alpha) - xp.vdot(theta[:-1], theta[:-1]) / 2
+
+    def harm(rounded: Array) -> Array:
+        e = rows.excess(rows.design.matvec(rounded))
+        return xp.sum(fenchel_young(rows, multipliers, e)) / value
+
+    return rounding.best_rounded(problem, goal, theta, harm)
+
+
+def _dual_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array, v: Array) -> Array:
+    """Return the factor that brings every |v| under l1, unless R* would cost less than that."""
+    assert problem.l1 is not None
+    l1, l2 = problem.l1[0], problem.penalty[0]
+    # The clearance keeps α feasible once it is rounded, on ordinary data.
+    share = xp.minimum(xp.divide((1 - goal.clearance) * l1, xp.max(xp.abs(v[..., :-1]))), 1)
+    lost = (1 - share) * (xp.sum(problem.l1 * xp.abs(theta)) + (1 - share) * xp.sum(xp.abs(alpha)))
+    missed = stationarity(problem, theta, v)[..., :-1]
+    squares = xp.vdot(missed, missed) - l2 * l2 * xp.vdot(theta[..., :-1], theta[..., :-1])
+    return xp.where((l2 == 0) | (2 * l2 * lost < squares), share, 1)
+
+
+def _penalty_conjugate(problem: Problem, theta: Array, v: Array) -> Array:
+    """Return R*(v). What is left of v where there is no L2 penalty counts at the plane's size."""
+    v = v if problem.l1 is None else soft_threshold(v, problem.l1)
+    quadratic = xp.divide(v * v, 2 * positive_or_one(problem.penalty))
+    return xp.sum(xp.where(problem.penalty > 0, quadratic, abs(v * theta)))
+
+
+def _loss_rounding(problem: Problem, e: Array, alpha: Array, value: Array, sums: Sums) -> Array:
+    """Return what the scores' independent roundings add to P, by its slope and by its bend."""
+    eps = epsilon(value)
+    first, error = _SCORE_ULPS * eps * (value + length(alpha * sums.sizes, 0)), eps * sums.sizes
+    if problem.is_smooth:
+        return first + xp.vdot(problem.weights(problem.at(e)) * error, error)
+    return first + xp.vdot(problem.cost, xp.maximum(error - xp.abs(e), 0))

@@ -12,7 +12,6 @@ from jax import Array
 
 from jaxdisc._linalg.coordinates import sample_centre
 from jaxdisc._linalg.design import ROWS_PER_COLUMN
-from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul
@@ -78,7 +77,11 @@ class Dense(NamedTuple):
 
     def rows(self, places: Array | None) -> "Dense":
         """Return the rows at these places of each shard, or all."""
-        return Dense(take(places, self.columns.T).T)
+        return self if places is None else Dense(take(places, self.columns.T).T)
+
+    def features(self, index: Array) -> "Dense":
+        """Return the design of some columns of x."""
+        return Dense(xp.concatenate([xp.take(self.columns, index), self.columns[-1:]]))
 
     def fold(self, step: Callable[..., Any], start: Any, weight: Array) -> Any:
         """Run `total = step(total, block, weight)` on `Dense` blocks. Stack the shards' totals."""
@@ -125,6 +128,9 @@ class Implicit(NamedTuple):
         if places is None and isinstance(self.x, Sparse):
             places = xp.arange(len(self.x), dtype=xp.int32)[None]
         return Dense.of(take(places, self.x), self.centre, self.one)
+
+    def features(self, index: Array) -> "Implicit":
+        return self._replace(x=xp.take_columns(self.x, index), centre=xp.take(self.centre, index))
 
     def fold(self, step: Callable[..., Any], start: Any, weight: Array) -> Any:
         n, d = self.x.shape
@@ -204,6 +210,9 @@ class Blocks(NamedTuple):
     def rows(self, places: Array | None) -> Dense:
         return self._implicit.rows(places)
 
+    def features(self, index: Array) -> "Blocks":
+        return Blocks(*self._implicit.features(index), self.far)
+
     def fold(self, step: Callable[..., Any], start: Any, weight: Array) -> Any:
         return self._implicit.fold(step, start, weight)
 
@@ -243,35 +252,6 @@ class Turned(NamedTuple):
         return Dense(matmul(self.basis.T, block.columns))
 
 
-class RowSpace(NamedTuple):
-    """Wide rows in the basis `rowsᵀ turn` of their span, which is orthonormal up to rounding.
-
-    The optimal w lies there, so `design` has only n + 1 columns.
-    """
-
-    design: Dense
-    rows: Array
-    turn: Array
-
-    @classmethod
-    def of(cls, x: Array, centre: Array, one: float) -> "RowSpace":
-        """Return the span from a Cholesky factor of the rows' Gram matrix, in float32."""
-        rows = xp.narrow_difference(x, centre)
-        gram = matmul(rows, rows.T)
-        turn = inverse_root(gram)
-        return cls(Dense.of(matmul(gram, turn), xp.zeros(len(x), xp.float32), one), rows, turn)
-
-    def lift(self, theta: Array) -> Array:
-        """Return the plane of Z that has these coordinates."""
-        w = matmul(matmul(theta[..., :-1], self.turn.T), self.rows)
-        return xp.concatenate([w, theta[..., -1:]], axis=-1)
-
-    def project(self, theta: Array) -> Array:
-        """Return the coordinates of the nearest plane in the span."""
-        u = matmul(matmul(theta[..., :-1], self.rows.T), self.turn)
-        return xp.concatenate([u, theta[..., -1:]], axis=-1)
-
-
 def centred(x: Any, used: Array | None, fit_intercept: bool, dtype: Any) -> tuple[Any, Array]:
     """Return the design for exact products in `dtype`, and its centre.
 
@@ -287,6 +267,13 @@ def centred(x: Any, used: Array | None, fit_intercept: bool, dtype: Any) -> tupl
     spread = xp.max(xp.abs(sample - centre), axis=0)
     far = xp.any(xp.abs(centre) > _NEAR_ORIGIN * spread) | (x.dtype != dtype)
     return Blocks(x, centre, one, far), centre
+
+
+def about(x: Any, centre: Array, one: float) -> Any:
+    """Return the design for exact products in the dtype of a given centre."""
+    if isinstance(x, Sparse):
+        return Implicit(x.astype(centre.dtype), centre, one)
+    return Dense.of(x, centre, one) if x.size <= COPIED else Blocks(x, centre, one, xp.bool_(True))
 
 
 def _centred_sparse(x: Sparse, used: Array | None, fit_intercept: bool) -> tuple[Sparse, Array]:

@@ -1,95 +1,50 @@
-"""Solve a batch of problems that share x: take the stages in order, and certify.
+"""Solve a batch of problems that share x: choose the methods, take them in order, and certify.
 
-    for each stage in float32, until the aim seems met or the steps stop gaining:
-        build a preconditioner, and step with it
+    for each method in float32, until the aim seems met or the steps stop gaining:
+        take a cycle
     certify in float64
-    while that falls short:
-        build a preconditioner in float64, and step with it
-        if the aim seems met, certify, and aim lower
+    if that falls short, `run` the last method in float64
 
-All of this is written for one problem. Each `xp.queued` takes a group of the unfinished ones at a
-time, so a slow problem holds up no others.
+A small job has only that last method. All of this is written for one problem. Each `xp.queued`
+takes a group of the unfinished ones at a time, so a slow problem holds up no others.
 """
 
 import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
 from jaxdisc import losses
 from jaxdisc._plane import Hyperplane
-from jaxdisc._runtime import plan
+from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
-from jaxdisc._runtime.numerics import matmul, positive_or_one
-from jaxdisc._solvers import certificate, existence, newton, stages
-from jaxdisc._solvers.certificate import Certificate
-from jaxdisc._solvers.design import RowSpace, Turned, centred
-from jaxdisc._solvers.newton import State
+from jaxdisc._runtime.numerics import positive_or_one
+from jaxdisc._runtime.shards import shards
+from jaxdisc._solvers import certificate, method, stages
+from jaxdisc._solvers.certificate import Anchor
+from jaxdisc._solvers.design import centred
+from jaxdisc._solvers.existence import Unpenalised
+from jaxdisc._solvers.job import Batch, Job, initial_plane, map_problems, with_status
+from jaxdisc._solvers.method import Method, Progress, Task
+from jaxdisc._solvers.multipliers import Multipliers
 from jaxdisc._solvers.preconditioners import Eigenbasis
-from jaxdisc._solvers.problem import Problem, posed
-from jaxdisc._solvers.rounding import Goal
-from jaxdisc._solvers.stages import Draw, Stage
+from jaxdisc._solvers.proximal_newton import ProximalNewton
+from jaxdisc._solvers.row_space import RoughSpan
+from jaxdisc._solvers.smooth import Newton
+from jaxdisc._solvers.support import SupportPoints, Views
 from jaxdisc._status import RUNNING, Status
 
-# The steps aim at this share of the tolerance, and after each certificate that falls short, lower.
-_AIM, _TIGHTER = 0.85, 1e-3
-# A solve has stalled once so many certificates have followed steps that gain nothing.
-_STALLS = 2
 # A derivative needs the optimum to this power of the result's eps, so that rows near a kink come to
 # lie on their right side.
 _POLISHED = 1.2
-# From this many nonzeros on, a step spends its time in kernels, which threads can share.
-_THREADED = 2**17
-
-
-class Job(NamedTuple):
-    """What all the problems of a call have in common, and shapes its program.
-
-    Attributes:
-        loss: A smooth `Loss`, or a `CrossEntropy`.
-        penalised: False for C = inf.
-        dtype: That of the results.
-        x_eps: The rounding of x as it was given.
-        polished: Whether to go on past the tolerance, and return e, for a derivative.
-    """
-
-    loss: Any
-    fit_intercept: bool
-    penalised: bool
-    dtype: Any
-    x_eps: float
-    polished: bool = False
-
-    def size(self, x: Any) -> Size:
-        return Size.of(x)._replace(classes=getattr(self.loss, "classes", 1))
-
-    def goal(self, centre: Array, rtol: Any) -> Goal:
-        return Goal(centre, rtol, self.dtype, self.x_eps, self.polished)
-
-    def posed(self, design: Any, width: int, labels: Array, cost: Array) -> Problem:
-        return posed(self.loss, design, width, labels, cost, self.fit_intercept, self.penalised)
-
-
-class Batch(NamedTuple):
-    """What differs between problems. Each array leads with the batch's axes, or 1 where shared.
-
-    A removed row has weight 0, and a status other than 0 is that of bad input.
-    """
-
-    labels: Array
-    weight: Array
-    C: Array
-    status: Array
-    rtol: Array
-    max_steps: Array
-    init: Hyperplane | None
 
 
 class Outcome(NamedTuple):
-    """The fields of a `Solution`, and e if the job is polished."""
+    """The fields of a `Solution`, and the anchor if the job is polished."""
 
     plane: Hyperplane
     dual: Array
@@ -97,190 +52,210 @@ class Outcome(NamedTuple):
     gap: Array
     steps: Array
     status: Array
-    e: Array | None
+    anchor: Anchor | None
+
+
+class _Quick(NamedTuple):
+    """The methods in float32 and their design, which may be that of a `span`.
+
+    Attributes:
+        settles: Whether their plane is worth a certificate, or only a start for the last method.
+    """
+
+    methods: tuple[Newton, ...]
+    design: Any
+    span: RoughSpan | None = None
+    eigenbasis: Eigenbasis | None = None
+    settles: bool = True
 
 
 class _Shared(NamedTuple):
     """What is worked out once from x."""
 
+    job: Job
     size: Size
     design: Any
     centre: Array
-    final: Stage
-    quick: tuple[Stage, ...] = ()
-    narrow: Any = None
-    span: RowSpace | None = None
-    eigenbasis: Eigenbasis | None = None
-
-
-class _Task(NamedTuple):
-    """All that a stage reads."""
-
-    problem: Problem
-    goal: Any
-    aim: Array
-    max_steps: Array
-    eigenbasis: Eigenbasis | None = None
-
-
-class _Progress(NamedTuple):
-    """What passes between stages: a plane to start from, or None, and the outcome so far."""
-
-    theta: Array | None
-    found: Certificate
-    steps: Array
-    status: Array
-
-
-class _Rounds(NamedTuple):
-    state: State
-    found: Certificate
-    aim: Array
-    stalls: Array
-    status: Array
+    quick: _Quick | None
+    final: Method
+    views: Views | None = None
 
 
 def minimise_all(
     job: Job, x: Any, used: Array | None, batch: Batch, shape: tuple[int, ...], copies: int = 1
 ) -> Outcome:
     """Solve a batch of this shape. The program solves so many `copies`, each with its own x."""
-    shared = _prepare(job, x, used, batch, math.prod(shape), copies)
-    # BLAS keeps the cores busy with dense rows.
-    over = xp.map_in_threads if (shared.size.nonzeros or 0) >= _THREADED else xp.map_axes
-    most = plan.queue_capacity(shared.size)
-    if not job.penalised:  # Each problem holds a basis of its own.
-        most = min(shared.final.lanes, xp.current_plan().coordinates)
-    return over(functools.partial(_minimise, job, shared), batch, shape, range(len(shape)), most)
-
-
-def _prepare(
-    job: Job, x: Any, used: Array | None, batch: Batch, count: int, copies: int
-) -> _Shared:
-    size = job.size(x)
+    size, count = job.size(x), math.prod(shape)
     design, centre = centred(x, used, job.fit_intercept, batch.C.dtype)
-    kinked = getattr(job.loss, "softness", None) is not None
-    shared = _Shared(size, design, centre, stages.final_stage(size, job.penalised, kinked))
-    if not job.penalised or stages.is_small(size, count * copies):
-        return shared
-    if stages.takes_row_space(size, count):
-        span, size = RowSpace.of(x, centre, float(job.fit_intercept)), size._replace(d=size.n)
-        shared = shared._replace(narrow=span.design, span=span)
+    choose = (
+        _for_l1 if batch.l1_ratio is not None else _for_smooth if job.loss.smooth else _for_hinge
+    )
+    shared = _Shared(job, size, design, centre, None, None)  # type: ignore[arg-type]
+    shared = choose(shared, x, used, batch, count, stages.is_small(size, count * copies))
+    most = shared.final.lanes if shared.quick is None else plan.queue_capacity(size)
+    if batch.l1_ratio is not None or not job.penalised:  # Each holds columns or a basis of its own.
+        most = min(most, xp.current_plan().coordinates)
+    one = functools.partial(_minimise, shared)
+    if batch.l1_ratio is None or (path := _path_axis(batch, shape)) is None:
+        return map_problems(one, batch, shape, size, most)
+    others = [axis for axis in range(len(shape)) if axis != path]
+    return xp.map_axes(
+        functools.partial(_along_path, shared, shape[path]), batch, shape, others, most
+    )
+
+
+def _for_smooth(shared: _Shared, x: Any, _: Any, batch: Batch, count: int, small: bool) -> _Shared:
+    job, size = shared[:2]
+    final = stages.final_stage(size, job.penalised, job.loss.softness is not None)
+    if not job.penalised:
+        return shared._replace(final=Unpenalised(final))
+    if small:
+        return shared._replace(final=Newton(final))
+    narrow, span = _narrowed(shared, x, count)
+    quick = stages.quick_stages(_in_span(size, span), count, job.loss is losses.squared)
+    return shared._replace(
+        quick=_Quick(tuple(map(Newton, quick)), narrow, span, _eigenbasis(quick, narrow, batch)),
+        final=Newton(final),
+    )
+
+
+def _for_hinge(
+    shared: _Shared, x: Any, used: Any, batch: Batch, count: int, small: bool
+) -> _Shared:
+    """The method of multipliers narrows down the rows of tall x, or solves what can't be factored."""
+    job, size, design, centre = shared[:4]
+    rows = costs.working_rows(size) if stages.has_room(size) and not small else size.n
+    quick, views, narrowing = stages.quick_stages(size, count, False), None, rows < size.n
+    if stages.has_room(size):
+        views = Views.of(job, x, used, design, centre, spanned=True, priced=narrowing)
+        lanes = plan.lanes(_in_span(size, views.span))
+        final: Method = SupportPoints(rows if narrowing else None, lanes)
     else:
-        shared = shared._replace(narrow=design.narrowed())
-    quick = stages.quick_stages(size, count, job.loss is losses.squared)
+        final = Multipliers(stages.final_stage(size, True, kinked=True))
+    settles = not (stages.has_room(size) and quick[0].factored)
+    if small or not (settles or narrowing):
+        return shared._replace(final=final, views=views)
+    narrow = design.narrowed() if views is None or views.narrow is None else views.narrow
+    methods = tuple(Multipliers(stage, None if settles else rows // 2) for stage in quick)
+    settles = settles and not (job.polished and views is not None)
+    first = _Quick(methods, narrow, None, _eigenbasis(quick, narrow, batch), settles)
+    return shared._replace(quick=first, final=final, views=views)
+
+
+def _for_l1(shared: _Shared, x: Any, _: Any, batch: Batch, count: int, small: bool) -> _Shared:
+    size, eps = shared.size, float(np.finfo(shared.job.dtype).eps)
+    final = ProximalNewton.of(size, eps, quick=False)
+    if small:
+        return shared._replace(final=final)
+    quick = _Quick((ProximalNewton.of(size, eps, quick=True),), shared.design.narrowed())
+    return shared._replace(quick=quick, final=final)
+
+
+def _narrowed(shared: _Shared, x: Any, count: int) -> tuple[Any, RoughSpan | None]:
+    if not stages.takes_row_space(shared.size, count):
+        return shared.design.narrowed(), None
+    span = RoughSpan.of(x, shared.centre, float(shared.job.fit_intercept))
+    return span.design, span
+
+
+def _in_span(size: Size, span: Any) -> Size:
+    return size if span is None else size._replace(d=size.n)
+
+
+def _eigenbasis(quick: tuple[stages.Stage, ...], narrow: Any, batch: Batch) -> Eigenbasis | None:
+    """Return the Hessian that the batch starts with, if it has one in common."""
     if not quick[0].shared:
-        return shared._replace(quick=quick)
-    weight = batch.weight / positive_or_one(xp.max(batch.weight, axis=-1))[..., None]
-    weight = xp.max(weight.reshape(-1, size.n), axis=0).astype(xp.float32)
-    return shared._replace(quick=quick, eigenbasis=Eigenbasis.of(shared.narrow, weight))
-
-
-def _minimise(job: Job, shared: _Shared, one: Batch) -> Outcome:
-    problem = job.posed(shared.design, shared.size.d, one.labels, one.C * one.weight)
-    goal, eps = job.goal(shared.centre, one.rtol), float(np.finfo(job.dtype).eps)
-    aim = _AIM * (xp.minimum(one.rtol, eps**_POLISHED) if job.polished else one.rtol)
-    task, blank = _Task(problem, goal, aim, one.max_steps), certificate.blank(problem, goal)
-    status = xp.where(one.status == 0, xp.int32(RUNNING), one.status)
-    end = _Progress(_initial_plane(problem, shared.centre, one.init), blank, xp.int32(0), status)
-
-    def finished() -> _Progress:
-        finish = functools.partial(_finish, shared.final)
-        return xp.queued(lambda _, a: a.status == RUNNING, finish, task, end, shared.final.lanes)
-
-    if not shared.quick:
-        end = _finish(shared.final, task, end)
-    else:
-        end = _start_quickly(job, shared, one.labels, task, end)
-        end = xp.when(end.status == RUNNING, finished, end)
-    found = end.found
-    b, dual = problem.shown(found.b, found.alpha, job.dtype)
-    numbers = found.w, b, dual, found.objective, found.gap
-    one_or_nan = xp.where(one.status == 0, job.dtype.type(1), xp.nan)
-    w, b, dual, value, gap = (one_or_nan * a.astype(job.dtype) for a in numbers)
-    return Outcome(Hyperplane(w, b), dual, value, gap, end.steps, end.status, found.e)
-
-
-def _initial_plane(problem: Problem, centre: Array, init: Hyperplane | None) -> Array | None:
-    """Return `init` as θ. A class that it lacks gets the b of the least likely one."""
-    if init is None:
         return None
-    b = xp.where(init.b == -xp.inf, xp.min(xp.where(xp.isfinite(init.b), init.b, xp.inf)), init.b)
-    c = (b + matmul(init.w, centre)) * float(problem.fit_intercept)
-    return problem.centred(xp.concatenate([init.w, c[..., None]], axis=-1))
+    weight = batch.weight / positive_or_one(xp.max(batch.weight, axis=-1))[..., None]
+    weight = xp.max(weight.reshape(-1, weight.shape[-1]), axis=0)
+    return Eigenbasis.of(narrow, weight.astype(xp.float32))
 
 
-def _start_quickly(
-    job: Job, shared: _Shared, labels: Array, task: _Task, start: _Progress
-) -> _Progress:
-    """Take the stages in float32, and certify their plane."""
-    span, problem, narrow = shared.span, task.problem, xp.float32
-    width = shared.size.d if span is None else shared.size.n
-    rough = job.posed(shared.narrow, width, labels, problem.cost.astype(narrow))
+def _path_axis(batch: Batch, shape: tuple[int, ...]) -> int | None:
+    """Return the longest axis along which only the penalty changes, if it is to be taken in turn."""
+    varying = plan.varying_axes((batch.labels, batch.weight, batch.init), len(shape))
+    axes = [
+        axis
+        for axis, length in enumerate(shape)
+        if axis not in varying and 1 < length <= xp.current_plan().path and shards(length) == 1
+    ]
+    return max(axes, key=lambda axis: shape[axis], default=None)
+
+
+def _along_path(shared: _Shared, length: int, batch: Batch) -> Outcome:
+    """Solve the problems of a first axis in turn, each from the last one's plane."""
+    dtype, planes = batch.C.dtype, (shared.size.classes,) * (shared.size.classes > 1)
+    first = Hyperplane(xp.zeros((*planes, shared.size.d), dtype), xp.zeros(planes, dtype))
+    common = jax.tree.map(lambda a: a[0], batch)
+
+    def step(plane: Hyperplane, own: tuple[Array, ...]) -> tuple[Hyperplane, Outcome]:
+        fields = dict(zip(("C", "status", "l1_ratio"), own, strict=True))
+        outcome = _minimise(shared, common._replace(init=plane, **fields))
+        return Hyperplane._make(a.astype(dtype) for a in outcome.plane), outcome
+
+    own = tuple(xp.broadcast_to(a, (length,)) for a in (batch.C, batch.status, batch.l1_ratio))
+    return xp.scan(step, common.init or first, own)[1]
+
+
+def _minimise(shared: _Shared, one: Batch) -> Outcome:
+    job = shared.job
+    problem = job.posed(shared.design, shared.size.d, one.labels, one.C * one.weight, one.l1_ratio)
+    goal, aim = job.goal(shared.centre, one.rtol), one.rtol
+    aim = xp.minimum(aim, goal.eps**_POLISHED) if job.polished and job.loss.smooth else aim
+    task = Task(problem, goal, method.AIM * aim, one.max_steps, shared.views)
+    status = xp.where(one.status == 0, xp.int32(RUNNING), one.status)
+    theta, blank = initial_plane(problem, shared.centre, one.init), certificate.blank(problem, goal)
+    end = Progress(theta, blank, xp.int32(0), status)
+    if shared.quick is None:
+        end = method.run(shared.final, task, end)
+    else:
+        end = method.run_queued(shared.final, task, _start_quickly(shared, one, task, end))
+
+    short = end.status != int(Status.CONVERGED)
+    better = functools.partial(certificate.or_null, problem, goal, end.found, short)
+    found = xp.only_if(short, better, lambda: end.found)
+    b, dual = problem.shown(found.b, found.alpha, job.dtype)
+    w, b, dual, value, gap = with_status(
+        job, one.status, (found.w, b, dual, found.objective, found.gap)
+    )
+    return Outcome(Hyperplane(w, b), dual, value, gap, end.steps, end.status, found.anchor)
+
+
+def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> Progress:
+    """Take the methods in float32, and certify their plane."""
+    assert shared.quick is not None
+    (methods, design, span, eigenbasis, settles), problem = shared.quick, task.problem
+    narrow, wide, width = xp.float32, problem.cost.dtype, _in_span(shared.size, span).d
+    rough = shared.job.posed(design, width, one.labels, problem.cost.astype(narrow), one.l1_ratio)
+    if not problem.is_smooth:  # Rounding the costs must not change which class is the heavier.
+        rough = rough._replace(
+            **jax.tree.map(
+                lambda a: a if isinstance(a, float) else a.astype(narrow),
+                {"kink": problem.kink, "base": problem.base},
+            )
+        )
     theta = None if start.theta is None else start.theta.astype(narrow)
     theta = theta if theta is None or span is None else span.project(theta)
-    state = newton.start(rough, theta, start.steps)._replace(met=start.status != RUNNING)
-    for stage in shared.quick:
+    steps = Task(rough, None, task.aim.astype(narrow), task.max_steps, eigenbasis)
+    state = methods[0].start(steps, start._replace(theta=theta))[1]
+    state = state._replace(met=start.status != RUNNING)
+    for quick in methods:
         state = xp.queued(
-            lambda task, state: newton.is_going(state, task.max_steps),
-            lambda task, state, stage=stage: _cycle(stage, task, state, task.aim)[0],
-            _Task(rough, None, task.aim, stage.limit(task.max_steps), shared.eigenbasis),
-            newton.resumed(state, stage.sampled),
-            stage.lanes,
+            lambda task, state: method.is_going(state, task.max_steps),
+            lambda task, state, quick=quick: quick.cycle(task, state, task.aim)[0],
+            steps._replace(max_steps=quick.stage.limit(task.max_steps)),
+            quick.adopted(steps, state),
+            quick.lanes,
         )
 
-    wide = problem.cost.dtype
     theta = (state.theta if span is None else span.lift(state.theta)).astype(wide)
-    point = problem.at(state.point.e.astype(wide))
-    distance = functools.partial(certificate.gradient_bound, problem, theta, point)
-    found, met, _ = certificate.certify(problem, task.goal, theta, point, distance, wide == narrow)
+    share = None if problem.is_smooth else Multipliers.shares(state).astype(wide)
+    reached = Progress(theta, start.found, state.steps, start.status, share)
+    if not settles:
+        return reached
+    state = state._replace(theta=theta, point=state.point._replace(e=state.point.e.astype(wide)))
+    candidate = methods[-1].candidate(task, state)
+    found, met, _ = certificate.certify(problem, task.goal, candidate, sized=wide == narrow)
     # A derivative needs the aim itself, which is lower than the tolerance.
-    met = met & (start.status == RUNNING) & (state.met | (not job.polished))
-    return _Progress(theta, found, state.steps, xp.where(met, int(Status.CONVERGED), start.status))
-
-
-def _finish(stage: Stage, task: _Task, start: _Progress) -> _Progress:
-    """Take the stage in float64, until a certificate meets the tolerance or none will."""
-    problem, theta, white = task.problem, start.theta, None
-    if not problem.penalised:
-        white = existence.whitening(problem, task.goal)
-        problem = problem._replace(design=Turned(problem.design, white.basis))
-        theta = None if theta is None else matmul(theta, white.inverse.T)
-
-    def certified(rounds: _Rounds, inverse: Any) -> _Rounds:
-        state, unbounded, drift = rounds.state, xp.bool_(False), None
-        if white is None:
-            theta, point = state.theta, state.point
-            distance = functools.partial(certificate.newton_bound, problem, theta, point, inverse)
-            found, met, drift = certificate.certify(problem, task.goal, theta, point, distance)
-        else:
-            found, met, unbounded = existence.examine(problem, task.goal, state, inverse, white)
-        stalls = rounds.stalls + state.stalled.astype(xp.int32)
-        status = xp.where(stalls >= _STALLS, int(Status.STALLED), xp.int32(RUNNING))
-        status = xp.where(state.steps >= task.max_steps, int(Status.MAX_STEPS), status)
-        status = xp.where(unbounded, int(Status.UNBOUNDED), status)
-        status = xp.where(met, int(Status.CONVERGED), status)
-        again = xp.only_if(~met, lambda: newton.refined(problem, state, drift), lambda: state)
-        return _Rounds(again, found, _TIGHTER * rounds.aim, stalls, status)
-
-    def advance(rounds: _Rounds) -> _Rounds:
-        state, inverse = _cycle(stage, task._replace(problem=problem), rounds.state, rounds.aim)
-        rounds, due = rounds._replace(state=state), ~newton.is_going(state, task.max_steps)
-        return xp.when(due, lambda: certified(rounds, inverse), rounds)
-
-    state = newton.resumed(newton.start(problem, theta, start.steps, stage.fresh), stage.sampled)
-    state = state._replace(anchor=(xp.zeros_like(state.point.e), xp.zeros_like(state.theta)))
-    rounds = _Rounds(state, start.found, task.aim, xp.int32(0), start.status)
-    end = xp.while_loop(lambda rounds: rounds.status == RUNNING, advance, rounds)
-    short = end.status != int(Status.CONVERGED)
-    better = functools.partial(certificate.or_null, task.problem, task.goal, end.found, short)
-    found = xp.only_if(short, better, lambda: end.found)
-    return _Progress(start.theta, found, end.state.steps, end.status)
-
-
-def _cycle(stage: Stage, task: _Task, state: State, aim: Array) -> tuple[State, Any]:
-    """Build a preconditioner and step with it."""
-    inverse = stage.build(
-        task.problem, state.point, Draw(state.leverage, state.steps), task.eigenbasis
-    )
-    pace, state = stage.pace(state.steps), state if stage.shared else newton.restarted(state)
-    return newton.descend(task.problem, inverse, state, pace, aim, task.max_steps), inverse
+    met = met & (start.status == RUNNING) & (state.met | (not shared.job.polished))
+    return reached._replace(found=found, status=xp.where(met, int(Status.CONVERGED), start.status))

@@ -1,28 +1,29 @@
-"""With no penalty: the directions of x that count, and whether the loss has an optimum.
+"""With no penalty: whether the loss has an optimum, and the way to it.
 
 A Newton step that changes no multiplier's sign leaves multipliers with Σαyz = 0, so by Stiemke's
 lemma an optimum exists, and the step measures the way to it. The alternative is a direction of
 recession, which raises some margin and lowers none.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
-import numpy as np
 from jax import Array
 
 from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
-from jaxdisc._linalg.least_norm import least_norm_root
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one
-from jaxdisc._solvers.certificate import Certificate, certify
-from jaxdisc._solvers.design import Dense, Turned
+from jaxdisc._solvers.certificate import Assessment, Candidate, certify
+from jaxdisc._solvers.design import Turned
+from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.preconditioners import solve_hessian
 from jaxdisc._solvers.problem import Binary, Problem, margins, pull
+from jaxdisc._solvers.rank import whitening
 from jaxdisc._solvers.rounding import Goal
+from jaxdisc._solvers.smooth import Newton
+from jaxdisc._status import RUNNING, Status
 
-# Features are often computed, so a direction is real only if it exceeds this many roundings.
-_ROUNDINGS = 4
 # Newton's model is trusted while its step changes no multiplier by more than this share.
 _TRUSTED = 0.25
 # The error is taken to be at most this many times the step.
@@ -35,21 +36,6 @@ _PROJECTIONS, _STEPS = 16, 200
 _VANISHED = 1e-3
 
 
-class Whitening(NamedTuple):
-    """A square `basis` of planes in which the rows are white, and its pseudo-inverse.
-
-    It is orthogonal to the directions whose spread is only rounding, and has a column of zeros for
-    each, so every plane in it has the least w for its scores.
-
-    Attributes:
-        weight: The rows' weights in that, which sum to 1 and shrink far rows.
-    """
-
-    basis: Array
-    inverse: Array
-    weight: Array
-
-
 class _Search(NamedTuple):
     theta: Array
     held: Array
@@ -57,59 +43,29 @@ class _Search(NamedTuple):
     turns: Array
 
 
-def whitening(problem: Problem, goal: Goal) -> Whitening:
-    """Judge the rank of the kept rows at the rounding of x, by a QR and an SVD."""
-    design, width, dtype = problem.design, len(problem.penalty), problem.cost.dtype
-    weight = _unit_weights(design, (problem.cost > 0).astype(dtype), width)
+@dataclasses.dataclass(frozen=True)
+class Unpenalised(Newton):
+    """Newton's method in whitened coordinates, whose certificate rests on a Newton step."""
 
-    def absorb(r: Array, block: Dense, weight: Array) -> Array:
-        # With the intercept's column first, the rest of R is that of the rows about their mean.
-        z = xp.concatenate([block.columns[-1:], block.columns[:-1]]) * xp.sqrt(weight)
-        return xp.qr_r(xp.concatenate([r, z.T]), batched=xp.device_count() > 1)
+    def start(self, task: Task, progress: Progress) -> tuple[Task, State]:
+        white, theta = whitening(task.problem, task.goal.x_eps, task.goal.centre), progress.theta
+        problem = task.problem._replace(design=Turned(task.problem.design, white.basis))
+        theta = None if theta is None else matmul(theta, white.inverse.T)
+        task = task._replace(problem=problem, shared=white.weight)
+        return super().start(task, progress._replace(theta=theta))
 
-    r = design.fold(absorb, xp.zeros((width, width), dtype), weight)
-    r = r[0] if len(r) == 1 else xp.qr_r(r.reshape(-1, width))
-    if problem.fit_intercept:
-        mean, factor = r[0, 1:] / r[0, 0], r[1:, 1:]
-    else:
-        mean, factor = xp.zeros(width - 1, dtype), xp.qr_r(r[:, 1:])
-    sizes = xp.sqrt(xp.sum(r * r, axis=0))[1:] + xp.abs(goal.centre)
-    eps = max(_ROUNDINGS * goal.x_eps, len(weight) ** 0.5 * epsilon(r))
-    basis, _, inverse = least_norm_root(factor, eps * sizes, xp.ones_like(mean), eps)
-
-    def bordered(square: Array, last_row: Array, corner: Array) -> Array:
-        top = xp.concatenate([square, xp.zeros((width - 1, 1), dtype)], axis=1)
-        return xp.concatenate([top, xp.concatenate([last_row, corner])[None]])
-
-    one = xp.full(1, problem.fit_intercept, dtype)
-    basis = bordered(basis, -matmul(mean, basis), one)
-    return Whitening(basis, bordered(inverse, mean, one), weight)
+    def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
+        assessment, unbounded = _examine(task.problem, task.goal, state, built, task.shared)
+        return assessment, xp.where(unbounded, int(Status.UNBOUNDED), xp.int32(RUNNING))
 
 
-def _unit_weights(design: Any, kept: Array, width: int) -> Array:
-    """Return weights that keep a far row from hiding the others. They don't change the rank.
-
-    A column's unit is the geometric mean of its entries that aren't 0, which resists an outlier.
-    """
-
-    def add(total: Array, block: Dense, weight: Array) -> Array:
-        size = xp.abs(block.columns)
-        terms = xp.log(positive_or_one(size)), (size > 0).astype(size.dtype)
-        return total + xp.stack([matmul(a, weight) for a in terms])
-
-    logs, counts = xp.sum(design.fold(add, xp.zeros((2, width), kept.dtype), kept), axis=0)
-    sizes = design.sums(xp.exp(-logs / positive_or_one(counts)), kept, sized=True).sizes
-    weight = kept / xp.square(xp.maximum(sizes / width, 1))
-    return weight / positive_or_one(xp.sum(weight))
-
-
-def examine(
-    turned: Problem, goal: Goal, state: State, inverse: Any, white: Whitening
-) -> tuple[Certificate, Array, Array]:
-    """Certify a `Turned` problem. Also say if it meets the tolerance, and if it is unbounded."""
+def _examine(
+    turned: Problem, goal: Goal, state: State, inverse: Any, weight: Array
+) -> tuple[Assessment, Array]:
+    """Certify a `Turned` problem, and say whether it is unbounded."""
     design: Turned = turned.design
-    point, weight, eps = state.point, white.weight, epsilon(state.theta)
-    step = solve_hessian(turned, point, inverse, state.residual, eps**0.5)
+    point, eps = state.point, epsilon(state.theta)
+    step = solve_hessian(turned, point, inverse.solve, state.residual, eps**0.5)
     change = turned.times(point, margins(turned, step))
     dw = design.lift(step)[..., :-1]
     trusted, unbounded = xp.isfinite(xp.sum(dw)), xp.bool_(False)
@@ -124,16 +80,15 @@ def examine(
     alpha = xp.where(trusted, point.alpha - xp.where(level, 0, change), 0)
     distance = xp.where(trusted, _SAFETY * xp.sqrt(xp.vdot(dw, dw)), xp.inf)
     problem = turned._replace(design=design.design)
-    found, met, _ = certify(
-        problem, goal, design.lift(state.theta), point._replace(alpha=alpha), lambda _: distance
-    )
+    candidate = Candidate(design.lift(state.theta), point._replace(alpha=alpha), lambda _: distance)
+    found, met, sums = certify(problem, goal, candidate)
     decrement = xp.where(level & trusted, xp.vdot(state.residual, step), 0)
     found = found._replace(gap=xp.maximum(found.gap, xp.minimum(decrement, found.objective)))
     # A fit that is perfect but for the rounding of its plane counts as perfect.
-    perfect = found.objective <= (4 * np.finfo(goal.dtype).eps) ** 2 * xp.sum(turned.cost)
+    perfect = found.objective <= (4 * goal.eps) ** 2 * xp.sum(turned.cost)
     zero = xp.zeros_like(found.gap)
     found = xp.select(perfect, found._replace(objective=zero, gap=zero), found)
-    return found, (met | perfect) & trusted, unbounded
+    return Assessment(found, (met | perfect) & trusted, sums), unbounded
 
 
 def _recedes(problem: Problem, theta: Array, weight: Array) -> Array:

@@ -36,6 +36,7 @@ def line_search(
     stiffness: Array,
     scale: Array,
     trusted: Array,
+    longest: float | None = None,
 ) -> Search:
     """Return a near root of P's slope, which starts at `slope`. It reads no row of x.
 
@@ -44,6 +45,7 @@ def line_search(
         stiffness: The penalty's second derivative along it.
         scale: About the size of P.
         trusted: Whether to take Newton's first length, whatever slope it leaves.
+        longest: The greatest length to take, if there is one.
     """
     close = 1 + 8 * epsilon(de)
 
@@ -57,13 +59,14 @@ def line_search(
             xp.maximum(guess, low * close),
         )
         t = xp.only_if(~newton, lambda: xp.where(newton, guess, _halfway(search)), lambda: guess)
-        t = xp.where(tries < _TRIES - 1, t, low)
+        t = xp.where(tries < _TRIES - 1, t if longest is None else xp.minimum(t, longest), low)
         point = problem.at(start.e + t * de)
         now = slope + t * stiffness - xp.vdot(point.alpha - start.alpha, de)
         low, high = xp.select(now < 0, (t, high), (low, t))
         # Past the root P rises by at most t · now. Even a slight slope can make that large.
         flat = (abs(now) <= -_FLAT * slope) & (t * now <= scale)
         found = flat | (high <= low * close) | trusted
+        found = found if longest is None else found | (low >= longest)
         return Search(t, point, now, low, high, tries + 1, ~found & (tries < _TRIES - 1))
 
     zero = xp.zeros_like(slope)

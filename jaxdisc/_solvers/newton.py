@@ -7,6 +7,7 @@ e is carried from step to step and not recomputed. Its rounding then stands stil
 it keeps digits that the margins themselves don't have.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -14,6 +15,7 @@ from jax import Array
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, positive_or_one
 from jaxdisc._solvers.line_search import line_search
+from jaxdisc._solvers.method import is_going
 from jaxdisc._solvers.problem import Point, Problem, margins, null_plane, objective, pull
 
 # A gradient is only rounding once it is this many eps of the multipliers.
@@ -58,7 +60,7 @@ class State(NamedTuple):
     """A plane on its way to the optimum.
 
     Attributes:
-        residual: Minus the gradient of P.
+        residual: Minus the gradient of P, without any L1 term.
         anchor: Earlier multipliers and their Σαyz, to which only the change is added, or None. The
             rounding of that sum then stands still, and the steps don't chase it.
         direction: None if each step has a fresh Hessian, and so needs no conjugacy.
@@ -67,6 +69,7 @@ class State(NamedTuple):
         least, idle: The least decrement so far, and the steps since one gained.
         level: Whether the plane is the best with w = 0, and may yet be the optimum.
         met, stalled: Whether the aim seems to be met, and whether the steps have stopped gaining.
+        memory: Whatever else a method carries.
     """
 
     theta: Array
@@ -81,6 +84,7 @@ class State(NamedTuple):
     level: Array
     met: Array
     stalled: Array
+    memory: Any = None
 
 
 class _Cycle(NamedTuple):
@@ -89,44 +93,59 @@ class _Cycle(NamedTuple):
     going: Array
 
 
-def start(problem: Problem, theta: Array | None, steps: Array, fresh: bool = False) -> State:
-    """Return the state at a plane, or at the best one with w = 0 unless the plane beats that."""
-    (null, e), level, no = null_plane(problem), xp.bool_(True), xp.bool_(False)
-    if theta is not None:
-        given = problem.excess(problem.design.matvec(theta))
-        level = ~(objective(problem, theta, given) < (1 - _LEVEL) * objective(problem, null, e))
-        null, e = xp.select(level, (null, e), (theta, given))
-    point, inf = problem.at(e), xp.full((), xp.inf, e.dtype)[()]
-    residual, zero = pull(problem, point.alpha) - problem.penalty * null, xp.zeros_like(null)
+#: Says whether the aim is met, given the state after a step, its decrement and the preconditioner.
+Test = Callable[[State, Array, Any], Array]
+
+
+def best_start(problem: Problem, theta: Array | None) -> tuple[Array, Array, Array]:
+    """Return θ and e of a plane if it beats the best with w = 0, or of that, and whether it is."""
+    null, e = null_plane(problem)
+    if theta is None:
+        return null, e, xp.bool_(True)
+    given = problem.excess(problem.design.matvec(theta))
+    level = ~(objective(problem, theta, given) < (1 - _LEVEL) * objective(problem, null, e))
+    return *xp.select(level, (null, e), (theta, given)), level
+
+
+def start(problem: Problem, theta: Array, e: Array, steps: Array, fresh: bool) -> State:
+    """Return the state at a plane. If each step has a `fresh` Hessian it holds no direction."""
+    point, inf, no = problem.at(e), xp.full((), xp.inf, e.dtype)[()], xp.bool_(False)
+    residual, zero = residual_at(problem, theta, point.alpha, None), xp.zeros_like(theta)
     direction = None if fresh else Direction(zero, zero, inf)
-    return State(
-        null, point, residual, None, direction, inf, xp.int32(0), None, steps, level, no, no
-    )
+    return State(theta, point, residual, None, direction, inf, xp.int32(0), None, steps, no, no, no)
 
 
-def resumed(state: State, sampled: bool) -> State:
-    """Return the state with no record of a stall, and with a leverage if Hessians are `sampled`."""
+def adopted(state: State, sampled: bool, anchored: bool) -> State:
+    """Return the state with no record of a stall, and with room for a leverage or an anchor."""
     leverage = xp.zeros(state.point.e.shape[-1], state.theta.dtype) if sampled else None
-    return state._replace(leverage=leverage, stalled=xp.bool_(False), idle=xp.int32(0))
+    anchor = (xp.zeros_like(state.point.e), xp.zeros_like(state.theta)) if anchored else None
+    return state._replace(
+        anchor=anchor, leverage=leverage, stalled=xp.bool_(False), idle=xp.int32(0)
+    )
 
 
 def refined(problem: Problem, state: State, drift: Array | None) -> State:
-    """Return the state to go on from after a certificate: anchored, with `drift` added to e."""
+    """Return a state to go on from afresh, with `drift` added to e."""
     point = state.point if drift is None else problem.at(state.point.e + drift)
-    v, no = pull(problem, point.alpha), xp.bool_(False)
+    return anchored_at(problem, state, point, pull(problem, point.alpha))
+
+
+def anchored_at(problem: Problem, state: State, point: Point, v: Array) -> State:
+    """Return a state to go on from afresh, at a point whose Σαyz is v."""
     return state._replace(
         point=point,
         residual=v - problem.penalty * state.theta,
-        anchor=(point.alpha, v),
+        anchor=state.anchor and (point.alpha, v),
         least=xp.full_like(state.least, xp.inf),
         idle=xp.int32(0),
-        met=no,
-        stalled=no,
+        met=xp.bool_(False),
+        stalled=xp.bool_(False),
     )
 
 
-def is_going(state: State, max_steps: Array) -> Array:
-    return ~(state.met | state.stalled) & (state.steps < max_steps)
+def residual_at(problem: Problem, theta: Array, alpha: Array, anchor: Any) -> Array:
+    v = pull(problem, alpha) if anchor is None else anchor[1] + pull(problem, alpha - anchor[0])
+    return v - problem.penalty * theta
 
 
 def restarted(state: State) -> State:
@@ -137,14 +156,14 @@ def restarted(state: State) -> State:
 
 
 def descend(
-    problem: Problem, inverse: Any, state: State, pace: Pace, aim: Array, max_steps: Array
+    problem: Problem, inverse: Any, state: State, pace: Pace, is_met: Test, max_steps: Array
 ) -> State:
-    """Step with one preconditioner for as long as it is worth keeping, or until `aim` is met."""
+    """Step with one preconditioner for as long as it is worth keeping, or until the aim is met."""
     end = state.steps + pace.period
 
     def advance(cycle: _Cycle) -> _Cycle:
         old = cycle.state
-        new, misfit = _step(problem, inverse, old, aim, pace.patience)
+        new, misfit = _step(problem, inverse, old, is_met, pace.patience)
         if old.direction is None or new.direction is None:
             return _Cycle(new, cycle.exact, xp.bool_(False))
         fast = new.direction.decrement < _FAST * old.direction.decrement
@@ -157,10 +176,10 @@ def descend(
 
 
 def _step(
-    problem: Problem, inverse: Any, state: State, aim: Array, patience: int
+    problem: Problem, inverse: Any, state: State, is_met: Test, patience: int
 ) -> tuple[State, Array]:
     """Return the next state, and how far P was from quadratic along the step."""
-    theta, point, residual, anchor, last = state[:5]
+    theta, point, residual, _, last = state[:5]
     newton = problem.centred(inverse.solve(problem.centred(residual)))
     decrement, scale = xp.vdot(residual, newton), xp.sum(xp.abs(point.alpha))
     step, slope = newton, -decrement
@@ -170,53 +189,62 @@ def _step(
         beta = xp.where((beta > 0) & (-beta * left < decrement), beta, 0)
         step, slope = step + beta * last.step, slope - beta * left
 
-    level = state.level & (decrement <= _LEVEL * scale)
-    floor = ~(decrement > (_ROUNDING * epsilon(scale)) ** 2 * scale)
+    level, floor = state.level & (decrement <= _LEVEL * scale), is_rounding(decrement, scale)
     de, stiffness = margins(problem, step), xp.vdot(problem.penalty * step, step)
     search = line_search(problem, point, de, xp.where(level, 0, slope), stiffness, scale, floor)
-    theta = theta + search.t * step
-    alpha = search.point.alpha
-    v = pull(problem, alpha) if anchor is None else anchor[1] + pull(problem, alpha - anchor[0])
-    residual = v - problem.penalty * theta
-
-    leverage = state.leverage
-    if leverage is not None:
-        moved = xp.square(de) if de.ndim == 1 else xp.sum(xp.square(de), axis=0) / len(de)
-        moved = moved * (xp.sum(inverse.total) / positive_or_one(problem.bend(point, de)))
-        leverage = xp.fmax(leverage, xp.minimum(moved, _MOST_LEVERAGE))
-    gained = (decrement < state.least / 2) | (-search.t * slope > epsilon(scale) ** _GAIN * scale)
-    idle = xp.where(gained, 0, state.idle + 1)
-    new = State(
-        theta=theta,
-        point=search.point,
-        residual=residual,
-        anchor=anchor,
+    new = moved(problem, state, theta + search.t * step, search.point, de)
+    new = judged(new, decrement, -search.t * slope, scale, patience)
+    new = new._replace(
         direction=last and Direction(step, newton, decrement),
-        least=xp.where(gained, decrement, state.least),
-        idle=idle,
-        leverage=leverage,
         steps=state.steps + xp.where(level, xp.int32(0), 1),
         level=xp.bool_(False),
-        met=level | _seems_met(problem, inverse, theta, residual, decrement, scale, aim),
-        stalled=(floor | (idle >= patience)) & ~level,
+        met=level | is_met(new, decrement, inverse),
+        stalled=new.stalled & ~level,
     )
     return new, xp.where(search.tries > 1, 1, abs(search.slope / slope))
 
 
-def _seems_met(
-    problem: Problem,
-    inverse: Any,
-    theta: Array,
-    residual: Array,
-    decrement: Array,
-    scale: Array,
-    aim: Array,
-) -> Array:
-    """Foretell the certificate. `scale` is Σ|α|, which is about the objective."""
+def is_rounding(decrement: Array, scale: Array) -> Array:
+    return ~(decrement > rounding(scale))
+
+
+def rounding(scale: Array) -> Array:
+    """Return the decrement of a step that follows only rounding. `scale` is Σ|α|, about the loss."""
+    return (_ROUNDING * epsilon(scale)) ** 2 * scale
+
+
+def moved(problem: Problem, state: State, theta: Array, point: Point, de: Array) -> State:
+    """Return the state at a plane and its point, which a step along `de` has led to."""
+    leverage = state.leverage
+    if leverage is not None:
+        squares = xp.square(de) if de.ndim == 1 else xp.sum(xp.square(de), axis=0) / len(de)
+        mean = positive_or_one(problem.bend(state.point, de)) / xp.sum(problem.weights(state.point))
+        leverage = xp.fmax(leverage, xp.minimum(squares / mean, _MOST_LEVERAGE))
+    residual = residual_at(problem, theta, point.alpha, state.anchor)
+    return state._replace(theta=theta, point=point, residual=residual, leverage=leverage)
+
+
+def judged(state: State, decrement: Array, fall: Array, scale: Array, patience: int) -> State:
+    """Return the state with the record of a step that lowered P by about `fall`."""
+    gained = (decrement < state.least / 2) | (fall > epsilon(scale) ** _GAIN * scale)
+    idle = xp.where(gained, 0, state.idle + 1)
+    stalled = is_rounding(decrement, scale) | (idle >= patience)
+    return state._replace(
+        least=xp.where(gained, decrement, state.least), idle=idle, stalled=stalled
+    )
+
+
+def reduced_gradient(state: State, inverse: Any) -> tuple[Array, Array]:
+    """Return the square of what refitting the intercept leaves of the gradient, and its gain."""
+    imbalance = state.residual[..., -1:]
+    reduced = state.residual - inverse.mean * imbalance
+    return xp.vdot(reduced, reduced), xp.vdot(imbalance, imbalance / inverse.total)
+
+
+def seems_met(problem: Problem, aim: Array, state: State, decrement: Array, inverse: Any) -> Array:
+    """Foretell the certificate. The reduced gradient bounds ‖w − w*‖."""
+    scale, w = xp.sum(xp.abs(state.point.alpha)), state.theta[..., :-1]
     if not problem.penalised:
         return decrement <= aim * (scale + aim * xp.sum(problem.cost))
-    # Refitting the intercept takes its share out of the gradient. The rest bounds ‖w − w*‖.
-    imbalance, w = residual[..., -1:], theta[..., :-1]
-    reduced = residual - inverse.mean * imbalance
-    balanced = xp.vdot(imbalance, imbalance / inverse.total) <= aim * scale / 16
-    return balanced & (xp.vdot(reduced, reduced) <= aim * xp.vdot(w, w))
+    square, gain = reduced_gradient(state, inverse)
+    return (gain <= aim * scale / 16) & (square <= aim * xp.vdot(w, w))

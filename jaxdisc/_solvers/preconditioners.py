@@ -4,12 +4,14 @@ Each has `solve(r)`, and two fields that say how the intercept couples with w: `
 `[1]` and holds Σ weightᵢ, and `mean`, the weighted mean of Z's rows. A softmax has K of each.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
 
 from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._linalg.factor import inverse_root
+from jaxdisc._linalg.sampling import sample_places
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted_mean
 from jaxdisc._solvers.design import Dense
@@ -94,6 +96,19 @@ class Sample(NamedTuple):
     rows: Dense
     weight: Array
     chance: Array | None = None
+
+
+class Draw(NamedTuple):
+    """How a Hessian samples its rows: their `leverage`, and a `number` that picks the sample."""
+
+    leverage: Any
+    number: Array
+
+
+def sample(design: Any, weight: Array, count: int, draw: Draw) -> Sample:
+    """Return about so many rows, drawn by their weight and their leverage."""
+    places, *rest = sample_places(weight, 1 + draw.leverage, count, draw.number)
+    return Sample(design.rows(places), *rest)
 
 
 def cholesky(design: Any, weight: Array, penalty: Array) -> Cholesky:
@@ -183,14 +198,24 @@ def about_own_means(shared: Centred, design: Any, weight: Array) -> Centred:
     return Centred(*_moments(design.rmatvec(weight)), shared.inverse)
 
 
-def solve_hessian(problem: Problem, point: Point, inverse: Any, r: Array, accuracy: float) -> Array:
-    """Return H⁻¹r by conjugate gradients, or NaN if they don't reach about this `accuracy`."""
+def solve_hessian(
+    problem: Problem,
+    point: Point,
+    inverse: Callable[[Array], Array],
+    r: Array,
+    accuracy: float,
+    free: Array | bool = True,
+) -> Array:
+    """Return H⁻¹r by conjugate gradients, or NaN if they don't reach about this `accuracy`.
+
+    H is the Hessian of the `free` entries. r and the preconditioner `inverse` are 0 on the others.
+    """
 
     def times(v: Array) -> Array:
-        return hessian_product(problem, point, v.reshape(r.shape)).ravel()
+        return (free * hessian_product(problem, point, v.reshape(r.shape))).ravel()
 
     def precondition(v: Array) -> tuple[Array, Array]:
-        step = problem.centred(inverse.solve(v.reshape(r.shape))).ravel()
+        step = problem.centred(inverse(v.reshape(r.shape))).ravel()
         return step, xp.vdot(v, step)
 
     # The planes of a softmax always sum to 0, so what its classes share of r has no effect.

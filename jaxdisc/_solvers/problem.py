@@ -1,7 +1,8 @@
-"""The objective `P(θ) = ½ Σ penaltyⱼ θⱼ² + Σ costᵢ φ(eᵢ)`, for one plane or for a softmax.
+"""The objective `P(θ) = Σ (½ penaltyⱼ θⱼ² + l1ⱼ |θⱼ|) + Σ costᵢ φ(eᵢ)`, for a plane or a softmax.
 
-The intercept is the last feature, and its penalty is 0. A removed row has cost 0. The two forms
-have the same methods. Where `Binary` has θ: [d + 1] and e: [n], `Softmax` has a row for each class.
+The intercept is the last feature, and has no penalty. `l1` is None unless the user gave a ratio. A
+removed row has cost 0. The two forms have the same methods. Where `Binary` has θ: [d + 1] and
+e: [n], `Softmax` has a row for each class.
 """
 
 from typing import Any, NamedTuple
@@ -10,13 +11,15 @@ import numpy as np
 from jax import Array
 
 from jaxdisc._linalg.factor import inverse_root
-from jaxdisc._model.curve import Curve, curve_of
-from jaxdisc._model.softmax import CrossEntropy
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, kept_sum, matmul, positive_or_one
+from jaxdisc._runtime.shards import take
+from jaxdisc._solvers.curves import CrossEntropy, curve_of
 
 # The score of a class that has no row. Unlike −inf, it can be subtracted from itself.
 _ABSENT = -1e30
+# The classes balance if Σαy is under this many eps of Σα.
+_BALANCED = 4
 
 
 class Point(NamedTuple):
@@ -31,20 +34,40 @@ class Point(NamedTuple):
 
 
 class Binary(NamedTuple):
-    """One plane, with eᵢ = mᵢ − kink. `sign` holds the labels as ±1, and 0 for a removed row."""
+    """One plane, with eᵢ = yᵢ zᵢ·θ − kinkᵢ.
+
+    Attributes:
+        sign: The labels as ±1, and 0 for a removed row.
+        kink: A number or `[n]`.
+        base: What θ's intercept is measured from. For the hinge it is the heavier class's label.
+            A strong penalty leaves that class's margins within 1e-20 of 1, say, and which of its
+            rows support the plane lies in those digits.
+    """
 
     design: Any
     penalty: Array
+    l1: Array | None
     cost: Array
     fit_intercept: bool
     penalised: bool
     sign: Array
-    curve: Curve
+    curve: Any
+    kink: Any
+    base: Any = 0.0
 
     @property
     def planes(self) -> tuple[int, ...]:
         """The leading axes of θ and e."""
         return ()
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.curve.loss.smooth
+
+    @property
+    def is_kinked(self) -> bool:
+        """Whether the loss is a hinge, rounded or not."""
+        return self.curve.loss.softness is not None
 
     def signed(self, a: Array) -> Array:
         """Turn scores into margins, or multipliers into the weights of the rows."""
@@ -52,8 +75,7 @@ class Binary(NamedTuple):
 
     def excess(self, scores: Array) -> Array:
         """Return e."""
-        m = self.sign * scores
-        return m - self.curve.kink if self.curve.kink else m
+        return self.sign * scores - self.kink
 
     def at(self, e: Array) -> Point:
         slope, curvature = self.curve.derivatives(e)
@@ -79,7 +101,9 @@ class Binary(NamedTuple):
         return theta
 
     def best_intercept(self) -> Array:
-        """Return the b of least loss at w = 0."""
+        """Return the intercept of least loss at w = 0."""
+        if not self.is_smooth:  # The hinge's is its base.
+            return xp.zeros((), self.cost.dtype)[()]
         costs = (xp.vdot(self.cost, xp.maximum(sign, 0)) for sign in (self.sign, -self.sign))
         return self.curve.best_intercept(*costs)
 
@@ -97,7 +121,7 @@ class Binary(NamedTuple):
         # Then the heavier class is scaled down.
         net, total = xp.vdot(alpha, self.sign), xp.sum(alpha)
         share = xp.divide(total - abs(net), positive_or_one(total + abs(net)))
-        return xp.where(self.sign * net > 0, share * alpha, alpha)
+        return xp.where(self.sign * net > _BALANCED * epsilon(net) * total, share * alpha, alpha)
 
     def conjugate(self, alpha: Array) -> Array:
         """Return Σ costᵢ ψ(αᵢ / costᵢ), the loss term of the dual."""
@@ -117,6 +141,12 @@ class Binary(NamedTuple):
         """Return the adjoint of `leads`."""
         return weight
 
+    def rows(self, places: Array | None) -> "Binary":
+        """Return the problem of the rows at these places, or of all, with a `Dense` design."""
+        cost, sign = take(places, self.cost), take(places, self.sign)
+        kink = self.kink if isinstance(self.kink, float) else take(places, self.kink)
+        return self._replace(design=self.design.rows(places), cost=cost, sign=sign, kink=kink)
+
 
 class Softmax(NamedTuple):
     """K planes, whose scores are e. A row's multipliers are `costᵢ ([yᵢ = k] − qₖᵢ)`.
@@ -128,11 +158,14 @@ class Softmax(NamedTuple):
 
     design: Any
     penalty: Array
+    l1: Array | None
     cost: Array
     fit_intercept: bool
     penalised: bool
     truth: Array
     present: Array
+
+    base, is_smooth, is_kinked = 0.0, True, False  # type: ignore[misc]
 
     @property
     def planes(self) -> tuple[int, ...]:
@@ -173,8 +206,13 @@ class Softmax(NamedTuple):
         return xp.vdot(self.cost, xp.sum(q * xp.square(de - xp.sum(q * de, axis=0)), axis=0))
 
     def centred(self, theta: Array) -> Array:
-        """Return planes with the same probabilities and the least penalty: they sum to 0."""
+        """Return planes that sum to 0, or under an L1 penalty whose intercepts do.
+
+        They have the same probabilities, and no greater a penalty.
+        """
         mean = xp.divide(xp.sum(self.present * theta, axis=0), xp.sum(self.present))
+        if self.l1 is not None:
+            mean = xp.where(np.arange(len(mean)) == len(mean) - 1, mean, 0)
         return self.present * (theta - mean)
 
     def best_intercept(self) -> Array:
@@ -219,14 +257,22 @@ def posed(
     cost: Array,
     fit_intercept: bool,
     penalised: bool,
+    l1_ratio: Array | None = None,
 ) -> Problem:
     """Return the problem of a `Loss` and labels of ±1, or of a `CrossEntropy` and classes."""
     dtype = cost.dtype
     penalty = np.zeros(width + 1, dtype)
     penalty[:-1] = penalised
-    common = design, xp.asarray(penalty), cost, fit_intercept, penalised
+    penalties = xp.asarray(penalty), None
+    if l1_ratio is not None:
+        penalties = (1 - l1_ratio).astype(dtype) * penalty, l1_ratio.astype(dtype) * penalty
+    common = design, *penalties, cost, fit_intercept, penalised
     if not isinstance(loss, CrossEntropy):
-        return Binary(*common, labels.astype(dtype) * (cost > 0), curve_of(loss))
+        sign, curve = labels.astype(dtype) * (cost > 0), curve_of(loss)
+        if loss.smooth or not fit_intercept:
+            return Binary(*common, sign, curve, curve.kink)
+        base = xp.where(xp.vdot(sign, cost) < 0, -1, dtype.type(1))
+        return Binary(*common, sign, curve, curve.kink - sign * base, base)
     truth = xp.arange(loss.classes, dtype=labels.dtype)[:, None] == labels
     # Only an intercept lets a class drop out.
     present = xp.any(truth & (cost > 0), axis=1) | (not fit_intercept)
@@ -241,7 +287,30 @@ def loss_term(problem: Problem, e: Array) -> Array:
 
 def objective(problem: Problem, theta: Array, e: Array) -> Array:
     """Return P."""
-    return xp.vdot(problem.penalty * theta, theta) / 2 + loss_term(problem, e)
+    value = xp.vdot(problem.penalty * theta, theta) / 2 + loss_term(problem, e)
+    return value if problem.l1 is None else value + xp.sum(problem.l1 * xp.abs(theta))
+
+
+def soft_threshold(a: Array, threshold: Array) -> Array:
+    """Return `a` moved towards 0 by the threshold, but not past it."""
+    return a - xp.clip(a, -threshold, threshold)
+
+
+def least_subgradient(theta: Array, gradient: Array, l1: Array | None) -> Array:
+    """Return the shortest subgradient of `f(θ) + Σ l1ⱼ |θⱼ|`, given the gradient of f."""
+    if l1 is None:
+        return gradient
+    return xp.where(theta == 0, soft_threshold(gradient, l1), gradient + l1 * xp.sign(theta))
+
+
+def stationarity(problem: Problem, theta: Array, v: Array) -> Array:
+    """Return by how much v = Σαyz misses the nearest subgradient of the penalty."""
+    return -least_subgradient(theta, problem.penalty * theta - v, problem.l1)
+
+
+def fenchel_young(hinge: Binary, alpha: Array, e: Array) -> Array:
+    """Return each row's part of the hinge's gap, which is 0 where α and e are complementary."""
+    return xp.where(e > 0, alpha, alpha - hinge.cost) * e
 
 
 def margins(problem: Problem, step: Array) -> Array:

@@ -1,5 +1,6 @@
 """From θ to the plane that the user gets: one of x itself, in the result's dtype."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,17 @@ from jaxdisc._linalg.double_word import score_at
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul, power_of_two
-from jaxdisc._solvers.problem import Binary, Problem
+from jaxdisc._solvers.problem import Problem
 
-# A plane that hugs a kink is scaled up by this share of the tolerance.
-_CLEARANCE = 1 / 8
+# A plane that hugs a kink is scaled up by between these shares of the tolerance. A looser
+# tolerance than the third number needs no more, and would only make w too long.
+_LEAST_CLEARANCE, _MOST_CLEARANCE, _LOOSEST = 1 / 8, 1 / 3, 1e-4
+# So many scales may be tried, each of which rounds differently.
+_SCALES = 64
 # A coefficient moves by at most this many ulps, so that b rounds well.
 _NUDGE = 15
+# A plain w · centre is right enough up to this size.
+_PLAIN_SCORE = 16
 
 
 class Goal(NamedTuple):
@@ -33,26 +39,93 @@ class Goal(NamedTuple):
     x_eps: float
     wants_e: bool
 
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.dtype).eps)
+
+    @property
+    def clearance(self) -> Array:
+        """How far beyond the kink to put support points, since C multiplies any shortfall."""
+        return xp.maximum(_LEAST_CLEARANCE * xp.minimum(self.rtol, _LOOSEST), 2 * self.eps)
+
     def rounded(self, a: Array) -> Array:
         return xp.rounded_to(a, self.dtype)
 
 
-def rounded_plane(problem: Problem, goal: Goal, theta: Array) -> tuple[Array, Array]:
-    """Return w, and b with a last axis of 1. Each is rounded, but keeps the dtype of θ."""
-    w = goal.rounded(theta[..., :-1])
-    b = problem.centred(theta[..., -1:] - matmul(w, goal.centre)[..., None])
+class Rounded(NamedTuple):
+    """The user's `w` and `b`, which are those of some θ times `scale`, and their own θ.
+
+    Each keeps the dtype of θ, and b has a last axis of 1.
+    """
+
+    w: Array
+    b: Array
+    theta: Array
+    scale: Any
+
+
+def rounded(problem: Problem, goal: Goal, theta: Array, scale: Any = 1.0) -> Rounded:
+    """Round w, and then the b that keeps the score at the centre."""
+    w, c = goal.rounded(scale * theta[..., :-1]), scale * (theta[..., -1:] + problem.base)
+    b = problem.centred(c - matmul(w, goal.centre)[..., None])
     if problem.fit_intercept and goal.dtype != theta.dtype:
         far = xp.max(xp.abs(b)) > _NUDGE
         w, b = xp.only_if(far, lambda: _nudged(goal, w, b), lambda: (w, b))
-    return w, goal.rounded(b)
+    b = goal.rounded(b)
+    return Rounded(w, b, located(problem, goal, w, b), scale)
 
 
-def at_centre(goal: Goal, w: Array, b: Array) -> Array:
-    """Return the score at the centre, where b may cancel nearly all of w · centre."""
-    if w.dtype == np.float64:
+def best_rounded(
+    problem: Problem, goal: Goal, theta: Array, harm: Callable[[Array], Array]
+) -> Rounded:
+    """Try scales a little over 1, and lastly 1, until rounding does little harm.
+
+    `harm` returns the share of the objective or the margin that a rounded θ loses.
+    """
+    growth = (_MOST_CLEARANCE / _LEAST_CLEARANCE - 1) / _SCALES
+    clearance = xp.where(xp.any(theta[:-1] != 0), goal.clearance, 0)
+
+    def attempt(search: tuple[Rounded, Array, Array]) -> tuple[Rounded, Array, Array]:
+        best, least, k = search
+        scale = 1 + xp.where(k < _SCALES, clearance * (1 + growth * k), 0)
+        plane = rounded(problem, goal, theta, scale)
+        lost = harm(plane.theta)
+        return *xp.select((lost < least) | (k == 0), (plane, lost), (best, least)), k + 1
+
+    zero = xp.zeros_like(clearance)
+    first = Rounded(theta[:-1], theta[-1:], theta, zero), zero + xp.inf, zero
+    return xp.while_loop(lambda s: (s[1] > goal.rtol / 2) & (s[2] <= _SCALES), attempt, first)[0]
+
+
+def clearing_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array) -> Array | float:
+    """Return a factor a little over 1 for a hinge that is all but a hard margin, and else 1.
+
+    Its support points lie so near the kink that C would multiply the rounding of the plane.
+    """
+    if not problem.is_kinked:
+        return 1.0
+    # At the optimum ‖w‖² = Σαm, so this compares the average m with 1.
+    mass, square = xp.sum(alpha), xp.vdot(problem.penalty * theta, theta)
+    hard = mass < (1 + goal.rtol if problem.is_smooth else 2) * square
+    return xp.where(hard, 1 + goal.clearance, 1)
+
+
+def located(problem: Problem, goal: Goal, w: Array, b: Array) -> Array:
+    """Return the θ of a plane in the result's dtype. Its b may cancel nearly all of w · centre."""
+
+    def plain() -> Array:
         return b + matmul(w, goal.centre)[..., None]
-    planes = Hyperplane(w.reshape(-1, w.shape[-1]), b.reshape(-1))
-    return xp.vmap(lambda plane: score_at(plane, goal.centre))(planes).reshape(b.shape)
+
+    def in_two_words() -> Array:
+        planes = Hyperplane(w.reshape(-1, w.shape[-1]), b.reshape(-1))
+        return xp.vmap(lambda plane: score_at(plane, goal.centre))(planes).reshape(b.shape)
+
+    if w.dtype != goal.dtype or not problem.fit_intercept:
+        c = plain()
+    else:
+        far = xp.max(matmul(xp.abs(w), xp.abs(goal.centre))) > _PLAIN_SCORE
+        c = xp.only_if(far, in_two_words, plain)
+    return xp.concatenate([w, c - problem.base], axis=-1)
 
 
 def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
@@ -61,7 +134,7 @@ def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
     Beside a column of dates or ids b is in the millions, and its rounding moves every score. Each
     ulp of that column's coefficient gives it another rounding, and costs the scores only an eps.
     """
-    eps, terms = float(np.finfo(goal.dtype).eps), xp.abs(w * goal.centre)
+    eps, terms = goal.eps, xp.abs(w * goal.centre)
     largest = (terms == xp.max(terms, axis=-1)[..., None]) & (terms > 0)
     ulp = xp.where(largest, eps * power_of_two(xp.abs(w)), 0)
     ulps = xp.arange(-_NUDGE, _NUDGE + 1, dtype=w.dtype)
@@ -72,15 +145,3 @@ def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
     best = xp.argmax(xp.where(near, -miss, -xp.inf), axis=-1)
     new = goal.rounded(w + (best - _NUDGE).astype(w.dtype)[..., None] * ulp)
     return new, b - matmul(new - w, goal.centre)[..., None]
-
-
-def clearing_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array) -> Array | float:
-    """Return a factor a little over 1 for a hinge that is all but a hard margin, and else 1.
-
-    Its support points lie so near the kink that C would multiply the rounding of the plane.
-    """
-    if not isinstance(problem, Binary) or problem.curve.loss.softness is None:
-        return 1.0
-    square = xp.vdot(problem.penalty * theta, theta)
-    # At the optimum ‖w‖² = Σαm, so this says that 1 − m is under the tolerance on average.
-    return xp.where(xp.sum(alpha) < (1 + goal.rtol) * square, 1 + _CLEARANCE * goal.rtol, 1)

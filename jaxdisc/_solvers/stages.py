@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.sampling import sample_places
 from jaxdisc._runtime import costs, plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._solvers import preconditioners
 from jaxdisc._solvers.newton import Pace
-from jaxdisc._solvers.preconditioners import Classwise, Eigenbasis, Sample
+from jaxdisc._solvers.preconditioners import Classwise, Draw, Eigenbasis, Sample
 from jaxdisc._solvers.problem import Point, Problem
 
 # From this many problems on, they start with a Hessian in common, unless their own would cost no
@@ -41,13 +40,6 @@ _FRESH, _JOINT = 2**20, 2**27
 _ROUGH_WORK = 64
 
 
-class Draw(NamedTuple):
-    """How a Hessian samples its rows: their `leverage`, and a `number` that picks the sample."""
-
-    leverage: Any
-    number: Array
-
-
 class Stage(NamedTuple):
     """A way to take steps.
 
@@ -58,6 +50,7 @@ class Stage(NamedTuple):
         fresh: Whether each step builds the whole Hessian, and so is Newton's own.
         sampled: Whether `build` draws rows, and so wants their leverage.
         shared: Whether it needs the eigenbasis. Directions then stay conjugate when it is refitted.
+        factored: Whether it is a Hessian's factor, and not only a rough guide to one.
         limit: Returns the step at which the stage ends, given the most that are allowed.
     """
 
@@ -67,6 +60,7 @@ class Stage(NamedTuple):
     fresh: bool = False
     sampled: bool = False
     shared: bool = False
+    factored: bool = True
     limit: Callable[[Array], Array] = lambda max_steps: max_steps
 
 
@@ -76,6 +70,16 @@ def is_small(size: Size, problems: int) -> bool:
     # A GPU may be 64 times slower in float64, which only a single small problem doesn't notice.
     alone = problems == 1 or not xp.current_plan().trials
     return alone and problems * work <= xp.current_plan().small
+
+
+def has_room(size: Size) -> bool:
+    """Return whether there is room for a Hessian in float64, whose squares take twice as much."""
+    return size.factored and 2 * size.k <= costs.LARGEST_SQUARE
+
+
+def solves_in_span(size: Size) -> bool:
+    """Return whether the hinge and the margins are solved in the span of the rows."""
+    return has_room(size) and size.d > size.n
 
 
 def shares_a_hessian(size: Size, problems: int, quadratic: bool) -> bool:
@@ -113,22 +117,20 @@ def quick_stages(size: Size, problems: int, quadratic: bool) -> tuple[Stage, ...
 
 
 def final_stage(size: Size, penalised: bool, kinked: bool = False) -> Stage:
-    """Return the stage in float64, whose squares take twice the room.
+    """Return the stage in float64.
 
     Newton's own steps can zigzag across a kink, where conjugacy gets on.
     """
     width = size.classes * (size.d + 1)
     work, most = (size.n + width) * width**2, _JOINT if size.classes > 1 else _FRESH
-    if size.nonzeros is None and size.d <= size.n and work <= most:
+    if size.factored and size.nonzeros is None and size.d <= size.n and work <= most:
         return Stage(
             lambda problem, point, *_: preconditioners.whole_hessian(problem, point),
             lambda _: Pace(1, _MISFIT, True, _PATIENCE),
             plan.group_size(4 * (size.n + width) * width),
             fresh=work <= _FRESH and not kinked,
         )
-    fits = 2 * size.k <= costs.LARGEST_SQUARE and (
-        size.d <= size.n or size.stored <= xp.current_plan().memory
-    )
+    fits = has_room(size) and (size.d <= size.n or size.stored <= xp.current_plan().memory)
     stage = own_stage(size._replace(factored=size.factored and (fits or not penalised)), penalised)
     # Few problems get this far, and unless they are tiny a CPU gains nothing from a group.
     return stage if xp.current_plan().trials or size.stored < 2**12 else stage._replace(lanes=1)
@@ -150,7 +152,7 @@ def own_stage(size: Size, penalised: bool = True) -> Stage:
         return Pace(max(round(cost), 1), _MISFIT, exact, patience)
 
     build = functools.partial(_own_hessian, size, penalised)
-    return Stage(build, pace, plan.lanes(size), sampled=0 < rows < size.n)
+    return Stage(build, pace, plan.lanes(size), sampled=0 < rows < size.n, factored=size.factored)
 
 
 def _own_hessian(
@@ -161,7 +163,7 @@ def _own_hessian(
 
     def block(common: Any, weight: Array) -> Any:
         design, penalty, draw = common
-        sample = None if count == size.n else _sample(design, weight, count, draw)
+        sample = None if count == size.n else preconditioners.sample(design, weight, count, draw)
         if size.factored and size.d <= size.n:
             rows, weight = (sample or (design, weight))[:2]
             return preconditioners.cholesky(rows, weight, penalty)
@@ -177,10 +179,7 @@ def _own_hessian(
     pooled = xp.sum(weight, axis=0) / size.classes
     if not size.factored or size.d > size.n:
         return preconditioners.about_own_means(block(common, pooled), design, weight)
-    drawn = (design, pooled) if count == size.n else _sample(design, pooled, count, draw)
+    drawn = (
+        (design, pooled) if count == size.n else preconditioners.sample(design, pooled, count, draw)
+    )
     return Eigenbasis.of(*drawn[:2]).fitted(design, weight)
-
-
-def _sample(design: Any, weight: Array, count: int, draw: Draw) -> Sample:
-    places, *rest = sample_places(weight, 1 + draw.leverage, count, draw.number)
-    return Sample(design.rows(places), *rest)

@@ -9,7 +9,7 @@ import numpy as np
 import jaxdisc as jd
 from jaxdisc._inputs.arguments import as_labelled, batch_shape, refuse_bad_input, refuse_sparse
 from jaxdisc._inputs.data import input_status
-from jaxdisc._model.rows import Rows
+from jaxdisc._measure.rows import Rows
 from jaxdisc._runtime.convert import as_numbers
 from jaxdisc._runtime.direct import on_host
 

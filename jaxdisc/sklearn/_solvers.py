@@ -9,12 +9,11 @@ import numpy as np
 from jaxdisc import Hyperplane, Status, _max_margin, _solve, losses
 from jaxdisc._inputs.batch import drops_penalty
 from jaxdisc._inputs.narrowing import refuse_lost_integers
-from jaxdisc._model.curve import is_built_in
-from jaxdisc._model.rows import Rows
-from jaxdisc._model.softmax import CrossEntropy
+from jaxdisc._measure.rows import Rows
 from jaxdisc._runtime.convert import as_matrix
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.direct import on_host
+from jaxdisc._solvers.curves import CrossEntropy, is_built_in
 from jaxdisc.sklearn._data import TrainingSet
 from jaxdisc.sklearn._parameters import Objective, Parameters
 
@@ -82,24 +81,21 @@ def solve(
         weights, Cs = weights[:, None], Cs[:, None, None]
     unpenalised = _unpenalised(loss, given, Cs)
     l1_ratio = () if unpenalised or objective.l1_ratio is None else (objective.l1_ratio,)
-    widens = _solve.decides_in_float64(loss, *l1_ratio)
-    if widens:
-        refuse_lost_integers(given, Rows(where=kept))
+    refuse_lost_integers(given, Rows(where=kept))
 
-    for dtype, device, tol in _attempts(given, options.tol, sample.device, widens):
-        static = _solve.Options(loss, options.fit_intercept, dtype, unpenalised, False)
+    for dtype, device, tol in _attempts(given, options.tol, sample.device):
+        static = _solve.Options(loss, options.fit_intercept, dtype, unpenalised)
         # A value too large for float32 becomes inf, which the solver reports.
         with np.errstate(over="ignore"):
             init = start and Hyperplane._make(np.asarray(a, dtype) for a in start)
-            x = given if widens else _as_floats(given, dtype)
             weight, C = weights.astype(dtype), Cs.astype(dtype)
         # Weights of 1 would cost a mask and its checks.
-        rows = Rows(labels, None if weight.size == len(x) and (weight == 1).all() else weight)
+        rows = Rows(labels, None if weight.size == len(given) and (weight == 1).all() else weight)
         arrays = rows, C, tol, options.max_iter, init, *l1_ratio
         if device is None and is_built_in(objective.loss):
-            result = on_host(functools.partial(_solve.minimise, static), x, *arrays)
+            result = on_host(functools.partial(_solve.minimise, static), given, *arrays)
         else:
-            result = _compiled(static, device or _host_device(), x, *arrays)
+            result = _compiled(static, device or _host_device(), given, *arrays)
         if (result.status[:, two_sided] == Status.CONVERGED).all():
             break
 
@@ -150,10 +146,13 @@ def highest_C(sample: TrainingSet, objective: Objective) -> float:
 def max_margin(sample: TrainingSet, options: Parameters) -> Any:
     """Bracket the margin of every plane of the sample, as one batch of `MarginBounds`.
 
-    It always takes float64, because classes that float32 can't tell apart need not overlap.
+    It takes x for exact, because classes that rounding could make overlap need not do so.
     """
-    x, rows = _as_floats(as_matrix(sample.x), float), Rows(sample.positive, None, sample.weight > 0)
-    run = functools.partial(_max_margin.bracket, options.fit_intercept)
+    x, rows = as_matrix(sample.x), Rows(sample.positive, None, sample.weight > 0)
+    refuse_lost_integers(x, rows)
+    x = x if x.dtype == np.float64 else x.astype(np.float64)
+    static = _solve.Options(losses.hinge, options.fit_intercept, x.dtype)
+    run = functools.partial(_max_margin.bracket, static)
     return on_host(run, x, rows, _tolerance(options.tol, x), options.max_iter)
 
 
@@ -173,10 +172,6 @@ def _unpenalised(loss: Any, x: Any, Cs: np.ndarray) -> str | None:
         raise ValueError(advice.replace("use fit", "use jaxdisc.fit")) from None
 
 
-def _as_floats(x: Any, dtype: Any) -> Any:
-    return x if x.dtype == dtype else x.astype(dtype)
-
-
 def _compiled(options: _solve.Options, device: Any, x: Any, *arrays: Any) -> Any:
     """Return the result of `solve` on a device, in NumPy arrays."""
     with jax.enable_x64(options.dtype == np.float64):  # This holds for one thread only.
@@ -191,16 +186,16 @@ def _host_device() -> Any:
         return None
 
 
-def _attempts(x: Any, tol: float | None, device: Any, widens: bool) -> list[tuple[Any, Any, float]]:
+def _attempts(x: Any, tol: float | None, device: Any) -> list[tuple[Any, Any, float]]:
     """Return the result's dtype, the device and the tolerance of each solve to try in turn.
 
-    Unless the solver `widens` by itself, large float32 data first gets a solve in float32.
+    A TPU has no float64, so the host solves again whatever it leaves short.
     """
     wide = np.float64, None, _tolerance(tol, x)
     narrow = x.dtype in (np.float16, np.float32)
     if not (narrow and x.size > _SMALL and (tol is None or tol >= _FINEST_SINGLE_TOL)):
         return [wide]
     loose = _tolerance(tol, x, loose=True)
-    if widens and (device is None or device.platform != "tpu"):
+    if device is None or device.platform != "tpu":
         return [(np.float64, device, loose)]
     return [(np.float32, device, loose), wide]

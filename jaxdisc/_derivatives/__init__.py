@@ -1,1 +1,0 @@
-"""Derivatives of an optimum, through its optimality conditions."""

@@ -1,0 +1,355 @@
+"""The loop of `fit` for one problem: step, keep the best plane, and know when to stop."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxdisc._descent import History
+from jaxdisc._descent.stall import Stall
+from jaxdisc._descent.whitening import Plain, Whitened, decorrelate, gradient_unit
+from jaxdisc._linalg.coordinates import Coordinates
+from jaxdisc._measure.reductions import sure_margin
+from jaxdisc._measure.rows import Rows
+from jaxdisc._measure.scores import scores
+from jaxdisc._objective import LossLike
+from jaxdisc._optimizers import held, initial_state, training_iterate, update
+from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.batching import select, when
+from jaxdisc._runtime.numerics import epsilon, least, norm, poison, positive_or_one
+from jaxdisc._runtime.progress import show_progress
+from jaxdisc._status import RUNNING, Status
+
+# A constant, because each new optimizer object would compile again.
+LBFGS = optax.lbfgs()
+# A run has stalled after this many moves without progress, or half of its moves if that is more.
+_PATIENCE = 100
+# L-BFGS takes this many steps before its coordinates follow the slopes, then twice as many, ...
+_FIRST_ROUND = 16
+# Losses within this many eps of each other can't be told apart.
+_TIE = 4
+#: Rounding has spoiled a plane if it changes the loss by this share.
+SPOILED = 1e-3
+# Scores are checked on x once their rounding may reach this. Less hardly moves a loss.
+_ROUGH_SCORE = 1e-2
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The options of `fit` that shape its program. `optimizer` is None for the default."""
+
+    loss: LossLike
+    optimizer: optax.GradientTransformation | None
+    geometric: bool
+    fit_intercept: bool
+    whiten: bool
+    max_steps: int
+    history: bool
+    progress: bool
+
+
+class FitProblem(NamedTuple):
+    """One problem.
+
+    `peak` is each feature's largest size in a kept row, `share` holds the weights, which sum to 1,
+    and `target` may be None. The optimizer sees each margin times its `row_scale`.
+    """
+
+    x: Array
+    peak: Array
+    sign: Array
+    share: Array
+    l2: Array | None
+    target: Array | None
+    needs_target: bool
+    rtol: Array
+    row_scale: Array | float = 1.0
+
+    @property
+    def is_scaled(self) -> Array:
+        """Whether the optimizer sees another loss than the caller's."""
+        return jnp.any(self.row_scale < 1)
+
+    def is_passed(self, margin: Array) -> Array:
+        """Whether a margin separates and is past the target, if only within rounding."""
+        return jnp.array(False) if self.target is None else margin > jnp.maximum(self.target, 0)
+
+
+class FitIterate(NamedTuple):
+    """An iterate.
+
+    `value` is the loss as the optimizer sees it, and `loss` that of the plane on x. `slope` is each
+    row's |dφ/df|, and `residual` the gradient over its mean.
+    """
+
+    plane: Hyperplane
+    scores: Array
+    value: Array
+    loss: Array
+    margin: Array
+    slope: Array
+    residual: Array
+
+
+class Run(NamedTuple):
+    """A run so far.
+
+    `stall` follows the loss, the residual and -margin. Its turns are `moves`: the steps in which
+    the optimizer didn't wait.
+    """
+
+    point: FitIterate
+    best: Hyperplane
+    best_loss: Array
+    stall: Stall
+    moves: Array
+    steps: Array
+    status: Array
+    history: History | None
+
+
+class Loop(NamedTuple):
+    """The optimizer's parameters and state, and the gradient at those parameters."""
+
+    run: Run
+    params: Hyperplane
+    state: Any
+    grad: Hyperplane
+
+
+def descend(
+    settings: Settings,
+    problem: FitProblem,
+    space: Coordinates | Plain,
+    start: Hyperplane,
+    status: Array,
+) -> Run:
+    """Run the optimizer from `start`, unless `status` is already that of bad input."""
+    f = jnp.where(problem.share > 0, scores(start, problem.x), 0)
+    point = _point(settings, problem, start, f)
+    inf, zero = jnp.full_like(point.loss, jnp.inf), jnp.int32(0)
+    blank = jnp.full(settings.max_steps + 1, jnp.nan, f.dtype)
+    history = History(blank, blank) if settings.history else None
+    status = jnp.where(status == 0, RUNNING, status)
+    run = Run(point, start, inf, Stall.fresh(jnp.stack([inf] * 3)), zero, zero, status, history)
+    next_round = functools.partial(_round, settings, problem, space)
+    run = xp.while_loop(lambda run: run.status == RUNNING, next_round, run)
+    if settings.progress:
+        show_progress(run.steps, settings.max_steps, last=True)
+
+    point = run.point
+    as_good = point.loss <= run.best_loss + _TIE * epsilon(f) * jnp.abs(run.best_loss)
+    last = (run.status == int(Status.CONVERGED)) & as_good & jnp.any(point.plane.w != 0)
+    last |= (run.status == int(Status.SEPARATED)) | (problem.rtol == 0)
+    # If every iterate had w = 0, b may still have moved.
+    last |= jnp.isinf(run.best_loss) & jnp.isfinite(point.loss)
+    best, best_loss = select(last, (point.plane, point.loss), (run.best, run.best_loss))
+    return run._replace(best=best, best_loss=best_loss)
+
+
+def _round(settings: Settings, problem: FitProblem, space: Coordinates | Plain, run: Run) -> Run:
+    """Step in one set of coordinates. Only coordinates fitted to a point can call it converged."""
+    optimizer = LBFGS if settings.optimizer is None else settings.optimizer
+    variables: Plain | Whitened
+    if isinstance(space, Plain):
+        variables, params = space, run.point.plane
+    else:
+        problem = problem._replace(row_scale=_row_scale(settings, problem, space, run.point))
+        variables = _whitened(settings, problem, space, run.point)
+        params = Hyperplane(jnp.zeros_like(variables.mean), jnp.zeros_like(run.point.loss))
+    # A user's optimizer is never restarted on a schedule, since it may have one of its own.
+    scheduled = settings.whiten and settings.optimizer is None
+    end = 2 * run.steps + _FIRST_ROUND if scheduled else settings.max_steps
+
+    def located_loss(params: Hyperplane) -> tuple[Array, tuple[Hyperplane, Array]]:
+        located = variables.locate(held(params, settings.fit_intercept))
+        return _loss(settings, problem, *located), located
+
+    def value_fn(params: Hyperplane) -> Array:
+        return located_loss(params)[0]
+
+    def visit(run: Run, params: Hyperplane, fresh: bool) -> tuple[Run, Hyperplane]:
+        grad, located = jax.grad(located_loss, has_aux=True)(params)
+        point = _point(settings, problem, *located)
+        point = (
+            point._replace(loss=_loss_on_x(settings, problem, point)) if settings.whiten else point
+        )
+        mean_slope = jnp.sum(problem.share * point.slope)
+        size = variables.gradient_size(
+            grad, 0 if problem.l2 is None else problem.l2 / positive_or_one(mean_slope)
+        )
+        point = point._replace(residual=jnp.where(size == 0, 0, size / mean_slope))
+        return _test(settings, problem, _record(settings, problem, run, point), fresh), grad
+
+    def going(loop: Loop) -> Array:
+        run = loop.run
+        return (run.status == RUNNING) & ~(run.point.residual < problem.rtol) & (run.steps < end)
+
+    def step(loop: Loop) -> Loop:
+        run, params, state, grad = loop
+        value, active = run.point.value, going(loop)
+        if (iterate := training_iterate(params, state)) is not params:
+            value, grad = jax.value_and_grad(value_fn)(iterate)
+        # Under `vmap` a finished problem is still stepped. With no gradient its line search
+        # ends at once, and holds up no other.
+        grad = select(active, grad, jax.tree.map(jnp.zeros_like, grad))
+        params, state, waited = update(
+            optimizer, params, state, value_fn, value, grad, settings.fit_intercept
+        )
+        moved = active if settings.optimizer is None else active & ~waited
+        moved, steps = moved.astype(jnp.int32), run.steps + active.astype(jnp.int32)
+        stall = run.stall._replace(idle=run.stall.idle + moved)
+        run = run._replace(steps=steps, moves=run.moves + moved, stall=stall)
+        run, grad = visit(run, params, fresh=not settings.whiten)
+        if settings.progress:
+            show_progress(run.steps, settings.max_steps)
+        return Loop(run, params, state, grad)
+
+    run, grad = visit(run, params, fresh=True)
+    start = Loop(run, params, initial_state(optimizer, params), grad)
+    return xp.while_loop(going, step, start).run
+
+
+def _row_scale(
+    settings: Settings, problem: FitProblem, coordinates: Coordinates, point: FitIterate
+) -> Array | float:
+    """Return 1, or the inverse size of each outlier once only rounding hides a separation.
+
+    A far row needs a margin in proportion to its size to clear its own rounding, and the loss asks
+    no more of it than of any other row. Scaling a row changes no plane's side of it.
+    """
+    if problem.target is None or problem.l2 is not None or settings.geometric:
+        return 1.0
+    return jnp.where(
+        problem.is_passed(point.margin) & (problem.share > 0),
+        jnp.sqrt(coordinates.robust_weight),
+        1,
+    )
+
+
+def _loss_on_x(settings: Settings, problem: FitProblem, point: FitIterate) -> Array:
+    """Return the plane's own loss. Where w·x cancels, whitened scores may promise far less."""
+
+    def evaluate() -> Array:
+        f = scores(point.plane, problem.x)
+        loss = _loss(settings, problem._replace(row_scale=1.0), point.plane, f)
+        return jnp.where(jnp.abs(loss - point.value) > SPOILED * jnp.abs(loss), loss, point.value)
+
+    return when(
+        _is_rough(settings, problem, point.plane) | problem.is_scaled, evaluate, point.value
+    )
+
+
+def _is_rough(settings: Settings, problem: FitProblem, plane: Hyperplane) -> Array:
+    """Return whether the rounding of w·x can matter to the loss."""
+    rounding = epsilon(plane.w) * jnp.sum(problem.peak * jnp.abs(plane.w))
+    return rounding > _ROUGH_SCORE * (norm(plane.w) if settings.geometric else 1)
+
+
+def _whitened(
+    settings: Settings, problem: FitProblem, coordinates: Coordinates, point: FitIterate
+) -> Whitened:
+    slope = _slope(settings, problem, point.plane, point.scores) / problem.row_scale
+    mean_slope = positive_or_one(jnp.sum(problem.share * slope))
+    l2 = problem.l2
+    if settings.geometric:  # Dividing by ‖w‖ bends the loss as a penalty of this size would.
+        l2 = jnp.sum(problem.share * slope * jnp.abs(point.scores)) / norm(point.plane.w) ** 2
+    mean, root = decorrelate(
+        coordinates,
+        problem.share,
+        # Scaled rows are no outliers, and count alike. A row's weight is the square of its scale.
+        jnp.where(problem.is_scaled, problem.row_scale, slope / mean_slope),
+        None if l2 is None else l2 / mean_slope,
+        settings.fit_intercept,
+    )
+    # L-BFGS starts best with curvature near 1. A user's step size assumes unit variance.
+    gain = jnp.sqrt(2 / mean_slope) if settings.optimizer is None else jnp.ones_like(mean_slope)
+    unit = gradient_unit(coordinates, root, problem.share * slope / mean_slope, problem.rtol)
+    return Whitened(coordinates, point.plane, point.scores, mean, root, gain, unit)
+
+
+def _terms(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> Array:
+    m = jnp.where(problem.share > 0, problem.row_scale * problem.sign * f, 1)
+    m = m / norm(plane.w) if settings.geometric else m
+    return jnp.where(problem.share > 0, settings.loss(m).astype(f.dtype), 0)
+
+
+def _loss(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> Array:
+    loss = jnp.sum(problem.share * _terms(settings, problem, plane, f))
+    return loss if problem.l2 is None else loss + jnp.sum(problem.l2 * plane.w * plane.w) / 2
+
+
+def _slope(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> Array:
+    return jnp.abs(jax.grad(lambda f: jnp.sum(_terms(settings, problem, plane, f)))(f))
+
+
+def _point(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> FitIterate:
+    slope = _slope(settings, problem, plane, f)
+    loss, length = _loss(settings, problem, plane, f), norm(plane.w)
+    margin = poison(
+        least(problem.sign * f, problem.share > 0) / length, (length == 0) | jnp.isnan(loss)
+    )
+    return FitIterate(plane, f, loss, loss, margin, slope, jnp.full_like(loss, jnp.inf))
+
+
+def _record(settings: Settings, problem: FitProblem, run: Run, point: FitIterate) -> Run:
+    """Note a new iterate: in the history, as the best so far, and as progress."""
+    history = run.history
+    if history is not None:
+        history = History(
+            history.loss.at[run.steps].set(point.loss),
+            history.margin.at[run.steps].set(point.margin),
+        )
+    # Steps on scaled rows only try for a sure separation. What loss they save may be rounding.
+    better = (point.loss < run.best_loss) & jnp.any(point.plane.w != 0) & ~problem.is_scaled
+    best, best_loss = select(better, (point.plane, point.loss), (run.best, run.best_loss))
+    shortfall = jnp.full_like(point.margin, jnp.inf) if problem.target is None else -point.margin
+    # On separable data the loss can shrink until it underflows, long after the plane has settled.
+    loss = point.loss + epsilon(point.loss) ** 2
+    # Past the target, all that is missing is a margin that clears rounding.
+    now = jnp.stack(
+        [jnp.where(problem.is_passed(point.margin), jnp.inf, loss), point.residual, shortfall]
+    )
+    rough = settings.whiten and _is_rough(settings, problem, point.plane)
+    gains = jnp.array([jnp.where(rough, SPOILED, _TIE * epsilon(now)), 0.1, 0.01], now.dtype)
+    improved = run.stall.improves(now, gains)
+    # Where rounding spoils the loss, the gradient and the margin are not the plane's own either.
+    improved &= (point.loss == point.value) | jnp.array([True, False, False])
+    stall = run.stall.after(now, improved, turns=0)
+    return Run(point, best, best_loss, stall, run.moves, run.steps, run.status, history)
+
+
+def _test(settings: Settings, problem: FitProblem, run: Run, fresh: bool) -> Run:
+    """Set the status that the current iterate ends the run with, if any."""
+    point, running = run.point, run.status == RUNNING
+    separated = beyond = jnp.array(False)
+    if (target := problem.target) is not None:
+        beyond = point.margin > target
+
+        def is_sure() -> Array:
+            sure = sure_margin(point.plane, problem.x, Rows(problem.sign, None, problem.share > 0))
+            return sure - _TIE * epsilon(sure) * jnp.abs(sure) > target
+
+        separated = when(beyond & running, is_sure, separated)
+    settled = (point.residual < problem.rtol) & fresh
+    # A plane that separates only within rounding is no answer if the slopes have merely vanished.
+    stationary = (point.residual > 0) & ~problem.is_scaled
+    idle = run.stall.idle >= jnp.maximum(_PATIENCE, run.moves - run.stall.idle)
+    broken = ~jnp.all(jnp.isfinite(point.plane.w)) | jnp.isnan(point.loss)
+    # One more look in fresh coordinates may yet show that the last step converged.
+    pending = (point.residual < problem.rtol) & (not fresh)
+    endings = {
+        Status.SEPARATED: separated,
+        Status.CONVERGED: settled & (~beyond | stationary) & (not problem.needs_target),
+        Status.STALLED: settled | ((idle | broken) & (problem.rtol > 0) & ~pending),
+        Status.MAX_STEPS: (run.steps >= settings.max_steps) & ~pending,
+    }
+    status = run.status
+    for ending, reached in endings.items():
+        status = jnp.where((status == RUNNING) & reached, int(ending), status)
+    return run._replace(status=status)

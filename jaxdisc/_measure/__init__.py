@@ -1,0 +1,1 @@
+"""Measuring planes on many rows: scores, reductions, selection and the ROC curve."""

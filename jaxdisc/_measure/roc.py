@@ -1,0 +1,43 @@
+"""The area under the ROC curve."""
+
+from jax import Array
+from jax.lax import PrecisionLike
+
+from jaxdisc._measure.plane_groups import each_plane, in_groups
+from jaxdisc._measure.rows import Rows, fault_status, row_faults
+from jaxdisc._measure.scores import rescaled
+from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import poison
+from jaxdisc._runtime.plan import group_size
+
+# Ranking a plane's scores holds about this many values a row.
+_RANKING_VALUES = 6
+# Planes are ranked in groups whose scores take this part of the room of x.
+_PART_OF_X = 16
+
+
+def roc_area(
+    plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike
+) -> tuple[Array, Array]:
+    """Return the area under the ROC curve of a plane of floats, and the labels' status.
+
+    It is the Mann-Whitney statistic: the share of pairs in which the positive row scores higher.
+    """
+    n = x.shape[0]
+    fitting = xp.current_plan().block // (_RANKING_VALUES * n), x.size // (_PART_OF_X * n)
+    # If the rows are sharded, each device gathers the scores of every device's group.
+    most = max(min(max(fitting), group_size(_RANKING_VALUES * n)) // xp.device_count(), 1)
+
+    def area(x: Array, plane: Hyperplane, rows: Rows, _: int) -> Array:
+        # b changes no order, but adding it could round scores into ties.
+        f = xp.products(rescaled(plane)[0].w, x, precision).astype(plane.w.dtype)
+        kept = xp.ones(n, bool) if rows.where is None else rows.where
+        positive = rows.signs(f.dtype) > 0
+        higher, tied, lower = xp.compare_pairs(f, kept & positive, kept & ~positive)
+        undefined = xp.any(xp.isnan(f) & kept) | xp.any(~xp.isfinite(plane.w)) | xp.isnan(plane.b)
+        return poison((higher + tied / 2) / (higher + tied + lower), undefined)
+
+    plane, x = xp.stop_gradient((plane, x))
+    status = in_groups(lambda rows, _: fault_status(row_faults(rows)), xp.stop_gradient(rows), most)
+    return poison(each_plane(area, plane, x, xp.stop_gradient(rows), most), status != 0), status

@@ -1,1 +1,0 @@
-"""The problems, and what a plane and its multipliers prove about them."""

@@ -1,0 +1,167 @@
+"""Mehrotra's interior-point method for the hinge, which ends with a `crossover`.
+
+The optimum satisfies
+
+    penalty · θ = Σ αᵢyᵢzᵢ,    e = p − q,    α p = 0,    (cost − α) q = 0,
+
+where α, cost − α, p and q are all at least 0. The method keeps the two products near a small μ,
+and drives that down. About a dozen steps do, however many rows change sides on the way.
+
+Which factor of a product is bound for 0 shows in the share of it that a Newton step would remove:
+nearly all, or nearly none. These shares are Tapia's indicators, and no unit enters them. Once they
+are clear, a crossover tries the sides that they name. If that fails the steps go on.
+"""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon, positive_or_one, weighted_mean
+from jaxdisc._solvers import crossover, kkt
+from jaxdisc._solvers.crossover import Vertex
+from jaxdisc._solvers.kkt import Factor, Iterate, Rows
+from jaxdisc._solvers.problem import pull
+from jaxdisc._solvers.rounding import Goal
+
+# Against the scores, μ starts no lower than this. A start that hugs the bounds allows no long step.
+_LEAST_START = 1e-3
+# A step goes this share of the way to the nearest bound.
+_TO_BOUNDARY = 0.99
+# An indicator this near to 0 or 1 is clear. Where both factors vanish each tends to ½, and above
+# the second number a multiplier counts as on its bound.
+_CLEAR, _VANISHING = 0.1, 0.3
+# A crossover waits for μ to fall by this factor, or by its square if the indicators are not clear.
+_RETRY = 1e-3
+# Once the gap is this power of eps of the scores, e and the residual are carried and not computed
+# anew, so that their rounding stands still. At the second power nothing more can be learned.
+_CARRIED, _DEEPEST = 0.4, 1.6
+# A run that takes so many steps has met rounding.
+_MOST_STEPS = 100
+
+
+class _State(NamedTuple):
+    """An interior point.
+
+    Attributes:
+        room: `[2, n]`: α and cost − α, in each row's unit.
+        slack: `[2, n]`: p and q.
+        indicator: `[2, n]`: the share of each room that the last Newton step would have removed.
+        depth: The gap for each unit of α, against the scores.
+    """
+
+    point: Iterate
+    room: Array
+    slack: Array
+    factor: Factor
+    indicator: Array
+    mu: Array
+    depth: Array
+    steps: Array
+
+
+class _Tries(NamedTuple):
+    state: _State
+    vertex: Vertex
+    going: Array
+
+
+def minimise(
+    rows: Rows, goal: Goal, theta: Array, alpha: Array, budget: Array
+) -> tuple[Vertex, Array]:
+    """Return the optimum or else the last point, and the steps, which are at most the `budget`."""
+    cost, limit = rows.problem.cost, xp.minimum(budget, _MOST_STEPS)
+    # A large C leaves α far below its cost.
+    unit = positive_or_one(xp.minimum(cost, weighted_mean(alpha, alpha)))
+
+    def can_step(state: _State) -> Array:
+        return (state.steps < limit) & (state.depth > epsilon(cost) ** _DEEPEST)
+
+    def attempt(tries: _Tries) -> _Tries:
+        def going(state: _State) -> Array:
+            clear = xp.all(xp.abs(xp.abs(state.indicator - 0.5) - 0.5) < _CLEAR)
+            wait = xp.where(clear, _RETRY, _RETRY**2)
+            return can_step(state) & (state.mu > wait * tries.state.mu)
+
+        state = xp.while_loop(going, lambda state: _step(rows, unit, state), tries.state)
+        sides = (state.indicator > _VANISHING) & (state.room <= state.room[::-1])
+        vertex = crossover.vertex(rows, goal, state.point, state.factor, sides)
+        return _Tries(state, vertex, ~vertex.optimal & can_step(state))
+
+    first = _centred(rows, unit, theta, alpha)
+    start = _Tries(first, crossover.blank(first.point), xp.bool_(True))
+    end = xp.while_loop(lambda tries: tries.going, attempt, start)
+    return end.vertex, end.state.steps
+
+
+def _mu(rows: Rows, room: Array, slack: Array) -> Array:
+    kept = (rows.problem.cost > 0).astype(room.dtype)
+    return xp.sum(kept * room * slack) / (2 * xp.sum(kept))
+
+
+def _score_scale(rows: Rows, e: Array, alpha: Array, theta: Array) -> Array:
+    """Return the size of the differences between margins that matter: 1, unless w is small."""
+    problem = rows.problem
+    scale = weighted_mean(xp.abs(problem.sign * (e + problem.kink) - theta[-1]), alpha)
+    return xp.minimum(scale, 1)
+
+
+def _centred(rows: Rows, unit: Array, theta: Array, alpha: Array) -> _State:
+    """Return a state near a plane and its multipliers, at which all products are equal."""
+    problem = rows.problem
+    kept, e = problem.cost > 0, problem.excess(problem.design.matvec(theta))
+    room = xp.stack([alpha, problem.cost - alpha]) / unit
+    # μ is the mean |e| of the rows whose α is not yet on the bound that their e calls for.
+    astray = xp.where(kept, xp.clip(xp.where(e > 0, room[0], room[1]), 0, 1), 0)
+    least = _LEAST_START * positive_or_one(_score_scale(rows, e, alpha, theta))
+    mu = xp.clip(weighted_mean(xp.abs(e), astray), least, 1)
+    lift = xp.where(kept, xp.maximum(mu / (xp.abs(e) + 4 * mu) - room, 0), 0)
+    room = xp.where(kept, room + lift - lift[::-1], 1)
+    point = kkt.iterate_at(rows, theta, xp.where(kept, unit * room[0], 0))
+    factor, depth = kkt.unfactored(problem), xp.ones_like(mu)
+    return _State(point, room, mu / room, factor, xp.zeros_like(room), mu, depth, xp.int32(0))
+
+
+def _step(rows: Rows, unit: Array, state: _State) -> _State:
+    """Take a predictor and a corrector. A step that is not finite ends the run where it stands."""
+    problem, point, room, slack, mu = rows.problem, *state[:3], state.mu
+    kept = problem.cost > 0
+    weight = xp.where(kept, unit / xp.sum(slack / room, axis=0), 0)
+    factor = kkt.refactored(problem, state.factor, weight)
+
+    def towards(products: Array) -> tuple[kkt.Step, Array, Array]:
+        aims = products / room
+        step = kkt.direction(problem, factor, point.residual, aims[0] - aims[1] - point.e)
+        droom = xp.stack([step.alpha, -step.alpha]) / unit
+        return step, droom, xp.where(kept, aims - slack - slack * droom / room, 0)
+
+    def ratio_test(droom: Array, dslack: Array, share: float) -> Array:
+        return share / xp.maximum(xp.max(xp.maximum(-droom / room, -dslack / slack)), share)
+
+    _, droom, dslack = towards(xp.zeros_like(room))
+    indicator, t = -droom / room, ratio_test(droom, dslack, 1)
+    centring = xp.minimum(_mu(rows, room + t * droom, slack + t * dslack) / mu, 1) ** 3
+    step, droom, dslack = towards(centring * mu - t * droom * dslack)
+    t = ratio_test(droom, dslack, _TO_BOUNDARY)
+    room, slack = room + t * droom, slack + t * dslack
+
+    theta, alpha = point.theta + t * step.theta, xp.where(kept, unit * room[0], 0)
+    fresh = state.depth > epsilon(mu) ** _CARRIED
+
+    def carried() -> Iterate:
+        change = pull(problem, step.alpha) - problem.penalty * step.theta
+        return Iterate(theta, alpha, point.e + t * step.e, point.residual + t * change)
+
+    new = xp.either(fresh, lambda: kkt.iterate_at(rows, theta, alpha), carried)
+    gap = xp.sum(xp.where(kept, unit, 0) * room * slack) / xp.sum(alpha)
+    depth, sound = gap / _score_scale(rows, new.e, alpha, theta), xp.isfinite(gap + xp.sum(theta))
+    return _State(
+        xp.select(sound, new, point),
+        room,
+        slack,
+        factor,
+        indicator,
+        _mu(rows, room, slack),
+        xp.where(sound, depth, 0),
+        state.steps + 1,
+    )

@@ -1,0 +1,277 @@
+"""Proximal Newton steps on a working set of features, for a smooth loss with an elastic net.
+
+A step minimises the penalty plus a `quadratic` model of the loss, which is a `lasso`, and then
+searches the line. A cycle picks the features that are in use or most wanted, builds their Hessian,
+and takes a few steps. The distance to the optimal w is estimated by the last step.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxdisc._runtime import plan
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size
+from jaxdisc._runtime.numerics import matmul, positive_or_one
+from jaxdisc._solvers import lasso, newton, quadratic, smooth
+from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length
+from jaxdisc._solvers.design import Sums
+from jaxdisc._solvers.line_search import line_search
+from jaxdisc._solvers.method import Progress, Task, is_going
+from jaxdisc._solvers.newton import State
+from jaxdisc._solvers.preconditioners import Draw
+from jaxdisc._solvers.problem import (
+    Problem,
+    hessian_product,
+    least_subgradient,
+    margins,
+    stationarity,
+)
+from jaxdisc._solvers.quadratic import Quadratic
+from jaxdisc._solvers.stages import Stage
+from jaxdisc._status import RUNNING
+
+# A working set has room for at least this many features that are not in use.
+_FEWEST_CANDIDATES = 64
+# A compiled program holds working sets of these sizes, besides the widest.
+_SIZES = 192, 448
+# A cycle has at most so many steps, and ends once their slope is down to this share.
+_CYCLE_STEPS, _CYCLE_GAIN = 4, 0.01
+# Up to so many values, each step has a new Hessian, whose products read the rows.
+_FEW_VALUES = 2**16
+# A step cuts its subproblem's subgradient to this share.
+_FORCING = 0.1
+# With a sampled Hessian, the distance to the optimum can be this many steps.
+_SAFETY = 2
+# A coefficient stays 0 while |v| is within this many of the result's eps of l1. Without that,
+# rounding would keep trading one optimum for another of equal worth.
+_TIE = 8
+# A coefficient must be 0 if |v| is under this share of l1.
+_CLEARLY = 0.95
+# The steps that may pass with no gain.
+_PATIENCE = 8
+
+
+class _Last(NamedTuple):
+    """The last step: its length in w, the subgradient's before it, and P's slope along it."""
+
+    length: Array
+    cause: Array
+    slope: Array
+
+
+class _Cycle(NamedTuple):
+    state: State
+    hessian: Quadratic
+    steepest: Array
+    going: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class ProximalNewton(smooth.Newton):
+    """A `Method` for rows of this `size`, and a result whose rounding is `eps`.
+
+    Attributes:
+        sizes: Those of the working sets whose Gram matrices a compiled program can build.
+    """
+
+    size: Size
+    eps: float
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, size: Size, eps: float, quick: bool) -> "ProximalNewton":
+        # The support of an L1 penalty is no larger than the number of rows.
+        widest = min(quadratic.widest_gram(size), size.d)
+        widest = widest if widest == size.d else min(widest, 2 * size.n + _FEWEST_CANDIDATES)
+        sizes = (*(k for k in _SIZES if quick and 2 * k <= widest < size.d), widest)
+        rows = quadratic.gram_rows(size._replace(d=widest))
+        values = size.classes * widest * (6 * widest + 2 * rows) + size.n * widest * (
+            widest < size.d
+        )
+        lanes = min(plan.lanes(size), plan.group_size(values))
+        return cls(Stage(None, None, lanes, fresh=True, sampled=True), size, eps, sizes)  # type: ignore[arg-type]
+
+    def start(self, task: Task, progress: Progress) -> tuple[Task, State]:
+        task, state = super().start(task, progress)
+        inf = state.least
+        sampled = quadratic.gram_rows(self.size._replace(d=1)) < self.size.n
+        return task, state._replace(
+            memory=_Last(inf, inf, -inf), leverage=state.leverage if sampled else None
+        )
+
+    def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
+        problem, size = task.problem, self.size
+        theta, wanted = state.theta[..., :-1], (xp.abs(state.residual) - problem.l1)[..., :-1]
+        priority = xp.max(xp.where(theta != 0, xp.inf, wanted).reshape(-1, size.d), axis=0)
+        used, wanted = (xp.sum(a, dtype=xp.int32) for a in (priority == xp.inf, priority > 0))
+        # Features that all but violate optimality come along, since the steps may tip them.
+        count = used + xp.minimum(used, 2 * (wanted - used) + used // 8) + _FEWEST_CANDIDATES
+
+        def on(sizes: tuple[int, ...], factored: bool) -> State:
+            run = functools.partial(self._on_features, task, state, aim, priority, factored)
+            return xp.with_room(count, sizes, run)
+
+        widest = self.sizes[-1]
+        if widest == size.d or size.nonzeros is not None:
+            new = on((size.d,), widest == size.d)
+        else:
+            fits = used + widest // 8 <= widest
+            new = xp.when(fits, lambda: on(self.sizes, True), state)
+            new = xp.when(~fits, lambda: on((size.d,), False), new)
+        # The steps may have tipped features outside the working set.
+        settled = ~self._enters(problem, new.theta, _pull(problem, new))
+        met, stalled = (
+            self._seems_met(problem, new, aim),
+            new.stalled & (settled | (new.idle >= _PATIENCE)),
+        )
+        return xp.select(
+            is_going(state, task.max_steps), new._replace(met=met, stalled=stalled), state
+        ), None
+
+    def _on_features(
+        self, task: Task, state: State, aim: Array, priority: Array, factored: bool, count: int
+    ) -> State:
+        """Take a cycle's steps on so many features, or on all if copying them would not pay."""
+        problem, d = task.problem, self.size.d
+        if 2 * count > d and (not factored or self.sizes[-1] == d):
+            return self._descend(task, state, aim, self.size, factored)
+        index = xp.top_k(priority, count)
+        places = xp.concatenate([index, xp.full(1, d, index.dtype)])
+
+        def own(a: Array) -> Array:
+            return xp.take(a.T, places).T
+
+        design, anchor = problem.design.features(index), state.anchor
+        few = problem._replace(design=design, penalty=own(problem.penalty), l1=own(problem.l1))
+        first = state._replace(theta=own(state.theta), residual=own(state.residual))
+        first = first._replace(anchor=anchor and (anchor[0], own(anchor[1])))
+        size = self.size._replace(d=count)
+        end = self._descend(task._replace(problem=few), first, aim, size, factored)
+        theta = xp.put(state.theta.T, places, end.theta.T).T
+        residual = newton.residual_at(problem, theta, end.point.alpha, anchor)
+        return end._replace(theta=theta, residual=residual, anchor=anchor)
+
+    def _descend(self, task: Task, state: State, aim: Array, size: Size, factored: bool) -> State:
+        problem, small = task.problem, self.size.stored <= _FEW_VALUES
+        rows = quadratic.gram_rows(size) if factored else None
+        draw = Draw(0 if state.leverage is None else state.leverage, state.steps)
+        hessian = Quadratic.at(problem, state.point, rows, draw)
+        explicit = factored and size.classes == 1 and not small
+        if small:
+            return self._step(problem, state, hessian, explicit)[0]
+        end = xp.minimum(task.max_steps, state.steps + _CYCLE_STEPS)
+
+        def advance(cycle: _Cycle) -> _Cycle:
+            new, hessian = self._step(problem, cycle.state, cycle.hessian, explicit)
+            steepest = xp.minimum(cycle.steepest, new.memory.slope)
+            more = (new.steps < end) & (new.memory.slope < _CYCLE_GAIN * steepest) & ~new.stalled
+            return _Cycle(new, hessian, steepest, more & ~self._seems_met(problem, new, aim))
+
+        first = _Cycle(state, hessian, xp.zeros_like(state.least), is_going(state, end))
+        return xp.while_loop(lambda cycle: cycle.going, advance, first).state
+
+    def _step(
+        self, problem: Problem, state: State, hessian: Quadratic, explicit: bool
+    ) -> tuple[State, Quadratic]:
+        """Take a step. If the Hessian is `explicit`, its products read no rows."""
+        theta, point, l1 = state.theta, state.point, problem.l1
+        assert l1 is not None
+        scale, threshold = (
+            xp.sum(xp.abs(point.alpha)),
+            l1 * xp.where(theta == 0, 1 + _TIE * self.eps, xp.ones_like(l1)),
+        )
+        # An entry without curvature gets enough to move it by about its own size.
+        flat = positive_or_one(xp.abs(state.residual) + l1) / positive_or_one(xp.abs(theta))
+        ridge = hessian.ridge(problem.penalty, flat, exact=not explicit)
+
+        def times(step: Array) -> Array:
+            if explicit:
+                return ridge * step + matmul(hessian.gram, step)
+            return hessian_product(problem._replace(penalty=ridge), point, step)
+
+        inverse = functools.partial(hessian.inverse, ridge=hessian.ridge(problem.penalty, flat))
+        model = lasso.Lasso(
+            theta, -state.residual, threshold, times, inverse, hessian.diagonal + ridge
+        )
+        step, solved = lasso.minimise(model, _FORCING, newton.rounding(scale))
+        step, de = problem.centred(step), margins(problem, problem.centred(step))
+
+        # On [0, 1] the L1 term lies under its chord, so the search takes it for linear.
+        new = theta + step
+        chord = xp.where(theta * new > 0, xp.sign(theta) * step, xp.abs(new) - xp.abs(theta))
+        slope, stiffness = (
+            xp.sum(l1 * chord - state.residual * step),
+            xp.vdot(problem.penalty * step, step),
+        )
+        ends = [problem.at(point.e + t * de) for t in (0.5, 1.0)]
+        rise = xp.vdot(2 * point.alpha - ends[0].alpha - ends[1].alpha, de) + 1.5 * stiffness
+        # Only the whole step makes zeros. P is convex, so these two slopes bound its change.
+        whole = (2 * slope + rise < 0) | newton.is_rounding(-slope, scale)
+        search = line_search(
+            problem, point, de, xp.where(whole, 0, slope), stiffness, scale, whole, 1.0
+        )
+        t, reached = xp.select(whole, (xp.ones_like(slope), ends[1]), (search.t, search.point))
+
+        after = newton.moved(problem, state, theta + t * step, reached, de)
+        after = newton.judged(after, -slope, -t * slope, scale, _PATIENCE)
+        cause = length(least_subgradient(theta, -state.residual, l1)[..., :-1])
+        last = _Last(xp.where(solved, length(step[..., :-1], 0), xp.inf), cause, slope)
+        if explicit:
+            hessian = hessian.updated(t * step, _pull(problem, state) - _pull(problem, after))
+        return after._replace(steps=state.steps + 1, memory=last), hessian
+
+    def _enters(self, problem: Problem, theta: Array, v: Array) -> Array:
+        """Return whether some coefficient that is 0 should not be."""
+        assert problem.l1 is not None
+        beyond = xp.abs(v) > (1 + 2 * _TIE * self.eps) * problem.l1
+        return xp.any((beyond & (theta == 0))[..., :-1])
+
+    def _seems_met(self, problem: Problem, state: State, aim: Array) -> Array:
+        """Foretell the certificate."""
+        theta, v = state.theta, _pull(problem, state)
+        w, r = theta[..., :-1], stationarity(problem, theta, v)
+        # Scaling α into its domain costs the gap about max|r| / l1 of the penalty.
+        mass, allowed = xp.sum(xp.abs(w)), xp.sqrt(aim) * length(w, 0)
+        tight = xp.max(xp.abs(r)) * mass <= aim / 2 * (
+            mass * problem.l1[0] + xp.sum(xp.abs(state.point.alpha)) / 4
+        )  # type: ignore[index]
+        near = (2 * _SAFETY * state.memory.length <= allowed) & ~self._enters(problem, theta, v)
+        proved = length(r, 0) <= problem.penalty[0] * allowed / 2
+        return ((tight & near) | proved) & ~_strays(problem, theta, v)
+
+    def candidate(self, task: Task, state: State) -> Candidate:
+        problem, theta = task.problem, state.theta
+        point = problem.at(state.point.e)
+
+        def distance(sums: Sums) -> Array:
+            v = sums.total - excused(stationarity(problem, theta, sums.total), sums)
+            r, last = length(stationarity(problem, theta, v)[..., :-1], 0), state.memory
+            estimate = _SAFETY * last.length * xp.maximum(r / last.cause, 1)
+            estimate = xp.where(self._enters(problem, theta, v), xp.inf, estimate)
+            # An L2 part makes P strongly convex, as in `smooth`.
+            shift, l2 = problem.excess(sums.scores) - point.e, problem.penalty[0]
+            raw = length(stationarity(problem, theta, sums.total)[..., :-1])
+            bound = raw / l2 + xp.sqrt(problem.bend(point, shift) / l2) / 2
+            null = xp.all(theta[..., :-1] == 0) & ~self._enters(problem, theta, v)
+            found = xp.where(null, 0, xp.fmin(estimate, bound))
+            found = xp.where(_strays(problem, theta, v), xp.inf, found)
+            return smooth.unless_drifted(task, state, sums, found.astype(theta.dtype))
+
+        return Candidate(theta, point, distance)
+
+    def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
+        return certify(task.problem, task.goal, self.candidate(task, state)), RUNNING
+
+
+def _pull(problem: Problem, state: State) -> Array:
+    """Return Σαyz."""
+    return state.residual + problem.penalty * state.theta
+
+
+def _strays(problem: Problem, theta: Array, v: Array) -> Array:
+    """Return whether some coefficient that is not 0 clearly should be."""
+    assert problem.l1 is not None
+    return xp.any((theta != 0) & (xp.abs(v) < _CLEARLY * problem.l1))

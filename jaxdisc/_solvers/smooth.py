@@ -1,0 +1,130 @@
+"""The method of the smooth losses and the softmax: Newton's steps, and their bound on w."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import epsilon
+from jaxdisc._solvers import newton
+from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length
+from jaxdisc._solvers.design import Sums
+from jaxdisc._solvers.method import Progress, Task
+from jaxdisc._solvers.newton import State
+from jaxdisc._solvers.preconditioners import Draw, solve_hessian
+from jaxdisc._solvers.problem import Point, Problem
+from jaxdisc._solvers.stages import Stage
+from jaxdisc._status import RUNNING
+
+# A Newton step that measures an error is found to this accuracy.
+_STEP_ACCURACY = 0.01
+# Rounding a plane moves its scores by at most this many eps of their terms.
+_DRIFT_ULPS = 32
+# Multiples of this angle look like noise to any set of columns.
+_GOLDEN_ANGLE = 2.39996
+
+
+@dataclasses.dataclass(frozen=True)
+class Newton:
+    """A `Method` that steps with the preconditioners of a stage. The other smooth ones extend it."""
+
+    stage: Stage
+
+    @property
+    def lanes(self) -> int:
+        return self.stage.lanes
+
+    def start(self, task: Task, progress: Progress) -> tuple[Task, State]:
+        theta, e, level = newton.best_start(task.problem, progress.theta)
+        state = newton.start(task.problem, theta, e, progress.steps, self.stage.fresh)
+        return task, self.adopted(task, state._replace(level=level))
+
+    def adopted(self, task: Task, state: State) -> State:
+        """Return a state, which may be an earlier stage's, as this stage needs it."""
+        return newton.adopted(state, self.stage.sampled, anchored=task.goal is not None)
+
+    def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
+        is_met = functools.partial(newton.seems_met, task.problem, aim)
+        return self.descend(task, task.problem, state, is_met)
+
+    def descend(
+        self, task: Task, problem: Problem, state: State, is_met: newton.Test, model: Any = None
+    ) -> tuple[State, Any]:
+        """Build a preconditioner for the problem, or for a `model` of it, and step with that."""
+        stage, draw = self.stage, Draw(state.leverage, state.steps)
+        inverse = stage.build(problem if model is None else model, state.point, draw, task.shared)
+        pace, state = stage.pace(state.steps), state if stage.shared else newton.restarted(state)
+        return newton.descend(problem, inverse, state, pace, is_met, task.max_steps), inverse
+
+    def candidate(self, task: Task, state: State) -> Candidate:
+        """Return what a state offers that may have come from float32 steps."""
+        point = task.problem.at(state.point.e)
+        return Candidate(
+            state.theta, point, functools.partial(_gradient_bound, task.problem, state.theta, point)
+        )
+
+    def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
+        def distance(sums: Sums) -> Array:
+            bound = _newton_bound(task.problem, state.theta, state.point, built, sums)
+            return unless_drifted(task, state, sums, bound)
+
+        candidate = Candidate(state.theta, state.point, distance)
+        return certify(task.problem, task.goal, candidate), RUNNING
+
+    def resumed(self, task: Task, state: State, sums: Sums) -> State:
+        return newton.refined(task.problem, state, drift(task, state, sums))
+
+
+def drift(task: Task, state: State, sums: Sums) -> Array | None:
+    """Return the error of the carried e, where rounding the plane can't explain it.
+
+    Only a hinge has any. With no curvature to start from, its first steps can be huge.
+    """
+    if not task.problem.is_kinked or sums.sizes is None:
+        return None
+    error = task.problem.excess(sums.scores) - state.point.e
+    return xp.where(xp.abs(error) > _DRIFT_ULPS * task.goal.eps * (sums.sizes + 1), error, 0)
+
+
+def unless_drifted(task: Task, state: State, sums: Sums, distance: Array) -> Array:
+    """Return a distance that rests on the carried e, or inf if that has drifted."""
+    error = drift(task, state, sums)
+    return distance if error is None else xp.where(xp.all(error == 0), distance, xp.inf)
+
+
+def _gradient_bound(problem: Problem, theta: Array, point: Point, sums: Sums) -> Array:
+    """Return a bound on ‖w − w*‖ from strong convexity, for a point whose e may have drifted.
+
+    The plane is the optimum of a problem with a linear term r = v − w, and with e shifted by some
+    δ. The first moves w by at most ‖r‖, and the second by half of δ's length in the Hessian's norm.
+    """
+    r = (sums.total - theta)[..., :-1]
+    noise = 0 if sums.spread is None else length(_noise(sums)[..., :-1])
+    shift = problem.excess(sums.scores) - point.e
+    return length(r) + noise + xp.sqrt(problem.bend(point, shift)) / 2
+
+
+def _newton_bound(problem: Problem, theta: Array, point: Point, inverse: Any, sums: Sums) -> Array:
+    """Return ‖r‖, except that the part of r that may be rounding counts by its Newton step."""
+    r = problem.penalty * (sums.total - theta)
+    rounding = excused(r, sums)
+    doubt = rounding + problem.penalty * _noise(sums)
+    if r.dtype == np.float64:
+        step = problem.centred(inverse.solve(doubt))
+    else:  # The rounding of a float32 Hessian can hide its weakest directions.
+        step = solve_hessian(problem, point, inverse.solve, doubt, _STEP_ACCURACY)
+    return length(r - rounding) + length(step[..., :-1])
+
+
+def _noise(sums: Sums) -> Array:
+    """Return errors like those of v.
+
+    Those of its terms have random signs. A float32 sum of many like terms has a bias besides.
+    """
+    spread = sums.spread
+    terms = sums.scores.shape[-1] if spread.dtype == np.float64 else 1
+    signs = np.cos(_GOLDEN_ANGLE * np.arange(spread.shape[-1]), dtype=spread.dtype)
+    return epsilon(spread) / terms**0.5 * spread * signs

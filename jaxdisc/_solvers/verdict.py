@@ -1,0 +1,268 @@
+"""Decide whether a plane separates, by Newton's method on Σ max(0, 1 − mᵢ)² with no penalty.
+
+If the classes can be separated, the minimum is 0 and the plane separates. If not, the gradient
+still vanishes at the minimum, so the shortfalls α satisfy Σαy = 0 and Σαyx = 0: they are a witness.
+No change of units affects this problem, so each column gets a unit of its own. Nor does scaling a
+row change the verdict, so a far row costs less, and aims at a margin as much greater than 1.
+
+Rows that belong to no witness keep tiny shortfalls, which would spoil a feature that only they
+have. So a witness leaves them out. If that leaves its class means apart, the steps go on without
+those rows for two rounds, from the exact difference of the means.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxdisc import losses
+from jaxdisc._linalg.coordinates import scaled_coordinates
+from jaxdisc._linalg.sparse_coordinates import centred_columns, in_units
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.costs import Size
+from jaxdisc._runtime.numerics import (
+    dot_rounding,
+    epsilon,
+    least,
+    matmul,
+    positive_or_one,
+    power_of_two,
+    weighted_mean,
+)
+from jaxdisc._runtime.sparse import Sparse
+from jaxdisc._solvers import method, newton, stages
+from jaxdisc._solvers.certificate import Assessment
+from jaxdisc._solvers.design import COPIED, Implicit, about
+from jaxdisc._solvers.method import Progress, Task
+from jaxdisc._solvers.newton import State
+from jaxdisc._solvers.problem import Binary, posed
+from jaxdisc._solvers.rounding import Goal
+from jaxdisc._solvers.row_space import Span
+from jaxdisc._solvers.smooth import Newton
+from jaxdisc._solvers.witness import Dual, weighed
+from jaxdisc._status import RUNNING, Status
+
+# Few rows may fall short, so the Hessian gets this power of eps on its diagonal.
+_DAMPING = 0.75
+# The steps stop once every margin is the first share of its aim, or if rounding the plane calls for
+# more, up to the second.
+_LEAST_MARGIN, _MOST_MARGIN = 0.02, 0.95
+# With no Hessian, a witness is first tried once the gradient is this share of Σα.
+_ROUGH_AIM = 1e-3
+# It first leaves out the rows with under this share of the greatest shortfall, with a Hessian and
+# without. Each later attempt multiplies that by the third number.
+_NEGLIGIBLE, _ROUGH_NEGLIGIBLE, _FEWER = 1e-6, 2e-2, 1e-3
+# An attempt has three rounds: one on all rows, and two on those of its witness.
+_ROUNDS, _ATTEMPTS = 3, 4
+
+
+class Coordinates(NamedTuple):
+    """The rows `z = (x − centre) / unit`, their `Span` if they are wide, and each one's cost."""
+
+    x: Any
+    z: Any
+    centre: Array
+    unit: Array
+    cost: Array
+    span: Span | None
+
+    @classmethod
+    def of(cls, x: Any, kept: Array, fit_intercept: bool, dtype: Any) -> "Coordinates":
+        """Return the coordinates of all the problems that keep these rows."""
+        if isinstance(x, Sparse):
+            z, columns = centred_columns(x, kept, fit_intercept, dtype)
+            scaled = in_units(z, kept, columns, power_of_two(columns.usual))
+        else:
+            scaled = scaled_coordinates(
+                x, kept, fit_intercept, dtype if x.size <= COPIED else x.dtype
+            )
+        centre, unit, cost = (a.astype(dtype) for a in (*scaled[1:3], scaled.robust_weight))
+        cost, span = xp.where(kept, xp.maximum(cost, xp.finfo(dtype).tiny ** 0.5), 0), None
+        if stages.solves_in_span(Size.of(x)):
+            span = Span.of(scaled.z, xp.zeros_like(centre), float(fit_intercept), kept)
+        return cls(x, scaled.z, centre, unit, cost, span)
+
+    def lift(self, theta: Array, centre: Array) -> Array:
+        """Return the θ of x about another centre."""
+        theta = theta if self.span is None else self.span.lift(theta)
+        w = theta[:-1] / self.unit
+        return xp.concatenate([w, theta[-1:] + matmul(w, centre - self.centre)])
+
+    def project(self, theta: Array, centre: Array) -> Array:
+        """Return the inverse of `lift`."""
+        w = theta[:-1]
+        theta = xp.concatenate([w * self.unit, theta[-1:] - matmul(w, centre - self.centre)])
+        return theta if self.span is None else self.span.project(theta)
+
+
+class Finding(NamedTuple):
+    """A plane about the goal's centre, and a witness.
+
+    Attributes:
+        apart: Whether the plane separates before it is rounded. Its least margin is then 1.
+        rounding: About how far rounding may move its margins.
+    """
+
+    theta: Array
+    apart: Array
+    rounding: Array
+    dual: Dual
+
+    @classmethod
+    def blank(cls, goal: Goal, sign: Array) -> "Finding":
+        theta, no = xp.zeros(len(goal.centre) + 1, goal.centre.dtype), xp.bool_(False)
+        return cls(theta, no, theta[0], Dual(xp.zeros_like(sign), theta[0] + xp.inf, no))
+
+
+class _Memory(NamedTuple):
+    """Each row's cost in this round, which is 0 if it is left out, and the rounds so far."""
+
+    cost: Array
+    rounds: Array
+
+
+def settle(
+    coordinates: Coordinates,
+    sign: Array,
+    fit_intercept: bool,
+    goal: Goal,
+    max_steps: Array,
+    start: Progress,
+) -> Progress:
+    """Run until a plane or a witness decides, or neither can be found."""
+    z, cost, span = coordinates.z, coordinates.cost, coordinates.span
+    size, one, origin = Size.of(z), float(fit_intercept), xp.zeros_like(coordinates.centre)
+    size = size if span is None else size._replace(d=size.n)
+
+    def task(design: Any, dtype: Any, rough: bool) -> Task:
+        own = cost.astype(dtype)
+        problem = posed(losses.squared_hinge, design, size.d, sign, own, fit_intercept, False)
+        problem = problem._replace(kink=xp.rsqrt(positive_or_one(own)))  # type: ignore[call-arg]
+        aim = _ROUGH_AIM if rough else max(goal.x_eps, float(xp.finfo(dtype).eps) ** _DAMPING)
+        return Task(problem, goal, xp.full((), aim, dtype), max_steps, coordinates)
+
+    final = _Shortfalls(stages.final_stage(size, True), _ATTEMPTS)
+    design = about(z, origin, one) if span is None else span.design
+    exact = task(design, cost.dtype, not final.stage.factored)
+    if span is not None or z.dtype == cost.dtype:
+        return method.run(final, exact, start)
+    quick = _Shortfalls(stages.own_stage(size), 1)
+    rough = task(Implicit(z, origin.astype(z.dtype), one), z.dtype, not size.factored)
+    first = method.run_queued(quick, rough, start)
+    status = xp.where(first.status == int(Status.STALLED), RUNNING, first.status)
+    again = first._replace(
+        theta=first.found.theta, status=xp.where(start.status == RUNNING, status, start.status)
+    )
+    return method.run_queued(final, exact, again)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shortfalls(Newton):
+    """The `Method`, which gives up after so many `attempts` at a witness."""
+
+    attempts: int
+
+    def start(self, task: Task, progress: Progress) -> tuple[Task, State]:
+        problem, theta = task.problem, progress.theta
+        if theta is not None:
+            theta = _to_scale(problem, task.shared.project(theta, task.goal.centre))
+        _, state = super().start(task, progress._replace(theta=theta))
+        met = _is_apart(task, problem, state)
+        return task, state._replace(met=met, memory=_Memory(problem.cost, xp.int32(0)))
+
+    def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
+        problem = _in_round(task, state)
+        damping = epsilon(aim) ** _DAMPING if self.stage.factored else 1
+
+        def is_met(state: State, *_: Any) -> Array:
+            gradient, alpha = xp.max(xp.abs(state.residual)), state.point.alpha
+            flat = gradient <= xp.maximum(aim, epsilon(aim) ** 2) * xp.sum(alpha)
+            return flat | _is_apart(task, problem, state)
+
+        model = problem._replace(penalty=problem.penalty + damping)
+        return self.descend(task, problem, state, is_met, model)
+
+    def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
+        problem, coordinates, goal, dtype = (
+            *task[:1],
+            task.shared,
+            task.goal,
+            task.goal.centre.dtype,
+        )
+        alpha, rounds = (
+            xp.where(self._counts(task, state), state.point.alpha, 0),
+            state.memory.rounds,
+        )
+        sign = problem.sign.astype(dtype)
+        dual, difference = weighed(
+            coordinates.x, sign, alpha.astype(dtype), problem.fit_intercept, goal.x_eps
+        )
+        lowest = least(state.point.e + problem.kink, problem.cost > 0)
+        theta = (state.theta / positive_or_one(lowest)).astype(dtype)
+        apart, theta = (lowest > 0) & ~dual.overlaps, coordinates.lift(theta, goal.centre)
+        # With w = 0 there is no plane. A tilt too slight to move any margin makes it one.
+        tilt = xp.maximum(goal.eps**3 / coordinates.unit[0], xp.finfo(goal.dtype).tiny)
+        first = (xp.arange(len(theta)) == 0) & xp.all(theta[:-1] == 0)
+        found = Finding(xp.where(first, tilt, theta), apart, _rounding(task, theta), dual)
+        over = apart | (rounds + 1 >= _ROUNDS * self.attempts)
+        met = dual.overlaps | _is_apart(task, problem, state)
+        v = xp.concatenate(
+            [difference * xp.sum(alpha).astype(dtype) / xp.sum(dual.witness), 0 * theta[-1:]]
+        )
+        return Assessment(found, met, v), xp.where(over, int(Status.STALLED), xp.int32(RUNNING))
+
+    def resumed(self, task: Task, state: State, sums: Any) -> State:
+        """Go on without the negligible rows, or after two such rounds with all rows again."""
+        coordinates, rounds = task.shared, state.memory.rounds + 1
+        without = rounds % _ROUNDS > 0
+        cost = xp.where(self._counts(task, state) | ~without, task.problem.cost, 0)
+        state = state._replace(memory=_Memory(cost, rounds))
+        problem, v = (
+            _in_round(task, state),
+            sums / xp.concatenate([coordinates.unit, xp.ones(1, sums.dtype)]),
+        )
+        v = (v if coordinates.span is None else coordinates.span.project(v)).astype(cost.dtype)
+        point = problem.at(state.point.e)
+        v = xp.either(
+            without, lambda: v, lambda: newton.residual_at(problem, state.theta, point.alpha, None)
+        )
+        return newton.anchored_at(problem, state, point, v)
+
+    def _counts(self, task: Task, state: State) -> Array:
+        """Flag the rows whose shortfall is not negligible."""
+        share = _NEGLIGIBLE if self.stage.factored else _ROUGH_NEGLIGIBLE
+        share = share * _FEWER ** (state.memory.rounds // _ROUNDS).astype(state.theta.dtype)
+        shortfall = state.point.alpha * task.problem.kink
+        return shortfall > share * xp.max(shortfall)
+
+
+def _in_round(task: Task, state: State) -> Binary:
+    """Return the problem of this round. Rows that are left out keep their e up to date."""
+    return task.problem._replace(cost=state.memory.cost)
+
+
+def _to_scale(problem: Binary, theta: Array) -> Array:
+    """Scale a plane so that its least margin is its aim, or else its errors are about as large."""
+    theta = (theta / positive_or_one(xp.max(xp.abs(theta)))).astype(problem.cost.dtype)
+    m = problem.signed(problem.design.matvec(theta)) / problem.kink
+    lowest, errors = least(m, problem.cost > 0), xp.maximum(-m, 0)
+    return theta / xp.where(lowest > 0, lowest, weighted_mean(errors, xp.sign(errors)))
+
+
+def _rounding(task: Task, theta: Array) -> Array:
+    """Return about how far rounding moves the margins of ordinary rows, for a θ of x."""
+    terms = matmul(xp.abs(theta[:-1]), task.shared.unit + xp.abs(task.shared.centre))
+    return 4 * dot_rounding(xp.zeros((), task.goal.dtype), len(theta)) * (terms + xp.abs(theta[-1]))
+
+
+def _is_apart(task: Task, problem: Binary, state: State) -> Array:
+    """Return whether every row of the round is on its side by more than rounding."""
+    lowest = 1 + least(state.point.e / problem.kink, problem.cost > 0)
+
+    def clears() -> Array:
+        theta = task.shared.lift(state.theta.astype(task.goal.centre.dtype), task.goal.centre)
+        return (lowest > _LEAST_MARGIN) & (
+            lowest > xp.minimum(_rounding(task, theta), _MOST_MARGIN)
+        )
+
+    return xp.only_if(lowest > _LEAST_MARGIN, clears, lambda: lowest > _LEAST_MARGIN)

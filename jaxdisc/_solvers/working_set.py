@@ -1,0 +1,56 @@
+"""Which rows of tall x to solve on next.
+
+About d + 1 rows fix the hinge's plane or the largest margin, and d + 2 prove an overlap. So these
+are solved on a few rows at a time, and x is read only to price the others: to find the rows that
+the plane violates. Half of a set stays for the next, and the worst violators fill the rest.
+"""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxdisc._linalg.sampling import lots
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.numerics import at_greatest
+from jaxdisc._runtime.shards import greatest, put, shards, take
+
+# Each shard gives at least this many rows a column, since one may hold all that matter.
+_FEWEST_PER_COLUMN = 3
+
+
+class WorkingSet(NamedTuple):
+    """Each row's claim to a place, and the luck that scales a violator's claim.
+
+    Without the luck, copies of a few rows could fill every place.
+    """
+
+    priority: Array
+    luck: Array
+
+    @classmethod
+    def first(cls, violation: Array, sign: Array) -> "WorkingSet":
+        """Start with the greatest violations, and a row of each class. A removed row has sign 0."""
+        luck = 1 / lots(len(sign), xp.int32(0), xp.float32)
+        priority = _priority(xp.where(sign == 0, -xp.inf, violation), luck)
+        best = [at_greatest(xp.where(sign == y, priority, -xp.inf)) for y in (1, -1)]
+        return cls(xp.where((best[0] | best[1]) & (sign != 0), xp.inf, priority), luck)
+
+    def places(self, rows: int, d: int) -> Array:
+        """Return the places of about so many rows."""
+        count = shards(len(self.luck))
+        each = max(-(-rows // count), _FEWEST_PER_COLUMN * (d + 1))
+        return greatest(self.priority, min(each, len(self.luck) // count))
+
+    def after(self, places: Array, worth: Array, violation: Array) -> "WorkingSet":
+        """Return the next set. The half of these places that is of most `worth` stays."""
+        worth = worth.reshape(places.shape)
+        half = xp.vmap(lambda a: xp.top_k(a, -(-len(a) // 2)))(worth)
+        stays = put(half, xp.zeros(worth.size, bool), xp.ones(half.size, bool))
+        own = xp.minimum(take(places, violation), 0).astype(xp.float32)
+        own = xp.where(stays & (worth.ravel() > -xp.inf), xp.inf, own)
+        return self._replace(priority=put(places, _priority(violation, self.luck), own))
+
+
+def _priority(violation: Array, luck: Array) -> Array:
+    violation = violation.astype(xp.float32)
+    return xp.maximum(violation * luck, violation)
