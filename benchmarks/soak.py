@@ -2,9 +2,9 @@
 
 A result is false if its gap, bounds, witness, verdict or w is not what it says. It is short if it
 ended STALLED or MAX_STEPS, and unchecked if the reference solver could not certify itself.
-A smooth model's short ending is needless if the reference optimum meets the tolerance once w is
+A short ending is needless if the reference optimum meets the tolerance once w is
 rounded to the result's dtype and b is refitted and rounded, or if C = inf is clearly unbounded.
-The exit status is 1 if any result is false, or if over 0.1% of the smooth models' are needless.
+The exit status is 1 if any result is false, or if over 0.1% of a model's are needless.
 
 A problem is named program-family-seed-index, and `problem_named` draws it again from that name.
 """
@@ -22,23 +22,25 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import exact
 import jax
 import numpy as np
-from soak_checks import check_bounds, check_solution
-from soak_claims import SHORT, FalseClaim
-from soak_families import FAMILIES, Problem, draw
-from soak_l1 import check_l1
-from soak_smooth import ALLOWANCE, TPU_ALLOWANCE, check_smooth
-from soak_unpenalised import check_unpenalised
 
 import jaxdisc as jd
 from jaxdisc._runtime.sparse import Sparse
 
+from oracles import exact
+from oracles.claims import SHORT, FalseClaim
+from oracles.families import FAMILIES, Problem, draw
+from oracles.hinge import check_solution
+from oracles.l1 import check_l1
+from oracles.margins import check_bounds
+from oracles.smooth import ALLOWANCE, TPU_ALLOWANCE, check_smooth
+from oracles.unpenalised import check_unpenalised
+
 SMOOTH = ("logistic", "squared_hinge", "smooth_hinge", "exponential")
 #: The loss of each job at C = inf.
 INF = {"inf": "logistic", "inf_squared": "squared", "inf_softmax": "softmax"}
-#: The jobs whose short endings are judged.
+#: The jobs with a smooth loss and no L1 penalty.
 SMOOTH_MODELS = (*SMOOTH, "squared", "softmax", *INF)
 #: The loss and the `l1_ratio` of each job that has one.
 L1 = {
@@ -57,7 +59,7 @@ GROUPS |= {"l1": tuple(L1), "softmax": ("softmax",), "ridge": ("squared",), "C=i
 JOBS = [job for jobs in GROUPS.values() for job in jobs]
 #: Names that `--jobs` takes for several jobs.
 SHORTHANDS = {"smooth": SMOOTH_MODELS, "unpenalised": tuple(INF), "l1": tuple(L1)}
-#: The greatest share of the smooth models' problems that may end short needlessly.
+#: The greatest share of a model's problems that may end short needlessly.
 MOST_NEEDLESS = 1e-3
 # Problems in one call. Few, since all wait for the slowest.
 BATCH = 8
@@ -88,10 +90,6 @@ class Program(NamedTuple):
         tags = [self.job, self.shape] + ["origin"] * (not self.fit_intercept)
         return ".".join(tags + ["shared"] * self.shared_x + ["sparse"] * self.sparse)
 
-    def takes(self, family):
-        """Say whether the job is soaked on a family. Raw tables need float64 arithmetic."""
-        return family != "raw" or self.job in SMOOTH_MODELS
-
 
 PROGRAMS = [
     Program("logistic", 200, 10, 4),
@@ -108,6 +106,8 @@ PROGRAMS = [
     Program("hinge", 40, 6, 4, fit_intercept=False),
     Program("hinge", 24, 60, 5),
     Program("hinge", 1200, 12, 1),
+    Program("hinge", 8000, 24, 0.05, lanes=2),
+    Program("hinge", 100, 2000, 0.02, lanes=2),
     Program("hinge", 64, 16, 3, shared_x=True),
     Program("max_margin", 100, 14, 5),
     Program("max_margin", 30, 8, 3, fit_intercept=False),
@@ -119,6 +119,8 @@ PROGRAMS = [
     Program("separability", 5000, 16, 0.5, fit_intercept=False),
     Program("l1_logistic", 120, 10, 2),
     Program("l1_logistic", 16, 40, 2),
+    Program("l1_logistic", 12000, 40, 0.03, lanes=2),
+    Program("l1_logistic", 120, 1500, 0.02, lanes=2),
     Program("l1_smooth_hinge", 60, 5, 1),
     Program("l1_exponential", 50, 6, 1, fit_intercept=False),
     Program("l1_squared", 60, 8, 1),
@@ -206,25 +208,21 @@ def call(job, fit_intercept, problem, sparse=False):
 
 def check(job, fit_intercept, problem, result, tpu=False):
     """Raise `FalseClaim` or `exact.Uncertified`, or say whether it ended short needlessly."""
-    y = labels_of(job, problem)
-    if job in SMOOTH_MODELS:
-        weight = np.where(problem.where, problem.weight, 0).astype(float)
-        allowance = TPU_ALLOWANCE if tpu else ALLOWANCE
-        if job in INF:
-            needless = check_unpenalised(problem.x, y, weight, result, INF[job], allowance)
-        else:
-            cost = float(problem.C) * weight
-            needless = check_smooth(problem.x, y, cost, job, fit_intercept, result, allowance)
-        # Float32 arithmetic may stall where float32 could hold the answer.
-        return needless and not tpu
-    if job in L1:
-        cost = np.where(problem.where, problem.C * problem.weight, 0)
-        check_l1(problem.x, y, cost, *L1[job], fit_intercept, result)
+    x, y, allowance = problem.x, labels_of(job, problem), TPU_ALLOWANCE if tpu else ALLOWANCE
+    weight = np.where(problem.where, problem.weight, 0).astype(float)
+    cost = float(problem.C) * weight
+    if job in INF:
+        needless = check_unpenalised(x, y, weight, result, INF[job], allowance)
+    elif job in SMOOTH_MODELS:
+        needless = check_smooth(x, y, cost, job, fit_intercept, result, allowance)
+    elif job in L1:
+        needless = check_l1(x, y, cost, *L1[job], fit_intercept, result, allowance)
     elif job == "hinge":
-        check_solution(problem, result, job, fit_intercept)
+        needless = check_solution(problem, result, job, fit_intercept, allowance)
     else:
-        check_bounds(problem, result, job == "max_margin", fit_intercept)
-    return False
+        needless = check_bounds(problem, result, job == "max_margin", fit_intercept, allowance)
+    # Float32 arithmetic may stall where float32 could hold the answer.
+    return bool(needless) and not tpu
 
 
 @functools.cache
@@ -261,6 +259,8 @@ def judge(name, program, family, problem, result, tpu):
     false, unchecked, needless = "", "", False
     try:
         needless = check(program.job, program.fit_intercept, problem, result, tpu)
+        # The docs state that the hinges and the margins may end short where there is no Hessian.
+        needless &= not (program.sparse and program.d > program.n and program.job not in SMOOTH)
     except FalseClaim as error:
         false = str(error)
     except exact.Uncertified as error:
@@ -318,7 +318,7 @@ def run(
     """Solve and check `batches` calls from each family. Return a `Record` of each problem."""
     records, start = [], time.perf_counter()
     with jax.enable_x64(x64), jd.plan_for("tpu") if tpu else contextlib.nullcontext():
-        for family in filter(program.takes, families):
+        for family in families:
             dtype = np.float64 if x64 else np.float32
             records += run_family(program, family, batches, seed, dtype, folder, direct, tpu)
     counts = ", ".join(f"{count(records, kind)} {kind}" for kind in KINDS)
@@ -348,21 +348,21 @@ def print_table(header, rows):
     print()
 
 
+def by_model(records):
+    groups = {name: [r for r in records if r.job in jobs] for name, jobs in GROUPS.items()}
+    return {name: group for name, group in groups.items() if group}
+
+
 def report_models(records):
-    """Print the counts of each smooth model, and name its first needless endings."""
-    groups = {job: [r for r in records if r.job == job] for job in SMOOTH_MODELS}
-    groups = {job: group for job, group in groups.items() if group}
-    if not groups:
-        return
-    total = [r for group in groups.values() for r in group]
+    """Print the counts of each model, and name its first needless endings."""
     rows = [
-        [job, str(len(group)), *(str(count(group, kind)) for kind in KINDS)]
-        for job, group in (groups | {"all": total}).items()
+        [name, str(len(group)), *(str(count(group, kind)) for kind in KINDS)]
+        for name, group in (by_model(records) | {"all": records}).items()
     ]
     print_table(["Model", "Problems", *map(str.capitalize, KINDS)], rows)
-    for job, group in groups.items():
+    for name, group in by_model(records).items():
         if names := [f"`{r.name}`" for r in group if r.needless]:
-            print(f"- {len(names)} × {job}, needless: {', '.join(names[:NEEDLESS_NAMED])}")
+            print(f"- {len(names)} × {name}, needless: {', '.join(names[:NEEDLESS_NAMED])}")
 
 
 def report(records, families):
@@ -382,8 +382,8 @@ def report(records, families):
 
 
 def fails(records):
-    smooth = [record for record in records if record.job in SMOOTH_MODELS]
-    return count(records, "false") > 0 or count(smooth, "needless") > MOST_NEEDLESS * len(smooth)
+    shares = (count(group, "needless") / len(group) for group in by_model(records).values())
+    return count(records, "false") > 0 or max(shares) > MOST_NEEDLESS
 
 
 def main(arguments=None):

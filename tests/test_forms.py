@@ -6,7 +6,6 @@ Limits are lowered so that small data takes each form. `exact` shares no code wi
 import functools
 import tracemalloc
 
-import exact
 import jax
 import numpy as np
 import pytest
@@ -15,8 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
 from jaxdisc._linalg.compensated import exact_sums
-from soak_checks import check_solution
-from soak_families import Problem
 
 import jaxdisc as jd
 from jaxdisc._linalg.design import Design
@@ -24,6 +21,9 @@ from jaxdisc._runtime import convert, costs, sparse
 from jaxdisc._runtime.direct import on_host
 
 from helpers import assert_close, coins, f32, f64, normal, on_cpu, overlapping, pick, signs, working
+from oracles import exact
+from oracles.families import Problem
+from oracles.hinge import check_solution
 
 
 @pytest.fixture(autouse=True)

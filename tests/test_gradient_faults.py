@@ -2,7 +2,6 @@
 
 import functools
 
-import exact
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ import jaxdisc as jd
 from jaxdisc import Status, Verdict
 
 from helpers import assert_close, f32, f64, normal, overlapping, signs, working
+from oracles import exact
 
 SHAPE = 300, 6
 

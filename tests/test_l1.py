@@ -6,17 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import soak
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
 from scipy import sparse
 from scipy.special import entr, expit
 from sklearn.linear_model import ElasticNet, LogisticRegression
-from soak_checks import FalseClaim
-from soak_l1 import LOSSES, Binary, Multinomial, check_l1, l1_optimum
 
 import jaxdisc as jd
+from benchmarks import soak
 from jaxdisc import Status, _solve
 from jaxdisc._runtime.direct import on_host
 
@@ -38,6 +36,8 @@ from helpers import (
     unscaled,
     working,
 )
+from oracles.claims import FalseClaim
+from oracles.l1 import LOSSES, Binary, Multinomial, check_l1, l1_optimum
 
 SMOOTH = ["logistic", "squared_hinge", "smooth_hinge", "exponential", "squared"]
 X, Y = overlapping(120, 8)

@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 from on_mesh import APART, CLASSES, CS, MASKS, PLANES, X, Y
 from sklearn.metrics import roc_auc_score
-from soak_softmax import check_softmax
 
 import jaxdisc as jd
 
@@ -33,6 +32,7 @@ from helpers import (
     pick,
     scores64,
 )
+from oracles.softmax import check_softmax
 
 ROOT = Path(__file__).parent.parent
 KINDS = ["Explicit", "Auto"]

@@ -2,14 +2,11 @@
 
 import warnings
 
-import exact
 import jax
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from sklearn.svm import SVC
-from soak_checks import check_bounds, check_solution
-from soak_families import Problem
 
 import jaxdisc as jd
 from jaxdisc import Status
@@ -29,6 +26,10 @@ from helpers import (
     unscaled,
     working,
 )
+from oracles import exact
+from oracles.families import Problem
+from oracles.hinge import check_solution
+from oracles.margins import check_bounds
 
 pytestmark = pytest.mark.usefixtures("way")
 

@@ -1,17 +1,17 @@
 """A slice of benchmarks/soak.py, and tests of its checks and reference solvers."""
 
-import exact
 import numpy as np
 import pytest
-import soak
-from exact_newton import LOSSES, Binary, Model, Multinomial
-from soak_claims import FalseClaim
-from soak_families import FAMILIES, Problem
 
 import jaxdisc as jd
+from benchmarks import soak
 from jaxdisc import Status, Verdict
 
 from helpers import f32, f64, hinge_optimum, logistic_optimum, objective64, overlapping, signs
+from oracles import exact
+from oracles.claims import FalseClaim
+from oracles.exact_newton import LOSSES, Binary, Model, Multinomial
+from oracles.families import FAMILIES, Problem
 
 PROGRAMS = {program.name: program for program in soak.PROGRAMS}
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from scipy.special import entr, log_softmax, softmax
 from sklearn.datasets import load_digits, load_iris, load_wine
 from sklearn.linear_model import LogisticRegression
-from soak_softmax import check_softmax, softmax_optimum
 
 import jaxdisc as jd
 from jaxdisc._runtime import convert, costs
 
 from helpers import assert_close, coins, f32, f64, normal, pick, working
+from oracles.softmax import check_softmax, softmax_optimum
 
 
 def blobs(n, d, classes, seed=0):

@@ -8,7 +8,6 @@ import pytest
 import scipy.sparse
 from sklearn.datasets import load_breast_cancer, load_iris
 from sklearn.linear_model import RidgeClassifier
-from soak_softmax import softmax_optimum
 from test_softmax import blobs
 
 import jaxdisc as jd
@@ -30,6 +29,7 @@ from helpers import (
     unscaled,
     working,
 )
+from oracles.softmax import softmax_optimum
 
 ridge = functools.partial(jd.solve, loss=jd.losses.squared)
 

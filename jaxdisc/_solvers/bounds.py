@@ -91,9 +91,9 @@ def _rounded(
 
     def harm(rounded: Array) -> Array:
         lowest = least(rows.signed(rows.design.matvec(rounded)), rows.cost > 0)
-        return 1 - lowest * length(theta[:-1]) / length(rounded[:-1])
+        return (1 - lowest * length(theta[:-1]) / length(rounded[:-1])) / (goal.rtol / 2)
 
-    return rounding.best_rounded(problem, goal, theta, harm)
+    return rounding.best_rounded(problem, goal, theta, 1.0, harm)
 
 
 def _measured(problem: Binary, goal: Goal, plane: Rounded, sums: Sums) -> Primal:

@@ -32,6 +32,8 @@ from jaxdisc._solvers.rounding import Goal, Rounded
 _ULPS, _SCORE_ULPS = {4: 4, 8: 64}, 2
 # w* is 0 if v is under this many of x's eps of its terms, and under this share of their spread.
 _LEVEL_ULPS, _LEVEL_SHARE = 16, 1e-3
+# Multiples of this angle look like noise to any set of columns.
+_GOLDEN_ANGLE = 2.39996
 
 
 class Candidate(NamedTuple):
@@ -157,6 +159,17 @@ def excused(r: Array, sums: Sums) -> Array:
     return xp.clip(r, -allowed, allowed)
 
 
+def noise(sums: Sums) -> Array:
+    """Return errors like those of v.
+
+    Those of its terms have random signs. A float32 sum of many like terms has a bias besides.
+    """
+    spread = sums.spread
+    terms = sums.scores.shape[-1] if spread.dtype == np.float64 else 1
+    signs = np.cos(_GOLDEN_ANGLE * np.arange(spread.shape[-1]), dtype=spread.dtype)
+    return epsilon(spread) / terms**0.5 * spread * signs
+
+
 def is_level(goal: Goal, sums: Sums) -> Array:
     """Return whether v is 0 to the rounding of x.
 
@@ -176,18 +189,20 @@ def length(a: Array, least: float = 1) -> Array:
 
 
 def _rounded(problem: Problem, goal: Goal, theta: Array, alpha: Array, near: Any) -> Rounded:
+    scale = rounding.clearing_scale(problem, goal, theta, alpha)
     if near is None:
-        scale = rounding.clearing_scale(problem, goal, theta, alpha)
         return rounding.rounded(problem, goal, theta, scale)
     rows, multipliers = near
-    # At the optimum P = Σα − ½‖w‖².
+    # At the optimum P = Σα − ½‖w‖². Rounding should not cost its lead over w = 0 either.
     value = xp.sum(alpha) - xp.vdot(theta[:-1], theta[:-1]) / 2
+    lead = loss_term(problem, null_plane(problem)[1]) - value
+    allowed = xp.clip(lead, goal.eps * value, goal.rtol / 2 * value)
 
     def harm(rounded: Array) -> Array:
         e = rows.excess(rows.design.matvec(rounded))
-        return xp.sum(fenchel_young(rows, multipliers, e)) / value
+        return xp.sum(fenchel_young(rows, multipliers, e)) / allowed
 
-    return rounding.best_rounded(problem, goal, theta, harm)
+    return rounding.best_rounded(problem, goal, theta, scale, harm)
 
 
 def _dual_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array, v: Array) -> Array:

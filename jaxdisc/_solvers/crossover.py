@@ -12,7 +12,7 @@ from jax import Array
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import dot_rounding, epsilon, weighted_mean
 from jaxdisc._solvers import kkt
-from jaxdisc._solvers.certificate import excused, is_level, length
+from jaxdisc._solvers.certificate import excused, is_level, length, noise
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.kkt import Factor, Iterate, Rows
 from jaxdisc._solvers.problem import Binary, fenchel_young, null_plane
@@ -21,8 +21,8 @@ from jaxdisc._solvers.rounding import Goal
 # A margin is 1 if it is so to this power of eps of its terms.
 _TOLERANCE = 0.75
 # The linear system is solved by so many passes of iterative refinement.
-_REFINEMENTS = 4
-# The last pass follows only rounding, whose effect it may understate by this factor.
+_REFINEMENTS = 3
+# One more pass, on a draw of rounding errors, shows their effect, or understates it by this factor.
 _SAFETY = 4
 # A row is far if its terms are this many times those of the usual support point.
 _FAR = 8
@@ -55,20 +55,24 @@ def blank(point: Iterate) -> Vertex:
 def vertex(rows: Rows, goal: Goal, point: Iterate, factor: Factor, sides: Array) -> Vertex:
     """Return the optimum if `sides` flags its inactive and its bound rows, and else the point."""
     problem, eps = rows.problem, epsilon(point.e)
-    cost, magnitudes = problem.cost, problem.design._replace(columns=xp.abs(problem.design.columns))
+    cost = problem.cost
     alpha = xp.where(sides[0], 0, xp.where(sides[1], cost, point.alpha))
     # A free row's weight holds it to the margin, but lets rounding move α by less than its room.
-    room, sizes = xp.minimum(alpha, cost - alpha), magnitudes.matvec(xp.abs(point.theta))
-    compliance = eps**0.5 / factor.weight + tolerance(sizes, alpha) / room
+    room, terms = (
+        xp.minimum(alpha, cost - alpha),
+        problem.design.sums(point.theta, alpha, sized=True),
+    )
+    compliance = eps**0.5 / factor.weight + tolerance(terms.sizes, alpha) / room
     weight = xp.where(room > 0, 1 / compliance, 0)
     factor = kkt.refactored(problem, factor._replace(stale=xp.bool_(True)), weight)
 
-    def refine(_: Array, last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def refine(k: Array, last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         theta, alpha, e, residual = kkt.iterate_at(rows, *last[:2])
-        step = kkt.direction(problem, factor, residual, -e)
-        return theta + step.theta, alpha + step.alpha, step.theta
+        taken = (k < _REFINEMENTS).astype(e.dtype)
+        step = kkt.direction(problem, factor, residual + (1 - taken) * noise(terms), -e)
+        return theta + taken * step.theta, alpha + taken * step.alpha, step.theta
 
-    theta, free, last = xp.fori_loop(0, _REFINEMENTS, refine, (point.theta, alpha, point.theta))
+    theta, free, last = xp.fori_loop(0, _REFINEMENTS + 1, refine, (point.theta, alpha, point.theta))
     alpha = xp.clip(free, 0, cost)
     sums = problem.design.sums(theta, problem.signed(alpha), sized=True)
     sums, e = sums._replace(total=sums.total + rows.held), problem.excess(sums.scores)
@@ -78,7 +82,6 @@ def vertex(rows: Rows, goal: Goal, point: Iterate, factor: Factor, sides: Array)
     found = Vertex(theta, alpha, e, holds, _SAFETY * length(last[:-1]) + shift, size)
 
     null, e = null_plane(problem)
-    goal = goal._replace(centre=xp.zeros_like(null[:-1]))
     level = is_complementary(problem, goal, alpha, e) & is_level(goal, sums)
     found = xp.select(level, Vertex(null, alpha, e, level, 0 * size, 0 * size), found)
     found = found._replace(e=_marked(problem, found.alpha, found.e))

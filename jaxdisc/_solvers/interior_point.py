@@ -24,8 +24,9 @@ from jaxdisc._solvers.kkt import Factor, Iterate, Rows
 from jaxdisc._solvers.problem import pull
 from jaxdisc._solvers.rounding import Goal
 
-# Against the scores, μ starts no lower than this. A start that hugs the bounds allows no long step.
-_LEAST_START = 1e-3
+# A warm start's slacks are at least this share of the scores, since hugging the bounds allows no
+# long step. A cold start's are at least the second number.
+_LEAST_START, _COLD_START = 1e-3, 3.0
 # A step goes this share of the way to the nearest bound.
 _TO_BOUNDARY = 0.99
 # An indicator this near to 0 or 1 is clear. Where both factors vanish each tends to ½, and above
@@ -44,7 +45,7 @@ class _State(NamedTuple):
     """An interior point.
 
     Attributes:
-        room: `[2, n]`: α and cost − α, in each row's unit.
+        room: `[2, n]`: α and cost − α.
         slack: `[2, n]`: p and q.
         indicator: `[2, n]`: the share of each room that the last Newton step would have removed.
         depth: The gap for each unit of α, against the scores.
@@ -67,15 +68,16 @@ class _Tries(NamedTuple):
 
 
 def minimise(
-    rows: Rows, goal: Goal, theta: Array, alpha: Array, budget: Array
+    rows: Rows, goal: Goal, theta: Array, alpha: Array, warm: Array, budget: Array
 ) -> tuple[Vertex, Array]:
-    """Return the optimum or else the last point, and the steps, which are at most the `budget`."""
-    cost, limit = rows.problem.cost, xp.minimum(budget, _MOST_STEPS)
-    # A large C leaves α far below its cost.
-    unit = positive_or_one(xp.minimum(cost, weighted_mean(alpha, alpha)))
+    """Return the optimum or else the last point, and the steps, which are at most the `budget`.
+
+    A `warm` start is near the optimum.
+    """
+    limit = xp.minimum(budget, _MOST_STEPS)
 
     def can_step(state: _State) -> Array:
-        return (state.steps < limit) & (state.depth > epsilon(cost) ** _DEEPEST)
+        return (state.steps < limit) & (state.depth > epsilon(theta) ** _DEEPEST)
 
     def attempt(tries: _Tries) -> _Tries:
         def going(state: _State) -> Array:
@@ -83,20 +85,20 @@ def minimise(
             wait = xp.where(clear, _RETRY, _RETRY**2)
             return can_step(state) & (state.mu > wait * tries.state.mu)
 
-        state = xp.while_loop(going, lambda state: _step(rows, unit, state), tries.state)
+        state = xp.while_loop(going, lambda state: _step(rows, state), tries.state)
         sides = (state.indicator > _VANISHING) & (state.room <= state.room[::-1])
         vertex = crossover.vertex(rows, goal, state.point, state.factor, sides)
         return _Tries(state, vertex, ~vertex.optimal & can_step(state))
 
-    first = _centred(rows, unit, theta, alpha)
+    first = _centred(rows, theta, alpha, warm)
     start = _Tries(first, crossover.blank(first.point), xp.bool_(True))
     end = xp.while_loop(lambda tries: tries.going, attempt, start)
     return end.vertex, end.state.steps
 
 
 def _mu(rows: Rows, room: Array, slack: Array) -> Array:
-    kept = (rows.problem.cost > 0).astype(room.dtype)
-    return xp.sum(kept * room * slack) / (2 * xp.sum(kept))
+    kept = rows.problem.cost > 0
+    return xp.sum(xp.where(kept, room * slack, 0)) / (2 * xp.sum(kept, dtype=room.dtype))
 
 
 def _score_scale(rows: Rows, e: Array, alpha: Array, theta: Array) -> Array:
@@ -106,33 +108,38 @@ def _score_scale(rows: Rows, e: Array, alpha: Array, theta: Array) -> Array:
     return xp.minimum(scale, 1)
 
 
-def _centred(rows: Rows, unit: Array, theta: Array, alpha: Array) -> _State:
+def _centred(rows: Rows, theta: Array, alpha: Array, warm: Array) -> _State:
     """Return a state near a plane and its multipliers, at which all products are equal."""
-    problem = rows.problem
+    problem, usual = rows.problem, weighted_mean(alpha, alpha)
     kept, e = problem.cost > 0, problem.excess(problem.design.matvec(theta))
-    room = xp.stack([alpha, problem.cost - alpha]) / unit
-    # μ is the mean |e| of the rows whose α is not yet on the bound that their e calls for.
-    astray = xp.where(kept, xp.clip(xp.where(e > 0, room[0], room[1]), 0, 1), 0)
+    room = xp.stack([alpha, problem.cost - alpha])
+    # A warm start's slack is the mean |e| of the rows whose α is not on the bound that e calls for.
+    astray = xp.minimum(xp.where(e > 0, room[0], room[1]), usual)
     least = _LEAST_START * positive_or_one(_score_scale(rows, e, alpha, theta))
-    mu = xp.clip(weighted_mean(xp.abs(e), astray), least, 1)
-    lift = xp.where(kept, xp.maximum(mu / (xp.abs(e) + 4 * mu) - room, 0), 0)
-    room = xp.where(kept, room + lift - lift[::-1], 1)
-    point = kkt.iterate_at(rows, theta, xp.where(kept, unit * room[0], 0))
+    slack = xp.maximum(weighted_mean(xp.abs(e), astray), least)
+    # Slacks grow only slowly, so those of a cold start must do for the farthest row.
+    logs = xp.log(positive_or_one(xp.sum(xp.abs(problem.design.columns), axis=0)))
+    farthest = xp.exp(xp.max(xp.where(kept, logs, 0)) - weighted_mean(logs, kept.astype(e.dtype)))
+    slack = xp.where(warm, slack, _COLD_START * xp.maximum(farthest, 1))
+    floor = xp.minimum(usual * slack / (xp.abs(e) + 4 * slack), problem.cost / 2)
+    lift = xp.maximum(floor - room, 0)
+    room, mu = xp.where(kept, room + lift - lift[::-1], 1), usual * slack
+    point = kkt.iterate_at(rows, theta, xp.where(kept, room[0], 0))
     factor, depth = kkt.unfactored(problem), xp.ones_like(mu)
     return _State(point, room, mu / room, factor, xp.zeros_like(room), mu, depth, xp.int32(0))
 
 
-def _step(rows: Rows, unit: Array, state: _State) -> _State:
+def _step(rows: Rows, state: _State) -> _State:
     """Take a predictor and a corrector. A step that is not finite ends the run where it stands."""
     problem, point, room, slack, mu = rows.problem, *state[:3], state.mu
     kept = problem.cost > 0
-    weight = xp.where(kept, unit / xp.sum(slack / room, axis=0), 0)
+    weight = xp.where(kept, 1 / xp.sum(slack / room, axis=0), 0)
     factor = kkt.refactored(problem, state.factor, weight)
 
     def towards(products: Array) -> tuple[kkt.Step, Array, Array]:
         aims = products / room
         step = kkt.direction(problem, factor, point.residual, aims[0] - aims[1] - point.e)
-        droom = xp.stack([step.alpha, -step.alpha]) / unit
+        droom = xp.stack([step.alpha, -step.alpha])
         return step, droom, xp.where(kept, aims - slack - slack * droom / room, 0)
 
     def ratio_test(droom: Array, dslack: Array, share: float) -> Array:
@@ -141,11 +148,11 @@ def _step(rows: Rows, unit: Array, state: _State) -> _State:
     _, droom, dslack = towards(xp.zeros_like(room))
     indicator, t = -droom / room, ratio_test(droom, dslack, 1)
     centring = xp.minimum(_mu(rows, room + t * droom, slack + t * dslack) / mu, 1) ** 3
-    step, droom, dslack = towards(centring * mu - t * droom * dslack)
+    step, droom, dslack = towards(centring * mu - droom * dslack)
     t = ratio_test(droom, dslack, _TO_BOUNDARY)
     room, slack = room + t * droom, slack + t * dslack
 
-    theta, alpha = point.theta + t * step.theta, xp.where(kept, unit * room[0], 0)
+    theta, alpha = point.theta + t * step.theta, xp.where(kept, room[0], 0)
     fresh = state.depth > epsilon(mu) ** _CARRIED
 
     def carried() -> Iterate:
@@ -153,7 +160,7 @@ def _step(rows: Rows, unit: Array, state: _State) -> _State:
         return Iterate(theta, alpha, point.e + t * step.e, point.residual + t * change)
 
     new = xp.either(fresh, lambda: kkt.iterate_at(rows, theta, alpha), carried)
-    gap = xp.sum(xp.where(kept, unit, 0) * room * slack) / xp.sum(alpha)
+    gap = xp.sum(xp.where(kept, room * slack, 0)) / xp.sum(alpha)
     depth, sound = gap / _score_scale(rows, new.e, alpha, theta), xp.isfinite(gap + xp.sum(theta))
     return _State(
         xp.select(sound, new, point),

@@ -174,10 +174,9 @@ def _conclude(shared: _Shared, generated: int | None, own: tuple[Batch, Progress
         return bounds.wider(bounds.of_plane(problem, goal, finding.theta), found.primal)
 
     primal = xp.when(~closed, with_first_plane, found.primal)
-    witness, upper, overlaps = xp.select(
-        found.dual.upper < finding.dual.upper, found.dual, finding.dual
-    )
-    overlaps = overlaps & ~primal.separates
+    overlaps = finding.dual.overlaps & ~primal.separates
+    first = overlaps | ~(found.dual.upper < finding.dual.upper)
+    witness, upper, _ = xp.select(first, finding.dual, found.dual)
     closed = closed if one.rtol is not None else primal.separates
     answer = xp.where(overlaps, int(Verdict.NOT_SEPARABLE), xp.int32(Verdict.UNDECIDED))
     answer = xp.where(primal.separates & valid, int(Verdict.SEPARABLE), answer)

@@ -12,6 +12,8 @@ from jaxdisc._solvers.problem import Problem
 
 # Features are often computed, so a direction is real only if it exceeds this many roundings.
 _ROUNDINGS = 4
+# A row is far if its entries average this many units.
+_FAR = 4
 
 
 class Whitening(NamedTuple):
@@ -37,7 +39,8 @@ def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
     Each column is right to `x_eps` of its spread plus its `offset`.
     """
     design, width, dtype = problem.design, len(problem.penalty), problem.cost.dtype
-    weight = _unit_weights(design, (problem.cost > 0).astype(dtype), width)
+    weight = robust_units(design, (problem.cost > 0).astype(dtype), width)[1]
+    weight = weight / positive_or_one(xp.sum(weight))
 
     def absorb(r: Array, block: Dense, weight: Array) -> Array:
         # With the intercept's column first, the rest of R is that of the rows about their mean.
@@ -64,10 +67,10 @@ def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
     return Whitening(basis, bordered(inverse, mean, one), null, weight)
 
 
-def _unit_weights(design: Any, kept: Array, width: int) -> Array:
-    """Return weights that keep a far row from hiding the others. They don't change the rank.
+def robust_units(design: Any, kept: Array, width: int) -> tuple[Array, Array]:
+    """Return a unit for each column, and weights that keep a far row from hiding the others.
 
-    A column's unit is the geometric mean of its entries that aren't 0, which resists an outlier.
+    A unit is the geometric mean of the entries that aren't 0, which resists an outlier.
     """
 
     def add(total: Array, block: Dense, weight: Array) -> Array:
@@ -76,6 +79,6 @@ def _unit_weights(design: Any, kept: Array, width: int) -> Array:
         return total + xp.stack([matmul(a, weight) for a in terms])
 
     logs, counts = xp.sum(design.fold(add, xp.zeros((2, width), kept.dtype), kept), axis=0)
-    sizes = design.sums(xp.exp(-logs / positive_or_one(counts)), kept, sized=True).sizes
-    weight = kept / xp.square(xp.maximum(sizes / width, 1))
-    return weight / positive_or_one(xp.sum(weight))
+    unit = xp.exp(logs / positive_or_one(counts))
+    sizes = design.sums(1 / unit, kept, sized=True).sizes
+    return unit, xp.where(kept > 0, 1 / xp.square(xp.maximum(sizes / (_FAR * width), 1)), 0)

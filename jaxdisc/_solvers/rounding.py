@@ -76,25 +76,23 @@ def rounded(problem: Problem, goal: Goal, theta: Array, scale: Any = 1.0) -> Rou
 
 
 def best_rounded(
-    problem: Problem, goal: Goal, theta: Array, harm: Callable[[Array], Array]
+    problem: Problem, goal: Goal, theta: Array, scale: Any, harm: Callable[[Array], Array]
 ) -> Rounded:
-    """Try scales a little over 1, and lastly 1, until rounding does little harm.
+    """Try a scale, and then others from 1 to a little over, until rounding is harmless.
 
-    `harm` returns the share of the objective or the margin that a rounded θ loses.
+    `harm` returns what a rounded θ loses, as a share of what it may.
     """
-    growth = (_MOST_CLEARANCE / _LEAST_CLEARANCE - 1) / _SCALES
-    clearance = xp.where(xp.any(theta[:-1] != 0), goal.clearance, 0)
+    stride = goal.clearance * (_MOST_CLEARANCE / _LEAST_CLEARANCE / _SCALES)
 
     def attempt(search: tuple[Rounded, Array, Array]) -> tuple[Rounded, Array, Array]:
         best, least, k = search
-        scale = 1 + xp.where(k < _SCALES, clearance * (1 + growth * k), 0)
-        plane = rounded(problem, goal, theta, scale)
+        plane = rounded(problem, goal, theta, xp.where(k == 0, scale, 1 + stride * (k - 1)))
         lost = harm(plane.theta)
         return *xp.select((lost < least) | (k == 0), (plane, lost), (best, least)), k + 1
 
-    zero = xp.zeros_like(clearance)
+    zero = xp.zeros_like(stride)
     first = Rounded(theta[:-1], theta[-1:], theta, zero), zero + xp.inf, zero
-    return xp.while_loop(lambda s: (s[1] > goal.rtol / 2) & (s[2] <= _SCALES), attempt, first)[0]
+    return xp.while_loop(lambda s: (s[1] > 1) & (s[2] <= _SCALES), attempt, first)[0]
 
 
 def clearing_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array) -> Array | float:

@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import epsilon
 from jaxdisc._solvers import newton
-from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length
+from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length, noise
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
@@ -23,8 +22,6 @@ from jaxdisc._status import RUNNING
 _STEP_ACCURACY = 0.01
 # Rounding a plane moves its scores by at most this many eps of their terms.
 _DRIFT_ULPS = 32
-# Multiples of this angle look like noise to any set of columns.
-_GOLDEN_ANGLE = 2.39996
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,29 +99,18 @@ def _gradient_bound(problem: Problem, theta: Array, point: Point, sums: Sums) ->
     δ. The first moves w by at most ‖r‖, and the second by half of δ's length in the Hessian's norm.
     """
     r = (sums.total - theta)[..., :-1]
-    noise = 0 if sums.spread is None else length(_noise(sums)[..., :-1])
+    doubt = 0 if sums.spread is None else length(noise(sums)[..., :-1])
     shift = problem.excess(sums.scores) - point.e
-    return length(r) + noise + xp.sqrt(problem.bend(point, shift)) / 2
+    return length(r) + doubt + xp.sqrt(problem.bend(point, shift)) / 2
 
 
 def _newton_bound(problem: Problem, theta: Array, point: Point, inverse: Any, sums: Sums) -> Array:
     """Return ‖r‖, except that the part of r that may be rounding counts by its Newton step."""
     r = problem.penalty * (sums.total - theta)
     rounding = excused(r, sums)
-    doubt = rounding + problem.penalty * _noise(sums)
+    doubt = rounding + problem.penalty * noise(sums)
     if r.dtype == np.float64:
         step = problem.centred(inverse.solve(doubt))
     else:  # The rounding of a float32 Hessian can hide its weakest directions.
         step = solve_hessian(problem, point, inverse.solve, doubt, _STEP_ACCURACY)
     return length(r - rounding) + length(step[..., :-1])
-
-
-def _noise(sums: Sums) -> Array:
-    """Return errors like those of v.
-
-    Those of its terms have random signs. A float32 sum of many like terms has a bias besides.
-    """
-    spread = sums.spread
-    terms = sums.scores.shape[-1] if spread.dtype == np.float64 else 1
-    signs = np.cos(_GOLDEN_ANGLE * np.arange(spread.shape[-1]), dtype=spread.dtype)
-    return epsilon(spread) / terms**0.5 * spread * signs

@@ -71,6 +71,7 @@ class _State(NamedTuple):
     steps: Array
     met: Array
     stalled: Array
+    warm: Array
     search: _Search | None
 
 
@@ -94,16 +95,16 @@ class SupportPoints:
         problem, span, theta = _in_span(task), task.shared.span, progress.theta
         theta = theta if theta is None or span is None else span.project(theta)
         if progress.share is None:
-            theta, alpha = best_start(problem, theta)[0], problem.cost / 2
+            theta, alpha, warm = best_start(problem, theta)[0], problem.cost / 2, xp.bool_(False)
         else:
-            alpha = problem.cost * progress.share
+            alpha, warm = problem.cost * progress.share, xp.any(progress.share > 0)
         assert theta is not None
         no, search = xp.bool_(False), None
         if self.rows is not None:
             violation = crossover.violations(problem, alpha, priced(task, theta, no))
             inf, rows = xp.full_like(theta[0], xp.inf), WorkingSet.first(violation, problem.sign)
             search = _Search(rows, no, inf, -inf, xp.int32(0))
-        return task, _State(theta, alpha, progress.steps, no, no, search)
+        return task, _State(theta, alpha, progress.steps, no, no, warm, search)
 
     def cycle(self, task: Task, state: _State, aim: Array) -> tuple[_State, _Solved]:
         problem, search, places = _in_span(task), state.search, None
@@ -114,13 +115,16 @@ class SupportPoints:
             held = xp.when(xp.any(others > 0), lambda: pull(problem, others), held)
         rows = problem.rows(places)
         alpha = _or_even(rows, state.theta, take(places, state.alpha))
-        budget = task.max_steps - state.steps
+        budget, span = task.max_steps - state.steps, task.shared.span
+        goal = task.goal if span is None else task.goal._replace(centre=span.sizes)
         vertex, steps = interior_point.minimise(
-            Rows(rows, held), task.goal, state.theta, alpha, budget
+            Rows(rows, held), goal, state.theta, alpha, state.warm, budget
         )
         alpha, steps = put(places, state.alpha, vertex.alpha), state.steps + steps
         if search is None:
-            done = _State(vertex.theta, alpha, steps, xp.bool_(True), ~vertex.optimal, None)
+            done = _State(
+                vertex.theta, alpha, steps, xp.bool_(True), ~vertex.optimal, xp.bool_(False), None
+            )
             return done, _Solved(None, vertex, vertex.e)
 
         e = put(places, priced(task, vertex.theta, search.careful), vertex.e)
@@ -140,9 +144,9 @@ class SupportPoints:
             idle,
         )
         met = vertex.optimal & (count == 0)
-        return _State(vertex.theta, alpha, steps, met, idle >= _PATIENCE, search), _Solved(
-            places, vertex, e
-        )
+        return _State(
+            vertex.theta, alpha, steps, met, idle >= _PATIENCE, vertex.optimal, search
+        ), _Solved(places, vertex, e)
 
     def assess(self, task: Task, state: _State, built: _Solved) -> tuple[Assessment, Any]:
         (places, vertex, e), problem, span = built, task.problem, task.shared.span

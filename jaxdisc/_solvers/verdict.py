@@ -1,9 +1,11 @@
-"""Decide whether a plane separates, by Newton's method on Σ max(0, 1 − mᵢ)² with no penalty.
+"""Decide whether a plane separates, by Newton's method on Σ max(0, 1 − mᵢ)².
 
 If the classes can be separated, the minimum is 0 and the plane separates. If not, the gradient
 still vanishes at the minimum, so the shortfalls α satisfy Σαy = 0 and Σαyx = 0: they are a witness.
 No change of units affects this problem, so each column gets a unit of its own. Nor does scaling a
 row change the verdict, so a far row costs less, and aims at a margin as much greater than 1.
+A tiny penalty keeps the plane from following the rounding of x, and where the margin is that thin,
+leaves class means that agree to it.
 
 Rows that belong to no witness keep tiny shortfalls, which would spoil a feature that only they
 have. So a witness leaves them out. If that leaves its class means apart, the steps go on without
@@ -16,7 +18,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxdisc import losses
-from jaxdisc._linalg.coordinates import scaled_coordinates
+from jaxdisc._linalg.coordinates import sample_centre
 from jaxdisc._linalg.sparse_coordinates import centred_columns, in_units
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
@@ -35,18 +37,22 @@ from jaxdisc._solvers.certificate import Assessment
 from jaxdisc._solvers.design import COPIED, Implicit, about
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
-from jaxdisc._solvers.problem import Binary, posed
+from jaxdisc._solvers.problem import Binary, posed, pull
+from jaxdisc._solvers.rank import robust_units
 from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.row_space import Span
 from jaxdisc._solvers.smooth import Newton
 from jaxdisc._solvers.witness import Dual, weighed
 from jaxdisc._status import RUNNING, Status
 
-# Few rows may fall short, so the Hessian gets this power of eps on its diagonal.
-_DAMPING = 0.75
-# The steps stop once every margin is the first share of its aim, or if rounding the plane calls for
-# more, up to the second.
-_LEAST_MARGIN, _MOST_MARGIN = 0.02, 0.95
+# Few rows may fall short, so the Hessian gets this many eps on its diagonal.
+_DAMPING = 64
+# The penalty is the square of this many eps: the result's in the first round, and then x's.
+_PENALTY = 4
+# The steps stop once every margin is this share of its aim, and more than its rounding.
+_LEAST_MARGIN = 0.02
+# A column shrinks once it is this many units from 0, by at most as much again.
+_SHRUNK = 1e3
 # With no Hessian, a witness is first tried once the gradient is this share of Σα.
 _ROUGH_AIM = 1e-3
 # It first leaves out the rows with under this share of the greatest shortfall, with a Hessian and
@@ -71,16 +77,21 @@ class Coordinates(NamedTuple):
         """Return the coordinates of all the problems that keep these rows."""
         if isinstance(x, Sparse):
             z, columns = centred_columns(x, kept, fit_intercept, dtype)
-            scaled = in_units(z, kept, columns, power_of_two(columns.usual))
+            z, centre, unit, _, cost, *_ = in_units(z, kept, columns, power_of_two(columns.usual))
         else:
-            scaled = scaled_coordinates(
-                x, kept, fit_intercept, dtype if x.size <= COPIED else x.dtype
-            )
-        centre, unit, cost = (a.astype(dtype) for a in (*scaled[1:3], scaled.robust_weight))
+            own = dtype if x.size <= COPIED else x.dtype
+            centre = sample_centre(x, kept, fit_intercept, own)[0]
+            z = xp.where(kept[:, None], x - centre, 0)
+            design = about(z, xp.zeros_like(centre), 0.0)
+            unit, cost = robust_units(design, kept.astype(own), len(centre) + 1)
+            # A column that is far from 0 makes b large. Shrinking it lets other columns do the work.
+            unit = xp.clip(xp.abs(centre) / _SHRUNK, unit[:-1], _SHRUNK * unit[:-1])
+            z = z * (1 / unit)
+        centre, unit, cost = (a.astype(dtype) for a in (centre, unit, cost))
         cost, span = xp.where(kept, xp.maximum(cost, xp.finfo(dtype).tiny ** 0.5), 0), None
         if stages.solves_in_span(Size.of(x)):
-            span = Span.of(scaled.z, xp.zeros_like(centre), float(fit_intercept), kept)
-        return cls(x, scaled.z, centre, unit, cost, span)
+            span = Span.of(z, xp.zeros_like(centre), float(fit_intercept), kept)
+        return cls(x, z, centre, unit, cost, span)
 
     def lift(self, theta: Array, centre: Array) -> Array:
         """Return the θ of x about another centre."""
@@ -138,7 +149,7 @@ def settle(
         own = cost.astype(dtype)
         problem = posed(losses.squared_hinge, design, size.d, sign, own, fit_intercept, False)
         problem = problem._replace(kink=xp.rsqrt(positive_or_one(own)))  # type: ignore[call-arg]
-        aim = _ROUGH_AIM if rough else max(goal.x_eps, float(xp.finfo(dtype).eps) ** _DAMPING)
+        aim = _ROUGH_AIM if rough else max(goal.x_eps, float(xp.finfo(dtype).eps) ** 0.75)
         return Task(problem, goal, xp.full((), aim, dtype), max_steps, coordinates)
 
     final = _Shortfalls(stages.final_stage(size, True), _ATTEMPTS)
@@ -172,7 +183,7 @@ class _Shortfalls(Newton):
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
         problem = _in_round(task, state)
-        damping = epsilon(aim) ** _DAMPING if self.stage.factored else 1
+        damping = _DAMPING * epsilon(aim) if self.stage.factored else 1
 
         def is_met(state: State, *_: Any) -> Array:
             gradient, alpha = xp.max(xp.abs(state.residual)), state.point.alpha
@@ -199,7 +210,7 @@ class _Shortfalls(Newton):
         )
         lowest = least(state.point.e + problem.kink, problem.cost > 0)
         theta = (state.theta / positive_or_one(lowest)).astype(dtype)
-        apart, theta = (lowest > 0) & ~dual.overlaps, coordinates.lift(theta, goal.centre)
+        apart, theta = lowest > 0, coordinates.lift(theta, goal.centre)
         # With w = 0 there is no plane. A tilt too slight to move any margin makes it one.
         tilt = xp.maximum(goal.eps**3 / coordinates.unit[0], xp.finfo(goal.dtype).tiny)
         first = (xp.arange(len(theta)) == 0) & xp.all(theta[:-1] == 0)
@@ -223,9 +234,7 @@ class _Shortfalls(Newton):
         )
         v = (v if coordinates.span is None else coordinates.span.project(v)).astype(cost.dtype)
         point = problem.at(state.point.e)
-        v = xp.either(
-            without, lambda: v, lambda: newton.residual_at(problem, state.theta, point.alpha, None)
-        )
+        v = xp.either(without, lambda: v, lambda: pull(problem, point.alpha))
         return newton.anchored_at(problem, state, point, v)
 
     def _counts(self, task: Task, state: State) -> Array:
@@ -238,7 +247,9 @@ class _Shortfalls(Newton):
 
 def _in_round(task: Task, state: State) -> Binary:
     """Return the problem of this round. Rows that are left out keep their e up to date."""
-    return task.problem._replace(cost=state.memory.cost)
+    eps = xp.where(state.memory.rounds > 0, task.goal.x_eps, xp.full_like(task.aim, task.goal.eps))
+    penalty = xp.square(_PENALTY * eps) * (xp.arange(len(state.theta)) < len(state.theta) - 1)
+    return task.problem._replace(cost=state.memory.cost, penalty=penalty)
 
 
 def _to_scale(problem: Binary, theta: Array) -> Array:
@@ -261,8 +272,6 @@ def _is_apart(task: Task, problem: Binary, state: State) -> Array:
 
     def clears() -> Array:
         theta = task.shared.lift(state.theta.astype(task.goal.centre.dtype), task.goal.centre)
-        return (lowest > _LEAST_MARGIN) & (
-            lowest > xp.minimum(_rounding(task, theta), _MOST_MARGIN)
-        )
+        return lowest > xp.maximum(_rounding(task, theta), _LEAST_MARGIN)
 
     return xp.only_if(lowest > _LEAST_MARGIN, clears, lambda: lowest > _LEAST_MARGIN)

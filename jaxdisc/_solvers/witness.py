@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import at_greatest, epsilon, positive_or_one
-from jaxdisc._runtime.sparse import Sparse
+from jaxdisc._runtime.sparse import Sparse, kept_rows
 from jaxdisc._solvers.certificate import length
 from jaxdisc._solvers.design import about, centred
 
@@ -65,7 +65,7 @@ def _dense_sums(x: Array, sign: Array, witness: Array, fit_intercept: bool) -> t
 
 def _sparse_sums(x: Sparse, sign: Array, witness: Array, fit_intercept: bool) -> tuple[Array, ...]:
     """Return the same. Only the columns that every weighted row stores can be centred first."""
-    z = centred(x, witness > 0, fit_intercept, witness.dtype)[0].x
+    z = centred(kept_rows(x, witness > 0), witness > 0, fit_intercept, witness.dtype)[0].x
     difference, terms = xp.row_sum(sign * witness, z), xp.row_sum(witness, abs(z))
     if not fit_intercept:
         return difference, terms, terms

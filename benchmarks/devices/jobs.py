@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from timing import once
 
 import jaxdisc as jd
+from benchmarks.timing import once
 
 matmul = functools.partial(jnp.matmul, precision="highest")
 REPEATS, MOST_LBFGS_STEPS = 10, 2000

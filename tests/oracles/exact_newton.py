@@ -6,10 +6,11 @@ A model is a loss term of `[K, n]` scores, with K = 1 for two classes. Its plane
 
 import contextlib
 
-import exact
 import numpy as np
 import scipy.linalg
-from exact import ACCURACY, LONG, NOISE, Uncertified
+
+from oracles import exact
+from oracles.exact import ACCURACY, LONG, NOISE, Uncertified
 
 LOSSES = exact.LOSSES | {
     "squared": exact.LOSSES["squared_hinge"]._replace(

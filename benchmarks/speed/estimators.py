@@ -1,6 +1,6 @@
 """Time our estimator against scikit-learn's, at C = 1.
 
-python benchmarks/estimators.py FOLDER [--only first-calls cancer fashion]
+python -m benchmarks.speed.estimators FOLDER [--only first-calls cancer fashion]
 
 `first-calls` times jobs on the breast-cancer data, each as the first call of a fresh process after
 its imports. An error is the worst relative excess of the objective among a job's fits. Ours has its
@@ -16,10 +16,8 @@ import contextlib
 import functools
 import warnings
 
-import data
 import jax
 import numpy as np
-from problems import ACCURACY, LOSSES
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
 from sklearn.feature_selection import RFE
@@ -28,8 +26,10 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.preprocessing import scale
 from sklearn.svm import LinearSVC
 from threadpoolctl import threadpool_limits
-from timing import first_call, hardware, once, print_table
 
+from benchmarks.speed import data
+from benchmarks.speed.problems import ACCURACY, LOSSES
+from benchmarks.timing import first_call, hardware, once, print_table
 from jaxdisc.sklearn import MarginClassifier
 
 IMAGES = 20_000

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from worker import Setting
+
+from benchmarks.speed.worker import Setting
 
 # A peer within this factor of the best time gets its other settings tried.
 CLOSE = 1.3

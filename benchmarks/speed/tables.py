@@ -1,6 +1,6 @@
 """Time direct fits of small tables against scikit-learn's newton-cholesky, at C = 1.
 
-python benchmarks/tables.py FILE.csv ...
+python -m benchmarks.speed.tables FILE.csv ...
 
 A file has no header, and each row starts with its label, which is one of two. Ours has its default
 tolerance. The peer has the loosest that brings the objective within 1e-4, and all cores or one
@@ -14,13 +14,13 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from estimators import TOLERANCES, newton, perform, worst_error
-from problems import ACCURACY
 from scipy.stats import gmean
 from threadpoolctl import threadpool_limits
-from timing import first_call, hardware, print_table, race
 
 import jaxdisc as jd
+from benchmarks.speed.estimators import TOLERANCES, newton, perform, worst_error
+from benchmarks.speed.problems import ACCURACY
+from benchmarks.timing import first_call, hardware, print_table, race
 from jaxdisc.sklearn import MarginClassifier
 
 REPEATS = 30

@@ -4,7 +4,7 @@ A first call is direct, on NumPy arrays, in a fresh process after its imports. A
 `jax.jit`. An error is the worst problem's float64 objective over the optimum, less 1. jaxdisc runs
 with default arguments. Each peer gets every core and the loosest tolerance that brings it within
 1e-4. A ratio is the time of the fastest such peer, or with none of the fastest default run, over
-ours. Searching all the peers takes most of half an hour, which `--peers benchmarks/peers.json`
+ours. Searching all the peers takes most of half an hour, which `--peers benchmarks/speed/peers.json`
 avoids. Needs `pip install -e '.[benchmark]'`.
 """
 
@@ -14,13 +14,11 @@ import warnings
 from importlib.metadata import version
 from pathlib import Path
 
-import data
-import winners
-from contest import fastest
-from rows import ROWS
-from timing import hardware, print_table
-
 import jaxdisc as jd
+from benchmarks.speed import data, winners
+from benchmarks.speed.contest import fastest
+from benchmarks.speed.rows import ROWS
+from benchmarks.timing import hardware, print_table
 
 PACKAGES = "scikit-learn", "liblinear-multicore", "snapml", "skglm", "scipy"
 HEADER = ["Job", "First call (s)", "Ratio", "Error", "Statuses"]
@@ -90,7 +88,7 @@ def main():
     try:
         known = winners.load(options.peers) if options.peers else {}
     except (OSError, TypeError, ValueError) as error:
-        parser.error(f"--peers needs a file like benchmarks/peers.json: {error}")
+        parser.error(f"--peers needs a file like benchmarks/speed/peers.json: {error}")
     names = options.rows.split(",")
     if unknown := [name for name in names if name not in ROWS]:
         parser.error(f"no row is named {', '.join(unknown)}; choose from {', '.join(ROWS)}")
@@ -119,7 +117,9 @@ def main():
     print("## All rows\n")
     print_table(HEADER, map(cells, records))
     if options.chart:
-        from chart import draw  # Each fresh process imports this script, and needs no Matplotlib.
+        from benchmarks.speed.chart import (
+            draw,  # Each fresh process imports this script, and needs no Matplotlib.
+        )
 
         draw(records, hardware(), options.chart)
 

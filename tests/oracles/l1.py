@@ -3,14 +3,15 @@
 Both take θ = (w, c) as a matrix with a row for each plane, where c is the score at a central point.
 """
 
-import exact
-import exact_newton
 import numpy as np
-from exact import ACCURACY, LONG, NOISE, Uncertified
-from exact_newton import LOSSES
-from soak_claims import RTOL, SHORT, dtype_of, require
 
 from jaxdisc import Status
+
+from oracles import exact, exact_newton
+from oracles.claims import RTOL, SHORT, dtype_of, require
+from oracles.exact import ACCURACY, LONG, NOISE, Uncertified
+from oracles.exact_newton import LOSSES
+from oracles.smooth import ALLOWANCE, EPS64
 
 _STEPS = 300
 # The reference is done with a support once a step moves w and α by this share.
@@ -25,12 +26,12 @@ class Binary(exact_newton.Binary):
     def dual(self, alpha, eps):
         """Return the rows' weights r, how far rounding can move them, and Σ c ψ(α / c)."""
         low = -np.inf if self.loss.slope(np.array(2.0)) < 0 else 0
-        require(
-            np.all((low <= alpha) & (alpha <= self.loss.limit * self.cost)), "dual outside its box"
-        )
+        top = self.loss.limit * self.cost
+        require(np.all((low <= alpha) & (alpha <= top * (1 + 2 * eps))), "dual outside its box")
+        alpha = np.minimum(alpha, top)
         return (
             self.sign * alpha[None],
-            0 * alpha[None],
+            2 * eps * np.abs(alpha[None]),
             self.cost @ self.loss.psi(alpha / self.cost),
         )
 
@@ -116,8 +117,9 @@ def _newton(z, root, l2, free, g, noise):
     return step
 
 
-def check_l1(x, y, cost, loss_name, ratio, fit_intercept, result):
-    """Raise `FalseClaim` or `Uncertified` unless all that the result says is true."""
+@np.errstate(over="ignore", under="ignore", invalid="ignore")
+def check_l1(x, y, cost, loss_name, ratio, fit_intercept, result, allowance=ALLOWANCE):
+    """Raise `FalseClaim` or `Uncertified`, or say whether the result ended short needlessly."""
     dtype = dtype_of(result)
     status, rtol, eps = Status(int(result.status)), RTOL[dtype], np.finfo(dtype).eps
     require(status == Status.CONVERGED or status in SHORT, f"good input ended {status.name}")
@@ -144,32 +146,49 @@ def check_l1(x, y, cost, loss_name, ratio, fit_intercept, result):
     imbalance = fit_intercept * np.abs(r.sum(axis=1)).max()
     require(imbalance <= _ROUNDING * eps * np.abs(r).sum(), "dual unbalanced", imbalance=imbalance)
     centred = z[:, :-1] - fit_intercept * z[:, :-1].mean(axis=0)
-    v, v_noise = r @ centred, (NOISE * np.abs(r) + loose) @ np.abs(centred)
+    # The gap is that of the multipliers before they were rounded.
+    v = r @ centred
+    v_noise = ((NOISE + allowance) * np.abs(r) + loose) @ (np.abs(centred) + np.abs(z[:, :-1]))
     beyond = np.maximum(np.abs(v) - v_noise - ratio, 0)
     require(ratio < 1 or not beyond.any(), "dual infeasible", excess=beyond.max())
-    f = np.c_[w, b + w.astype(LONG) @ centre] @ z.T
-    f_noise = NOISE * (np.abs(w) @ (np.abs(centre) + np.abs(z[:, :-1])).T)
-    with np.errstate(over="ignore", under="ignore"):
-        primal = _penalty(w.astype(LONG), ratio) + term.value(f)
-        rounding = _ROUNDING * eps * primal + np.sum(np.abs(term.pull(f)) * f_noise)
+    model = exact_newton.Model(x, term, fit_intercept, 0.0)
+
+    def objective_of(theta):
+        return _penalty(theta[:, :-1], ratio) + model.objective(theta)
+
+    theta = model.theta(w, b)
+    primal, f = objective_of(theta), theta @ z.T
+    f_noise = 4 * EPS64 * np.abs(w) @ np.abs(centre)[:, None] + allowance * np.abs(theta) @ np.abs(
+        z.T
+    )
+    rounding = _ROUNDING * eps * primal + np.sum(np.abs(term.pull(f)) * f_noise)
     gap = primal - conjugate + (np.sum(beyond**2) / (2 * (1 - ratio)) if ratio < 1 else 0)
     objective, claimed = float(result.objective), float(result.gap)
-    require(gap - rounding <= claimed, "gap understated", claimed=claimed, true=gap)
-    right = abs(objective - primal) <= rounding + claimed - max(gap, 0)
-    require(right, "objective wrong", claimed=objective, true=primal)
-    if status != Status.CONVERGED:
-        return
-    require(claimed <= rtol * objective * (1 + 2 * eps), "CONVERGED with an open gap", gap=claimed)
+    lost = np.sum(loose * np.abs(f))
+    require(gap - rounding - lost <= claimed, "gap understated", claimed=claimed, true=gap)
+    require(abs(objective - primal) <= rounding, "objective wrong", claimed=objective, true=primal)
+    zero = model.objective(model.zero())
+    require(
+        objective <= zero * (1 + _ROUNDING * eps),
+        "worse than w = 0",
+        objective=objective,
+        zero=zero,
+    )
 
-    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-        best, best_b = l1_optimum(x, term, ratio, fit_intercept, (w, b), _ROUNDING * eps)
-        r = term.pull(np.c_[best, best_b + best.astype(LONG) @ centre] @ z.T)
+    best = model.theta(*l1_optimum(x, term, ratio, fit_intercept, (w, b), _ROUNDING * eps))
+    least, r, best_w = objective_of(best), term.pull(best @ z.T), best[:, :-1]
+    forgiven = np.sum(v_noise * np.abs(w - best_w)) * allowance / eps
+    holds = primal - least - rounding - forgiven <= claimed
+    require(holds, "gap understated", claimed=claimed, true=primal - least)
+    if status in SHORT:
+        return bool(objective_of(model.rounded(best, dtype)) <= (1 + rtol) * least)
+    require(claimed <= rtol * objective * (1 + 2 * eps), "CONVERGED with an open gap", gap=claimed)
     v, slack = r @ z[:, :-1], _ROUNDING * eps * np.abs(r) @ np.abs(z[:, :-1])
     stray = (w != 0) & (np.abs(v) + slack < 0.9 * ratio)
     require(not stray.any(), "w not 0 where v is below the L1 weight", count=stray.sum())
-    if not w.any() and np.max(np.abs(best) @ np.abs(z[:, :-1].T)) <= 4 * _ROUNDING * eps:
-        return  # The optimum is 0 to rounding.
-    error, size = np.linalg.norm(w - best), np.linalg.norm(best)
-    require(
-        error <= (rtol**0.5 + ACCURACY) * size, "w off", relative=error / (size or 1), optimum=size
-    )
+    if not w.any() and np.max(np.abs(best_w) @ np.abs(z[:, :-1].T)) <= 4 * _ROUNDING * eps:
+        return False  # The optimum is 0 to rounding.
+    error, size = np.linalg.norm(w - best_w), np.linalg.norm(best_w)
+    near = error <= (rtol**0.5 + ACCURACY) * size
+    require(near, "w off", relative=error / (size or 1), optimum=size)
+    return False

@@ -1,12 +1,12 @@
-"""`classify`, `nearest` and `auc` for many planes: python benchmarks/ranking.py"""
+"""`classify`, `nearest` and `auc` for many planes: python -m benchmarks.speed.ranking"""
 
 import functools
 
 import jax
 import numpy as np
-from timing import first_call, hardware, print_table, race, working_megabytes
 
 import jaxdisc as jd
+from benchmarks.timing import first_call, hardware, print_table, race, working_megabytes
 
 N, D, PLANES = 1_000_000, 64, 1024
 BLOCK = 2000

@@ -7,8 +7,9 @@ the optimum is, or else raise `Uncertified`. A row of cost 0 is ignored, whateve
 from collections.abc import Callable
 from typing import NamedTuple
 
-import exact_dual
 import numpy as np
+
+from oracles import exact_dual
 
 LONG = np.longdouble
 #: A sum of products in long double is taken to be right to this share of its terms' sizes.

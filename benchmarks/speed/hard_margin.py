@@ -8,12 +8,12 @@ import argparse
 import functools
 import warnings
 
-import data
 import jax
-from ours import first_and_warm, tally
-from timing import first_call, hardware, least_time, once, print_table
 
 import jaxdisc as jd
+from benchmarks.speed import data
+from benchmarks.speed.ours import first_and_warm, tally
+from benchmarks.timing import first_call, hardware, least_time, once, print_table
 
 SOLVERS = {"`max_margin`": jd.max_margin, "`separability`": jd.separability}
 HEADER = ["Function", "Call", "Time (s)", "Products", "Steps", "upper / lower", "Verdict", "Status"]

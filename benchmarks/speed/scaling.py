@@ -9,15 +9,15 @@ import functools
 import re
 from pathlib import Path
 
-import data
 import jax
 import numpy as np
 import scipy.sparse
-from derivatives import with_gradient
-from ours import first_and_warm, tally
-from timing import first_call, fresh, hardware, once, print_table
 
 import jaxdisc as jd
+from benchmarks.speed import data
+from benchmarks.speed.derivatives import with_gradient
+from benchmarks.speed.ours import first_and_warm, tally
+from benchmarks.timing import first_call, fresh, hardware, once, print_table
 
 SOLVERS = {
     "`solve`, logistic": jd.solve,

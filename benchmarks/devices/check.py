@@ -11,14 +11,15 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import device_jobs
-import exact
 import jax
 import numpy as np
-import soak
-from timing import hardware, print_table
 
 import jaxdisc as jd
+from benchmarks import soak
+from benchmarks.devices import jobs
+from benchmarks.timing import hardware, print_table
+
+from oracles import exact
 
 SOAKED = (
     "logistic.200x10",
@@ -85,7 +86,7 @@ def check():
 
 
 def main(arguments=None):
-    parts = ["checks", *device_jobs.JOBS]
+    parts = ["checks", *jobs.JOBS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument(
@@ -100,8 +101,8 @@ def main(arguments=None):
     print(
         "| Job | First call | Warm | Device's limit | Plain JAX | Result |\n" + "| --- " * 6 + "|"
     )
-    for name in filter(device_jobs.JOBS.__contains__, options.only):
-        row = device_jobs.JOBS[name](options.shrink)
+    for name in filter(jobs.JOBS.__contains__, options.only):
+        row = jobs.JOBS[name](options.shrink)
         print(row, flush=True)
         passed &= row.right
     return int(not passed)

@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import joblib
 import numpy as np
-import peers
 from joblib import Parallel, cpu_count, delayed, parallel_config
 from threadpoolctl import threadpool_limits
+
+from benchmarks.speed import peers
 
 
 class Setting(NamedTuple):
@@ -46,8 +47,8 @@ class Worker(contextlib.AbstractContextManager):
         """Return the seconds and answers for the first `count` problems, or None at the cap."""
         if self.process is None:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", "import worker; worker.serve()"],
-                cwd=Path(__file__).parent,
+                [sys.executable, "-c", "from benchmarks.speed.worker import serve; serve()"],
+                cwd=Path(__file__).parents[2],
                 env=os.environ | {"PYTHONWARNINGS": "ignore"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -6,20 +6,18 @@ A row's `winner` is the `Setting` to time, or the `Peer` whose settings to searc
 import functools
 from typing import NamedTuple
 
-import data
 import jax
 import numpy as np
-import ours
-import peers
 import scipy.sparse
-from contest import LONGEST, Contest, Run, fastest
 from jax.experimental.sparse import BCSR
 from joblib import cpu_count
-from problems import ACCURACY, Problems
-from timing import first_call, once
-from worker import Setting, Worker
 
 import jaxdisc as jd
+from benchmarks.speed import data, ours, peers
+from benchmarks.speed.contest import LONGEST, Contest, Run, fastest
+from benchmarks.speed.problems import ACCURACY, Problems
+from benchmarks.speed.worker import Setting, Worker
+from benchmarks.timing import first_call, once
 
 FIT_ACCURACY = 1e-3
 

@@ -6,8 +6,8 @@ that peer's settings are searched. A row with no entry searches all its peers.
 
 import json
 
-import peers
-from worker import Setting
+from benchmarks.speed import peers
+from benchmarks.speed.worker import Setting
 
 
 def load(path):

@@ -13,9 +13,9 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.experimental import sparse, topologies
-from timing import print_table
 
 import jaxdisc as jd
+from benchmarks.timing import print_table
 
 GIB = 2**30
 ALLOWED_GIB, ALLOWED_COPIES = 2, 3

@@ -4,9 +4,9 @@ import collections
 
 import jax
 import numpy as np
-from timing import least_time, once
 
 import jaxdisc as jd
+from benchmarks.timing import least_time, once
 
 
 def solve(loss, x, y, **options):

@@ -8,9 +8,9 @@ import functools
 
 import jax
 import numpy as np
-from timing import fresh, hardware, once, print_table
 
 import jaxdisc as jd
+from benchmarks.timing import fresh, hardware, once, print_table
 
 softmax = functools.partial(jd.solve_softmax, n_classes=3)
 

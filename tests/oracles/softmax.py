@@ -1,8 +1,9 @@
 """The softmax's reference optimum and check, for callers that hold plain arrays."""
 
 import numpy as np
-from exact_newton import Model, Multinomial
-from soak_smooth import check_smooth
+
+from oracles.exact_newton import Model, Multinomial
+from oracles.smooth import check_smooth
 
 
 @np.errstate(all="ignore")

@@ -7,13 +7,14 @@ may be kept or dropped, so it leaves the least w open, and no short ending is th
 from typing import NamedTuple
 
 import numpy as np
-from exact import LONG, Uncertified
-from exact_newton import newton
 from scipy.optimize import linprog
-from soak_claims import SHORT, require
-from soak_smooth import ALLOWANCE, EPS64, Claims
 
 from jaxdisc import Status
+
+from oracles.claims import SHORT, require
+from oracles.exact import LONG, Uncertified
+from oracles.exact_newton import newton
+from oracles.smooth import ALLOWANCE, EPS64, Claims
 
 # A direction is real if its spread is above this many eps of the entries, and rounding below one.
 _REAL = 1000

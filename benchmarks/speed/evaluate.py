@@ -1,11 +1,11 @@
-"""Speed and memory of measuring planes against points: python benchmarks/evaluate.py"""
+"""Speed and memory of measuring planes against points: python -m benchmarks.speed.evaluate"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import hardware, print_table, race, working_megabytes
 
 import jaxdisc as jd
+from benchmarks.timing import hardware, print_table, race, working_megabytes
 
 D, PLANES = 128, 4096
 each_plane = jax.vmap(jd.margin, (0, None, None))

@@ -1,6 +1,6 @@
 """Time `fisher` against scikit-learn, and `eraser` with `erase` against LEACE in plain NumPy.
 
-Run `python benchmarks/closed_forms.py`. Errors are relative, against float64. A peer's time is that
+Run `python -m benchmarks.speed.closed_forms`. Errors are relative, against float64. A peer's time is that
 of its fastest solver and dtype whose error is under the tolerance.
 """
 
@@ -9,9 +9,9 @@ import functools
 import jax
 import numpy as np
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from timing import fresh, hardware, once, print_table, race
 
 import jaxdisc as jd
+from benchmarks.timing import fresh, hardware, once, print_table, race
 
 #: The shapes of x, and the shrinkage of `fisher` on each.
 SHRINKAGES = {(200_000, 64): 0, (10_000, 768): 0.1, (400, 1536): 0.1}

@@ -2,13 +2,13 @@
 
 import functools
 
-import data
 import jax
 import numpy as np
-from ours import first_and_warm
-from timing import fresh, hardware, print_table
 
 import jaxdisc as jd
+from benchmarks.speed import data
+from benchmarks.speed.ours import first_and_warm
+from benchmarks.timing import fresh, hardware, print_table
 
 WAYS, LABELS = 5, np.arange(25) % 5
 EACH_WAY = np.arange(WAYS)[:, None] == LABELS

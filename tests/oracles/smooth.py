@@ -5,11 +5,12 @@ result ended short needlessly: the optimum meets the tolerance when it is rounde
 """
 
 import numpy as np
-from exact import ACCURACY, LONG, NOISE, Uncertified
-from exact_newton import LOSSES, Binary, Model, Multinomial, length
-from soak_claims import RTOL, SHORT, dtype_of, require
 
 from jaxdisc import Status
+
+from oracles.claims import RTOL, SHORT, dtype_of, require
+from oracles.exact import ACCURACY, LONG, NOISE, Uncertified
+from oracles.exact_newton import LOSSES, Binary, Model, Multinomial, length
 
 EPS64, EPS32 = (float(np.finfo(dtype).eps) for dtype in (np.float64, np.float32))
 #: The share of Σ|α||x − centre| by which the solver lets Σαyx miss, and the same on a TPU.

@@ -1,6 +1,6 @@
 """Time a solve's value and gradient in x against the solve alone, and size the gradient's memory.
 
-python benchmarks/derivatives.py [hinge logistic max_margin ...]
+python -m benchmarks.speed.derivatives [hinge logistic max_margin ...]
 """
 
 import argparse
@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import hardware, once, print_table, race
 
 import jaxdisc as jd
+from benchmarks.timing import hardware, once, print_table, race
 
 SOLVERS = ["logistic", "exponential", "squared_hinge", "smooth_hinge", "hinge", "max_margin"]
 TALL, WIDE = (20_000, 100), (200, 5_000)
