@@ -93,7 +93,14 @@ def _rounded(
         lowest = least(rows.signed(rows.design.matvec(rounded)), rows.cost > 0)
         return (1 - lowest * length(theta[:-1]) / length(rounded[:-1])) / (goal.rtol / 2)
 
-    return rounding.best_rounded(problem, goal, theta, 1.0, harm)
+    def midway(theta: Array) -> Array:
+        m = rows.signed(rows.design.matvec(theta))
+        shift = (least(m, rows.sign < 0) - least(m, rows.sign > 0)) / 2
+        return xp.concatenate([theta[:-1], theta[-1:] + shift])
+
+    return rounding.best_rounded(
+        problem, goal, theta, 1.0, harm, midway if problem.fit_intercept else None
+    )
 
 
 def _measured(problem: Binary, goal: Goal, plane: Rounded, sums: Sums) -> Primal:

@@ -1,6 +1,6 @@
 """The least point of P along a step, by Newton's method on its slope within a bracket."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -36,7 +36,7 @@ def line_search(
     stiffness: Array,
     scale: Array,
     trusted: Array,
-    longest: float | None = None,
+    longest: Any = None,
 ) -> Search:
     """Return a near root of P's slope, which starts at `slope`. It reads no row of x.
 

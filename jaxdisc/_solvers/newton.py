@@ -40,12 +40,14 @@ class Pace(NamedTuple):
         exact: Whether it is the whole Hessian. That is kept through slow steps too if none so far
             had a greater misfit, since a new one would be the same.
         patience: The steps that may pass with no gain.
+        longest: The greatest multiple of a step to take, or None.
     """
 
     period: Any
     misfit: float
     exact: bool
     patience: int
+    longest: Any = None
 
 
 class Direction(NamedTuple):
@@ -163,7 +165,7 @@ def descend(
 
     def advance(cycle: _Cycle) -> _Cycle:
         old = cycle.state
-        new, misfit = _step(problem, inverse, old, is_met, pace.patience)
+        new, misfit = _step(problem, inverse, old, is_met, pace)
         if old.direction is None or new.direction is None:
             return _Cycle(new, cycle.exact, xp.bool_(False))
         fast = new.direction.decrement < _FAST * old.direction.decrement
@@ -176,7 +178,7 @@ def descend(
 
 
 def _step(
-    problem: Problem, inverse: Any, state: State, is_met: Test, patience: int
+    problem: Problem, inverse: Any, state: State, is_met: Test, pace: Pace
 ) -> tuple[State, Array]:
     """Return the next state, and how far P was from quadratic along the step."""
     theta, point, residual, _, last = state[:5]
@@ -190,10 +192,11 @@ def _step(
         step, slope = step + beta * last.step, slope - beta * left
 
     level, floor = state.level & (decrement <= _LEVEL * scale), is_rounding(decrement, scale)
+    slope = xp.where(level, 0, slope)
     de, stiffness = margins(problem, step), xp.vdot(problem.penalty * step, step)
-    search = line_search(problem, point, de, xp.where(level, 0, slope), stiffness, scale, floor)
+    search = line_search(problem, point, de, slope, stiffness, scale, floor, pace.longest)
     new = moved(problem, state, theta + search.t * step, search.point, de)
-    new = judged(new, decrement, -search.t * slope, scale, patience)
+    new = judged(new, decrement, -search.t * slope, scale, pace.patience)
     new = new._replace(
         direction=last and Direction(step, newton, decrement),
         steps=state.steps + xp.where(level, xp.int32(0), 1),

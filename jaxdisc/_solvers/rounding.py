@@ -76,17 +76,28 @@ def rounded(problem: Problem, goal: Goal, theta: Array, scale: Any = 1.0) -> Rou
 
 
 def best_rounded(
-    problem: Problem, goal: Goal, theta: Array, scale: Any, harm: Callable[[Array], Array]
+    problem: Problem,
+    goal: Goal,
+    theta: Array,
+    scale: Any,
+    harm: Callable[[Array], Array],
+    refit: Callable[[Array], Array] | None = None,
 ) -> Rounded:
     """Try a scale, and then others from 1 to a little over, until rounding is harmless.
 
-    `harm` returns what a rounded θ loses, as a share of what it may.
+    `harm` returns what a rounded θ loses, as a share of what it may. `refit` returns a θ with the
+    best intercept for its w.
     """
     stride = goal.clearance * (_MOST_CLEARANCE / _LEAST_CLEARANCE / _SCALES)
 
     def attempt(search: tuple[Rounded, Array, Array]) -> tuple[Rounded, Array, Array]:
         best, least, k = search
-        plane = rounded(problem, goal, theta, xp.where(k == 0, scale, 1 + stride * (k - 1)))
+        factor = xp.where(k == 0, scale, 1 + stride * (k - 1))
+        if refit is None:
+            plane = rounded(problem, goal, theta, factor)
+        else:
+            scaled = refit(xp.concatenate([goal.rounded(factor * theta[:-1]), theta[-1:]]))
+            plane = rounded(problem, goal, scaled)._replace(scale=factor)
         lost = harm(plane.theta)
         return *xp.select((lost < least) | (k == 0), (plane, lost), (best, least)), k + 1
 

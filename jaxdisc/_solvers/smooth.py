@@ -48,13 +48,19 @@ class Newton:
         return self.descend(task, task.problem, state, is_met)
 
     def descend(
-        self, task: Task, problem: Problem, state: State, is_met: newton.Test, model: Any = None
+        self, task: Task, problem: Problem, state: State, is_met: newton.Test
     ) -> tuple[State, Any]:
-        """Build a preconditioner for the problem, or for a `model` of it, and step with that."""
-        stage, draw = self.stage, Draw(state.leverage, state.steps)
-        inverse = stage.build(problem if model is None else model, state.point, draw, task.shared)
-        pace, state = stage.pace(state.steps), state if stage.shared else newton.restarted(state)
+        """Build a preconditioner, and step with it."""
+        inverse, pace = self.prepared(task, problem, state)
+        state = state if self.stage.shared else newton.restarted(state)
         return newton.descend(problem, inverse, state, pace, is_met, task.max_steps), inverse
+
+    def prepared(self, task: Task, problem: Problem, state: State) -> tuple[Any, newton.Pace]:
+        """Return the preconditioner at a state, and how long to keep it."""
+        draw = Draw(state.leverage, state.steps)
+        return self.stage.build(problem, state.point, draw, task.shared), self.stage.pace(
+            state.steps
+        )
 
     def candidate(self, task: Task, state: State) -> Candidate:
         """Return what a state offers that may have come from float32 steps."""

@@ -183,15 +183,22 @@ class _Shortfalls(Newton):
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
         problem = _in_round(task, state)
-        damping = _DAMPING * epsilon(aim) if self.stage.factored else 1
 
         def is_met(state: State, *_: Any) -> Array:
             gradient, alpha = xp.max(xp.abs(state.residual)), state.point.alpha
             flat = gradient <= xp.maximum(aim, epsilon(aim) ** 2) * xp.sum(alpha)
             return flat | _is_apart(task, problem, state)
 
-        model = problem._replace(penalty=problem.penalty + damping)
-        return self.descend(task, problem, state, is_met, model)
+        return self.descend(task, problem, state, is_met)
+
+    def prepared(self, task: Task, problem: Any, state: State) -> tuple[Any, newton.Pace]:
+        damping = _DAMPING * epsilon(task.aim) if self.stage.factored else 1
+        damped = problem._replace(penalty=problem.penalty + damping)
+        inverse, pace = super().prepared(task, damped, state)
+        # The exact difference of the means has rounding in directions that no row can mend, along
+        # which a line search would never end.
+        whole = (state.memory.rounds % _ROUNDS > 0) & self.stage.factored
+        return inverse, pace._replace(longest=xp.where(whole, 1, xp.full_like(task.aim, xp.inf)))
 
     def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
         problem, coordinates, goal, dtype = (
@@ -206,7 +213,11 @@ class _Shortfalls(Newton):
         )
         sign = problem.sign.astype(dtype)
         dual, difference = weighed(
-            coordinates.x, sign, alpha.astype(dtype), problem.fit_intercept, goal.x_eps
+            coordinates.x,
+            sign,
+            alpha.astype(dtype),
+            problem.fit_intercept,
+            max(goal.x_eps, goal.eps**2),
         )
         lowest = least(state.point.e + problem.kink, problem.cost > 0)
         theta = (state.theta / positive_or_one(lowest)).astype(dtype)
