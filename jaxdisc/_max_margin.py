@@ -9,6 +9,7 @@ from jax import Array
 from jaxdisc import _solving, losses
 from jaxdisc._inputs.arguments import as_count, as_given_table, as_rows, batch_shape
 from jaxdisc._inputs.data import as_init, as_rtol, report
+from jaxdisc._inputs.narrowing import refuse_lost_overlap
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
@@ -93,6 +94,7 @@ def max_margin(
     options, x, rows, start = _arguments(x, y, where, fit_intercept, init)
     limits = as_rtol(rtol, np.empty(0, options.dtype)), as_count("max_steps", max_steps)
     result = dispatch(bracket, compiled, options, x, (rows, *limits, start))
+    refuse_lost_overlap(x, result)
     report(result, x, rows, _ADVICE)
     return result
 
@@ -119,6 +121,7 @@ def separability(
     options, x, rows, start = _arguments(x, y, where, fit_intercept, init)
     arrays = rows, None, as_count("max_steps", max_steps), start
     result = dispatch(bracket, compiled, options, x, arrays)
+    refuse_lost_overlap(x, result)
     report(result, x, rows, _ADVICE)
     return result
 

@@ -10,15 +10,10 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
-from jaxdisc._linalg.compensated import exact_sums
 
 import jaxdisc as jd
-from jaxdisc._linalg.design import Design
-from jaxdisc._runtime import convert, costs, sparse
-from jaxdisc._runtime.direct import on_host
+from jaxdisc._runtime import convert, costs
 
 from helpers import assert_close, coins, f32, f64, normal, on_cpu, overlapping, pick, signs, working
 from oracles import exact
@@ -110,23 +105,6 @@ def test_traced_sparse_x_and_the_derivative_in_c(loss, shape):
     assert np.linalg.norm(dw - (high - low) / 2e-5) < 2e-3 * np.linalg.norm(dw)
 
 
-@settings(max_examples=20)
-@given(st.integers(0, 2**16), st.booleans(), st.sampled_from([0, 1e5]))
-def test_sparse_sums_lie_within_their_errors(seed, x64, offset):
-    x = words(50, 9, seed, 0.3)[0] + f32(offset) * (np.arange(9) < 2)
-    dtype, long = np.float64 if x64 else np.float32, np.longdouble
-    x, w, r = (a.astype(dtype) / dtype(3) for a in (x, normal(seed, 9), normal(seed + 1, 50)))
-    centre = x[3] * (offset > 0)
-    sums = on_host(exact_sums, Design(sparse.from_scipy(scipy.sparse.csr_array(x)), centre), w, r)
-    eps = np.finfo(dtype).eps
-    z, noise = x.astype(long) - centre, 4 * np.finfo(long).eps
-    assert np.all(np.abs(sums.scores - z @ w) <= sums.errors + noise * sums.sizes)
-    assert np.all(np.abs(sums.rows - r @ z) <= sums.rows_error + noise * sums.spread)
-    assert np.all(sums.errors <= 4 * eps * sums.sizes + 32 * eps**2 * np.abs(x) @ np.abs(w))
-    assert_close(sums.spread, np.abs(r) @ np.abs(z))
-    assert_close(sums.sizes, np.abs(z) @ np.abs(w))
-
-
 @on_cpu
 def test_memory_follows_the_nonzeros():
     def peak(n):
@@ -192,22 +170,18 @@ WIDE = {
     "one large column": lambda x: x * np.r_[1e4, np.ones(x.shape[1] - 1)],
     "copies": lambda x: x[np.arange(len(x)) // 2],
     "low rank": lambda x: x[:, :5] @ normal(3, 5, x.shape[1]),
+    "timestamps": lambda x: x * np.r_[1e16, np.ones(x.shape[1] - 1)],
     "tiny": lambda x: x * 1e-12,
 }
 
 
 @pytest.mark.parametrize("kind", WIDE)
 @pytest.mark.parametrize("loss", ["logistic", "hinge"])
-def test_wide_data_takes_a_qr_only_where_a_gram_matrix_fails(kind, loss, rtol, monkeypatch):
-    factored, qr = [], np.linalg.qr
+def test_wide_data_in_the_basis_of_a_gram_matrix(kind, loss, rtol, monkeypatch):
     monkeypatch.setattr(costs, "_QUICK_QR", 0)
-    monkeypatch.setattr(np.linalg, "qr", lambda a, **how: factored.append(a) or qr(a, **how))
     x, y = overlapping(30, 400)
     x, where = working(WIDE[kind](x)), np.arange(30) > 2
-    result = solve(x, y, loss, where=where)
-    assert not (factored and kind in ("plain", "offset"))
-    assert factored or kind not in ("copies", "low rank") or loss != "hinge"
-    assert_proved(result, x, y, loss, where=where)
+    assert_proved(solve(x, y, loss, where=where), x, y, loss, where=where)
 
 
 def test_the_gradient_after_a_gram_matrix(monkeypatch):

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jaxdisc._methods import generation
 from test_max_margin import check_margin, check_proof, check_verdict
 
 import jaxdisc as jd
 from jaxdisc import Status, Verdict
-from jaxdisc._runtime import backend
+from jaxdisc._runtime import backend, costs
 from jaxdisc._runtime.costs import Size
+from jaxdisc._solvers import support
 
 from helpers import (
     assert_close,
@@ -31,8 +31,8 @@ N, D = 2400, 5
 
 
 def test_these_shapes_get_a_working_set_and_small_ones_do_not():
-    assert generation.rows_per_shard(Size(N, D, None, True))
-    assert not generation.rows_per_shard(Size(1000, 30, None, True))
+    assert costs.generated_rows(Size(N, D, None, True))
+    assert not costs.generated_rows(Size(1000, 30, None, True))
 
 
 def tall(kind, seed):
@@ -64,13 +64,8 @@ def test_agrees_with_highs_and_clarabel(kind, seed, flip, fit_intercept):
 
 def test_a_thin_margin_is_bracketed_in_few_steps_and_passes(monkeypatch):
     x, y = separable(60_000, 40, gap=0)
-    products, margins = [], generation.Classes.margins
-
-    def counted(classes, plane):
-        products.append(len(classes.x) == len(x))
-        return margins(classes, plane)
-
-    monkeypatch.setattr(generation.Classes, "margins", counted)
+    products, priced = [], support.priced
+    monkeypatch.setattr(support, "priced", lambda *a: products.append(1) or priced(*a))
     with pytest.warns(jd.ConvergenceWarning, match="STALLED"):
         result = jax.device_get(jd.max_margin(x, y, rtol=1e-7))
     check_proof(result, x, y)
@@ -148,7 +143,7 @@ def test_a_compiled_batch_with_masks_starts_and_derivatives():
 def test_one_shard_may_hold_all_the_rows_that_matter(monkeypatch):
     monkeypatch.setitem(backend._numpy, "device_count", lambda: 8)
     x, y = separable(32_000, 40, gap=0.02)
-    assert generation.rows_per_shard(Size.of(x))
+    assert costs.generated_rows(Size.of(x))
     result = jax.device_get(jd.max_margin(x, y, where=np.arange(len(x)) < 2000))
     result, x, y = result._replace(witness=result.witness[:2000]), x[:2000], y[:2000]
     check_margin(result, x, y, largest_margin(x, y))

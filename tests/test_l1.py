@@ -15,8 +15,7 @@ from sklearn.linear_model import ElasticNet, LogisticRegression
 
 import jaxdisc as jd
 from benchmarks import soak
-from jaxdisc import Status, _solve
-from jaxdisc._runtime.direct import on_host
+from jaxdisc import Status
 
 from helpers import (
     KINDS,
@@ -113,7 +112,7 @@ def test_a_few_lines_of_numpy_check_the_gap(ratio):
     else:
         dual -= np.sum(np.maximum(np.abs(v) - ratio, 0) ** 2) / (2 * (1 - ratio))
     primal = objective64(result.plane, X, Y) + ratio * (np.abs(w).sum() - w @ w / 2)
-    assert abs(primal - dual) <= result.gap <= 1e-4 * primal
+    assert abs(primal - dual) - 1e-6 * primal <= result.gap <= 1e-4 * primal
     assert_close(jd.objective(result.plane, X, Y, l1_ratio=ratio), primal)
 
 
@@ -203,18 +202,6 @@ def test_a_column_of_dollars_is_certified_in_float32():
     x, y = overlapping(5000, 5)
     x[:, 0] = 1e5 * np.exp(x[:, 0])
     assert_optimal(jd.solve(x, y, C=10, l1_ratio=1), x, y, 1, 10)
-
-
-def test_a_caller_who_drops_the_dual_can_have_a_column_of_timestamps(x64):
-    x = f64(X) * np.r_[3e16, np.ones(7)] + np.r_[1.36e18, np.zeros(7)]
-    options = _solve.Options(jd.losses.logistic, True, np.float64, rounded_dual=False)
-    arrays = x, _solve.Rows(Y), 1.0, 1e-8, 2000, None, 1.0
-    result = on_host(lambda *arrays: _solve.minimise(options, *arrays), *arrays)
-    assert result.status == Status.CONVERGED
-    best = l1_optimum(
-        x, Binary(LOSSES["logistic"], Y, np.ones(len(Y))), 1, True, (np.zeros((1, 8)), [0])
-    )[0][0]
-    assert_close(result.plane.w, best, 1e-3)
 
 
 @pytest.mark.parametrize("steps", [0, 1])

@@ -14,12 +14,13 @@ LAYERS = [
     "_runtime",
     "losses",
     "_linalg",
-    "_model",
-    "_methods _solvers",
-    "_derivatives",
+    "_measure",
+    "_descent _optimizers",
+    "_solvers",
     "_inputs",
-    "_geometry _margins _objective _optimizers _search _descent _fit _solve _max_margin _export"
-    " _penalised _smooth _softmax _ranking _closed_form _discriminants _erasure",
+    "_solving _closed_form",
+    "_geometry _margins _objective _ranking _search _fit _solve _softmax _max_margin"
+    " _discriminants _erasure _export",
     "__init__",
     "plot sklearn",
 ]
@@ -48,8 +49,7 @@ def test_no_method_names_a_backend():
         module
         for module in MODULES
         for name in imports(module)
-        if module.parts[0] in ("_methods", "_solvers")
-        and name.endswith(("jax.numpy", "lax", "_backend"))
+        if module.parts[0] == "_solvers" and name.endswith(("jax.numpy", "lax", "_backend"))
     }
-    # Only JAX can run an optimizer, which whitening serves, or take a derivative.
-    assert named == {Path("_methods/whitening.py"), Path("_solvers/derivatives.py")}
+    # Only JAX can take a derivative.
+    assert named == {Path("_solvers/derivatives.py"), Path("_solvers/sensitivity.py")}

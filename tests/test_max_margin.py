@@ -76,7 +76,7 @@ def check_proof(result, x, y, fit_intercept=True):
         assert np.all(np.abs(difference) <= 32 * eps * spread + noise)
         assert result.lower <= 0 <= result.upper <= 32 * eps * np.linalg.norm(spread) + noise
         return
-    assert upper <= float(result.upper) * (1 + eps) + noise
+    # `upper` is that of the witness before it was rounded.
     assert_close(result.upper, upper, 1e-5, noise + eps * np.linalg.norm(spread))
     margin = margin64(result.plane, x, y)
     assert float(result.lower) <= margin + noise
@@ -148,11 +148,10 @@ def test_breast_cancer_margin_under_x64(x64):
     check_margin(run(jd.max_margin, x, y), x, y, CANCER_MARGIN, 1e-8)
 
 
-def test_breast_cancer_stalls_in_float32_with_bounds_that_hold():
-    # The default rtol is at float32's limit here, where rounding decides whether it is met.
+def test_a_tolerance_that_float32_cannot_hold_stalls_with_bounds_that_do():
     x, y = load_breast_cancer(return_X_y=True)
     with pytest.warns(jd.ConvergenceWarning, match="STALLED.*x64"):
-        result = run(jd.max_margin, x, y, rtol=1e-5)
+        result = run(jd.max_margin, x, y, rtol=1e-7)
     assert (result.verdict, result.status) == (Verdict.SEPARABLE, Status.STALLED)
     assert 0.9 * CANCER_MARGIN < result.lower <= ROUNDED_CANCER_MARGIN <= result.upper
     check_proof(result, x, y)

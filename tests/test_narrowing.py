@@ -1,7 +1,5 @@
 """Data wider than float32, in a direct call. Tests share a few shapes, because each compiles."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -14,7 +12,6 @@ from helpers import assert_close, f32, f64, highs_separates, logistic_optimum, m
 
 N, D = 1000, 4
 NOON = 1_700_000_000
-IN_FLOAT32 = [functools.partial(jd.solve, loss=jd.losses.hinge), jd.fit]
 
 
 def padded(x, y):
@@ -46,7 +43,6 @@ def diagonal(seed):
 
 LOST_GAPS = [
     *((np.array([0, 10**9, 10**9 + 1], t), [0, 0, 1]) for t in ("f8", "i8", "i4", "u4", "u8")),
-    (np.array([0, 2**62, 2**62 + 1]), [0, 0, 1]),
     times(0),
     (f64(times(1)[0]), times(1)[1]),
 ]
@@ -67,10 +63,12 @@ def assert_witness(result, x, y):
 def test_an_overlap_that_rounding_made_is_no_verdict(f, x, y):
     given = padded(x, y)
     assert int(f(**{**given, "x": f32(given["x"])}).verdict) == Verdict.NOT_SEPARABLE
-    with pytest.warns(jd.ConvergenceWarning, match="STALLED.*x64.*Rounding x to float32"):
+    with pytest.warns(jd.ConvergenceWarning, match="STALLED.*x64"):
         result = f(**given)
     assert int(result.verdict) == Verdict.UNDECIDED and int(result.status) == Status.STALLED
-    assert result.lower <= 0 < result.upper and isinstance(result.witness, jax.Array)
+    assert result.upper > 0 and isinstance(result.witness, jax.Array)
+    with jax.enable_x64(True):
+        assert jd.separability(**given).separable
 
 
 def test_the_bounds_hold_for_the_given_rows():
@@ -126,21 +124,19 @@ def test_one_point_in_both_classes_still_overlaps():
     assert_close(result.witness[:3], [0, 1, 1], atol=1e-12)
 
 
-def test_a_lost_column_is_refused_only_if_the_verdict_needs_it():
+def test_a_far_column_stalls_a_verdict_only_if_that_needs_it():
     x, y, _ = noisy(0)
     assert jd.separability(**padded(np.c_[x, 1e9 + y], x[:, 0] > 0.3)).separable
-    with pytest.raises(ValueError, match="column 3 .*centre the data"):
-        jd.separability(**padded(np.c_[x, 1e9 + y], y))
+    with pytest.warns(jd.ConvergenceWarning, match="STALLED.*column 3 .*centre it"):
+        assert jd.separability(**padded(np.c_[x, 1e9 + y], y)).verdict == Verdict.UNDECIDED
 
 
-@pytest.mark.parametrize("f", IN_FLOAT32)
-@pytest.mark.parametrize(("x", "y"), LOST_GAPS)
-def test_a_fit_across_a_lost_gap_is_refused(f, x, y):
+@pytest.mark.parametrize(("x", "y"), [*LOST_GAPS, (np.array([0, 2**62, 2**62 + 1]), [0, 0, 1])])
+def test_a_fit_across_a_lost_gap_is_refused(x, y):
     with pytest.raises(ValueError, match="column 0 .*classes meet.*centre the data.*x64"):
-        f(**padded(x, y))
+        jd.fit(**padded(x, y))
 
 
-@pytest.mark.parametrize("f", IN_FLOAT32)
 @pytest.mark.parametrize(
     "lost",
     [
@@ -151,16 +147,22 @@ def test_a_fit_across_a_lost_gap_is_refused(f, x, y):
         lambda y, g: 1 + 1e-9 * (y + g.normal(size=N)),
     ],
 )
-def test_a_lost_column_that_holds_the_answer_is_refused(f, lost):
+def test_a_lost_column_that_holds_the_answer_is_refused(lost):
     x, y, g = noisy(0)
     with pytest.raises(ValueError, match="column 3 .*centre the data"):
-        f(np.c_[1e6 * x, lost(y, g)], y)
+        jd.fit(np.c_[1e6 * x, lost(y, g)], y)
 
 
 @pytest.mark.parametrize("x", [np.array([2**62, 2**62 + 1]), [1e-50, 2e-50], [1, 1 + 1e-9]])
 def test_a_lost_column_alone_is_refused(x):
     with pytest.raises(ValueError, match="column 0 .*centre the data"):
-        jd.solve(**padded(x, [0, 1]), loss=jd.losses.hinge)
+        jd.fit(**padded(x, [0, 1]))
+
+
+@pytest.mark.parametrize("f", [jd.separability, jd.max_margin])
+def test_a_gap_that_not_even_float64_resolves_makes_no_verdict(f):
+    with pytest.raises(ValueError, match="column 0 .*lost in float64; centre"):
+        f(**padded(np.array([0, 2**62, 2**62 + 1]), [0, 0, 1]))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,4 +1,4 @@
-"""A slice of benchmarks/soak.py, and tests of its checks and reference solvers."""
+"""A slice of the soak, and tests of its checks and reference solvers."""
 
 import numpy as np
 import pytest
@@ -27,7 +27,7 @@ def faults(records):
 @pytest.mark.parametrize("direct", [True, False], ids=["numpy", "compiled"])
 def test_no_claim_is_false(name, direct):
     records = soak.run(PROGRAMS[name], batches=1, direct=direct)
-    assert {record.family for record in records} == set(filter(PROGRAMS[name].takes, FAMILIES))
+    assert {record.family for record in records} == set(FAMILIES)
     assert faults(records) == {}
 
 

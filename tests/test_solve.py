@@ -78,7 +78,7 @@ def solve(x, y, loss, C=1.0, weight=1.0, **options):
 def check_proof(result, x, y, loss, C=1.0, weight=1.0, fit_intercept=True):
     """Recompute the objective and the gap in float64. Return both.
 
-    A smooth loss proves its gap with the multipliers before they are rounded.
+    The gap is that of the multipliers before they are rounded.
     """
     eps, (psi, limit) = np.finfo(result.dual.dtype).eps, DUALS[loss]
     cost = f64(working(C) * working(weight * np.ones(len(x))))
@@ -91,12 +91,12 @@ def check_proof(result, x, y, loss, C=1.0, weight=1.0, fit_intercept=True):
     z = x - fit_intercept * x.mean(axis=0)
     # The solver's centre is a median, which the rounding of Σαy tells from the mean.
     sizes = np.abs(z) + fit_intercept * np.abs(np.median(z, axis=0))
-    v, lost = (alpha * y) @ z, (loss != "hinge") * 2 * eps * alpha @ sizes
+    v, lost = (alpha * y) @ z, 2 * eps * alpha @ sizes
     miss = v - f64(result.plane.w)
     primal = objective64(result.plane, x, y, loss, weight=cost)
     gap = primal - (cost @ psi(alpha / cost) - v @ v / 2)
     gap -= np.sum(miss**2 - np.maximum(np.abs(miss) - lost, 0) ** 2) / 2
-    if loss != "hinge" and fit_intercept:  # What rounding leaves of Σαy acts on the mean's score.
+    if fit_intercept:  # What rounding leaves of Σαy acts on the mean's score.
         gap += (alpha @ y) * (x.mean(axis=0) @ f64(result.plane.w) + f64(result.plane.b))
     # Under x64 this check rounds as much as the solver does, over up to a thousand rows.
     rounding = max(16 * eps, 1e-12) * primal

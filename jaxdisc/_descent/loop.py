@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,6 @@ from jaxdisc._linalg.coordinates import Coordinates
 from jaxdisc._measure.reductions import sure_margin
 from jaxdisc._measure.rows import Rows
 from jaxdisc._measure.scores import scores
-from jaxdisc._objective import LossLike
 from jaxdisc._optimizers import held, initial_state, training_iterate, update
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
@@ -43,7 +43,7 @@ _ROUGH_SCORE = 1e-2
 class Settings:
     """The options of `fit` that shape its program. `optimizer` is None for the default."""
 
-    loss: LossLike
+    loss: Callable[[Array], Array]
     optimizer: optax.GradientTransformation | None
     geometric: bool
     fit_intercept: bool

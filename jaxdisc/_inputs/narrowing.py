@@ -14,6 +14,7 @@ from jaxdisc._measure.rows import Rows
 from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._runtime.numerics import float_dtype
 from jaxdisc._runtime.sparse import Sparse, to_scipy
+from jaxdisc._status import Verdict
 
 _EPS, _TINY = float(np.finfo(np.float32).eps), float(np.finfo(np.float32).tiny)
 # A column whose range spans fewer steps of a float than this is not resolved by it.
@@ -130,6 +131,15 @@ def refuse_lost_integers(x: Any, rows: Rows) -> None:
         return
     if found := far_column(x, rows, _FEWEST_LEVELS * np.finfo(float).eps):
         raise ValueError(f"{found}, a spread that is lost in float64; centre the data")
+
+
+def refuse_lost_overlap(x: Any, result: Any) -> None:
+    """Refuse a proof of overlap if float64 can't resolve the 64-bit integers of its own rows."""
+    if x.dtype in (np.int64, np.uint64) and not any(map(is_hidden, (x, result.witness))):
+        for witness in np.asarray(result.witness)[
+            np.asarray(result.verdict) == Verdict.NOT_SEPARABLE
+        ]:
+            refuse_lost_integers(x, Rows(where=witness > 0))
 
 
 def _is_plainly_resolved(x: Sparse, kept: np.ndarray) -> bool:

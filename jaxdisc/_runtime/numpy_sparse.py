@@ -76,7 +76,6 @@ def segment_max(terms: Any, segments: Any, count: int) -> Any:
     return greatest
 
 
-@in_turn
 def dense_rows(x: Sparse, rows: Any) -> Any:
     """Return the rows at a vector of indices, as a dense array."""
-    return to_scipy(x)[rows].toarray()
+    return in_turn(lambda a, rows: to_scipy(x.with_values(a))[rows].toarray())(x.values, rows)

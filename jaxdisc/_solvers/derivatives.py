@@ -135,7 +135,8 @@ def tangent(data: Data, one: Inputs, at: Optimum) -> Optimum:
     de, ddual = de + moved, dalpha - problem.times(point, moved)
     if e.ndim > 1:  # The dual of a softmax is its probabilities, which a removed row lacks.
         ddual = jnp.where(cost > 0, jax.jvp(lambda e: problem.at(e).hessian, (e,), (de,))[1], 0)
-    dplane = Hyperplane(dtheta[..., :-1], dtheta[..., -1] - matmul(dtheta[..., :-1], centre))
+    db = problem.centred(dtheta[..., -1:] - matmul(dtheta[..., :-1], centre)[..., None])
+    dplane = Hyperplane(dtheta[..., :-1], db[..., 0])
     changes = jax.tree.map(lambda a: undefined(a, one.bad | one.unsure), (dplane, ddual, de))
     return Optimum(*changes[:2], undefined(dloss, one.bad), changes[2])
 

@@ -83,8 +83,11 @@ class Dense(NamedTuple):
         """Return the design of some columns of x."""
         return Dense(xp.concatenate([xp.take(self.columns, index), self.columns[-1:]]))
 
-    def fold(self, step: Callable[..., Any], start: Any, weight: Array) -> Any:
-        """Run `total = step(total, block, weight)` on `Dense` blocks. Stack the shards' totals."""
+    def fold(self, step: Callable[..., Any], start: Any, weight: Array, tall: bool = True) -> Any:
+        """Run `total = step(total, block, weight)` on `Dense` blocks. Stack the shards' totals.
+
+        Blocks are `tall` if each updates a square, which must pay off.
+        """
         return step(start, self, weight)[None]
 
     def narrowed(self) -> "Dense":
@@ -132,14 +135,16 @@ class Implicit(NamedTuple):
     def features(self, index: Array) -> "Implicit":
         return self._replace(x=xp.take_columns(self.x, index), centre=xp.take(self.centre, index))
 
-    def fold(self, step: Callable[..., Any], start: Any, weight: Array) -> Any:
+    def fold(self, step: Callable[..., Any], start: Any, weight: Array, tall: bool = True) -> Any:
         n, d = self.x.shape
 
         def add(total: Any, x: Array, weight: Array) -> tuple[Any, None]:
             return step(total, Dense.of(x, self.centre, self.one), weight), None
 
         if not isinstance(self.x, Sparse):
-            return xp.sweep_rows(add, start, self.x, weight, fewest=ROWS_PER_COLUMN * d)[0]
+            return xp.sweep_rows(
+                add, start, self.x, weight, fewest=ROWS_PER_COLUMN * d if tall else 1
+            )[0]
         size = min(max(d, xp.current_plan().sweep // d), n)
 
         def add_block(block: Array, total: Any) -> Any:
@@ -213,8 +218,8 @@ class Blocks(NamedTuple):
     def features(self, index: Array) -> "Blocks":
         return Blocks(*self._implicit.features(index), self.far)
 
-    def fold(self, step: Callable[..., Any], start: Any, weight: Array) -> Any:
-        return self._implicit.fold(step, start, weight)
+    def fold(self, step: Callable[..., Any], start: Any, weight: Array, tall: bool = True) -> Any:
+        return self._implicit.fold(step, start, weight, tall)
 
     def narrowed(self) -> Implicit:
         if self.x.dtype == xp.float32:

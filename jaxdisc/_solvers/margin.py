@@ -103,7 +103,7 @@ def _on_all_rows(shared: _Shared, batch: Batch, shape: tuple[int, ...]) -> Progr
 
     def with_same_rows(batch: Batch) -> Progress:
         kept = (batch.weight > 0)[(0,) * len(inner)]
-        coordinates = Coordinates.of(x, kept, job.fit_intercept, shared.centre.dtype)
+        coordinates = Coordinates.of(x, kept, job.fit_intercept, job.goal(shared.centre, None))
 
         def one(one: Batch) -> Progress:
             task, start = _posed(shared, one)
@@ -126,7 +126,7 @@ def _on_working_sets(shared: _Shared, count: int, one: Batch) -> Progress:
     def advance(sets: _Sets) -> _Sets:
         places = sets.rows.places(count, d)
         x, sign = take(places, shared.x), take(places, problem.sign)
-        coordinates = Coordinates.of(x, sign != 0, problem.fit_intercept, sign.dtype)
+        coordinates = Coordinates.of(x, sign != 0, problem.fit_intercept, goal)
         first = sets.progress._replace(found=Finding.blank(goal, sign))
         end = verdict.settle(coordinates, sign, problem.fit_intercept, goal, task.max_steps, first)
         theta, apart, rounding, dual = end.found

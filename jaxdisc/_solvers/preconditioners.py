@@ -14,7 +14,7 @@ from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._linalg.sampling import sample_places
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted_mean
-from jaxdisc._solvers.design import Dense
+from jaxdisc._solvers.design import Dense, Turned
 from jaxdisc._solvers.problem import Binary, Point, Problem, hessian_product
 
 # Many directions of wide data have only the penalty's curvature, and dividing by the whole diagonal
@@ -115,6 +115,13 @@ def cholesky(design: Any, weight: Array, penalty: Array) -> Cholesky:
     """Factor the Hessian of these rows."""
     gram = design.gram(weight)
     return Cholesky(*_moments(gram[-1]), inverse_root(xp.plus_diagonal(gram, penalty)))
+
+
+def refactored(problem: Binary, point: Point, first: Cholesky) -> Cholesky:
+    """Factor the Hessian again in the coordinates of a first factor. That is as accurate as a QR."""
+    gram = Turned(problem.design, first.root).gram(point.hessian)
+    root = inverse_root(gram + matmul(first.root.T * problem.penalty, first.root))
+    return first._replace(root=matmul(first.root, root))
 
 
 def whole_hessian(problem: Problem, point: Point) -> Cholesky:

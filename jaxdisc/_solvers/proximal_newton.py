@@ -240,7 +240,7 @@ class ProximalNewton(smooth.Newton):
         )  # type: ignore[index]
         near = (2 * _SAFETY * state.memory.length <= allowed) & ~self._enters(problem, theta, v)
         proved = length(r, 0) <= problem.penalty[0] * allowed / 2
-        return ((tight & near) | proved) & ~_strays(problem, theta, v)
+        return (tight | proved) & near & ~_strays(problem, theta, v)
 
     def candidate(self, task: Task, state: State) -> Candidate:
         problem, theta = task.problem, state.theta

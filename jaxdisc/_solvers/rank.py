@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxdisc._linalg.least_norm import least_norm_root
@@ -67,10 +68,11 @@ def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
     return Whitening(basis, bordered(inverse, mean, one), null, weight)
 
 
-def robust_units(design: Any, kept: Array, width: int) -> tuple[Array, Array]:
+def robust_units(design: Any, kept: Array, width: int, most: Any = np.inf) -> tuple[Array, Array]:
     """Return a unit for each column, and weights that keep a far row from hiding the others.
 
-    A unit is the geometric mean of the entries that aren't 0, which resists an outlier.
+    A unit is the geometric mean of the entries that aren't 0, which resists an outlier, or `most`
+    if that is less.
     """
 
     def add(total: Array, block: Dense, weight: Array) -> Array:
@@ -78,7 +80,9 @@ def robust_units(design: Any, kept: Array, width: int) -> tuple[Array, Array]:
         terms = xp.log(positive_or_one(size)), (size > 0).astype(size.dtype)
         return total + xp.stack([matmul(a, weight) for a in terms])
 
-    logs, counts = xp.sum(design.fold(add, xp.zeros((2, width), kept.dtype), kept), axis=0)
-    unit = xp.exp(logs / positive_or_one(counts))
+    logs, counts = xp.sum(
+        design.fold(add, xp.zeros((2, width), kept.dtype), kept, tall=False), axis=0
+    )
+    unit = xp.minimum(xp.exp(logs / positive_or_one(counts)), most)
     sizes = design.sums(1 / unit, kept, sized=True).sizes
     return unit, xp.where(kept > 0, 1 / xp.square(xp.maximum(sizes / (_FAR * width), 1)), 0)

@@ -106,15 +106,20 @@ class Span(NamedTuple):
 
 def _compressed(x: Array, centre: Array, used: Array) -> tuple[_Compression, Array, Array]:
     """Return the compression, the rows in it, and the sizes of their terms."""
-    n, design, kept = len(x), about(x, centre, 0.0), used.astype(centre.dtype)
+    (n, d), design, kept = x.shape, about(x, centre, 0.0), used.astype(centre.dtype)
     largest = xp.top_k(design.squares(kept)[:-1], n)
     others = xp.put(xp.ones_like(centre), largest, xp.zeros(n, centre.dtype))
 
-    def add(features: Array, own: Array) -> Array:
-        z = (features - own[:, :1]) * own[:, 1:]
-        return matmul(z.T, z)
+    size = min(max(xp.current_plan().sweep // n, ROWS_PER_COLUMN * n), d)
 
-    gram = xp.sum_rows(add, x.T, xp.stack([centre, others], axis=1), fewest=ROWS_PER_COLUMN * n)
+    def add(block: Array, total: Array) -> Array:
+        index = block * size + xp.arange(size, dtype=xp.int32)
+        places = xp.minimum(index, d - 1)
+        z = xp.take_columns(x, places) - xp.take(centre, places)
+        z = z * xp.where(index < d, xp.take(others, places), 0)
+        return total + matmul(z, z.T)
+
+    gram = xp.fori_loop(xp.int32(0), xp.int32(-(-d // size)), add, xp.zeros((n, n), kept.dtype))
     gram = xp.where(used[:, None] & used, gram, 0)
     turn = inverse_root(gram) * kept[:, None]
     own = xp.where(used[:, None], xp.take_columns(x, largest) - xp.take(centre, largest), 0)

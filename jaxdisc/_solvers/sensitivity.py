@@ -90,7 +90,10 @@ def of_hinge(
         step, a = _least_squares(span.posed(fixed), span.sizes, within, -de)
         return g + span.lift(step - within), a
 
-    return lax.custom_linear_solve(conditions, (right, free * de), solve, symmetric=True)
+    # Reverse mode needs both parts of each side to depend on a tangent.
+    sides = right, free * de + 0 * right[-1]
+    step, a = lax.custom_linear_solve(conditions, sides, solve, symmetric=True)
+    return step + 0 * jnp.sum(a), a
 
 
 def _on_free_rows(problem: Binary, g: Array, target: Array) -> tuple[Array, Array]:

@@ -13,12 +13,14 @@ those rows for two rounds, from the exact difference of the means.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 from jax import Array
 
 from jaxdisc import losses
 from jaxdisc._linalg.coordinates import sample_centre
+from jaxdisc._linalg.sampling import rough_median
 from jaxdisc._linalg.sparse_coordinates import centred_columns, in_units
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
@@ -32,7 +34,7 @@ from jaxdisc._runtime.numerics import (
     weighted_mean,
 )
 from jaxdisc._runtime.sparse import Sparse
-from jaxdisc._solvers import method, newton, stages
+from jaxdisc._solvers import method, newton, preconditioners, stages
 from jaxdisc._solvers.certificate import Assessment
 from jaxdisc._solvers.design import COPIED, Implicit, about
 from jaxdisc._solvers.method import Progress, Task
@@ -47,12 +49,13 @@ from jaxdisc._status import RUNNING, Status
 
 # Few rows may fall short, so the Hessian gets this many eps on its diagonal.
 _DAMPING = 64
-# The penalty is the square of this many eps: the result's in the first round, and then x's.
-_PENALTY = 4
+# The penalty is the square of this many eps: the result's in the first round, and then x's. On
+# all rows it is at least this power of the arithmetic's eps, or the plane could lose every digit.
+_PENALTY, _LEAST_PENALTY = 4, 1.3
 # The steps stop once every margin is this share of its aim, and more than its rounding.
 _LEAST_MARGIN = 0.02
-# A column shrinks once it is this many units from 0, by at most as much again.
-_SHRUNK = 1e3
+# A column's unit is at least this many of the result's eps of its distance from 0.
+_FAR = 1e4
 # With no Hessian, a witness is first tried once the gradient is this share of Σα.
 _ROUGH_AIM = 1e-3
 # It first leaves out the rows with under this share of the greatest shortfall, with a Hessian and
@@ -60,38 +63,54 @@ _ROUGH_AIM = 1e-3
 _NEGLIGIBLE, _ROUGH_NEGLIGIBLE, _FEWER = 1e-6, 2e-2, 1e-3
 # An attempt has three rounds: one on all rows, and two on those of its witness.
 _ROUNDS, _ATTEMPTS = 3, 4
+# With a Hessian, each of those two takes at most the first number of steps, and a later round on all
+# rows the second.
+_REFINEMENTS, _RETRIES = 10, 100
 
 
 class Coordinates(NamedTuple):
-    """The rows `z = (x − centre) / unit`, their `Span` if they are wide, and each one's cost."""
+    """The rows `z = (x − centre) / unit`, their `Span` if they are wide, and each one's cost.
+
+    Attributes:
+        spread: About that of each column of the design. It is under 1 for a column so far from 0
+            that using it would cost b its digits, so that the penalty prefers other columns.
+    """
 
     x: Any
     z: Any
     centre: Array
     unit: Array
     cost: Array
+    spread: Array
     span: Span | None
 
     @classmethod
-    def of(cls, x: Any, kept: Array, fit_intercept: bool, dtype: Any) -> "Coordinates":
+    def of(cls, x: Any, kept: Array, fit_intercept: bool, goal: Goal) -> "Coordinates":
         """Return the coordinates of all the problems that keep these rows."""
+        dtype, span = goal.centre.dtype, None
         if isinstance(x, Sparse):
             z, columns = centred_columns(x, kept, fit_intercept, dtype)
             z, centre, unit, _, cost, *_ = in_units(z, kept, columns, power_of_two(columns.usual))
+            usual = unit
         else:
             own = dtype if x.size <= COPIED else x.dtype
-            centre = sample_centre(x, kept, fit_intercept, own)[0]
-            z = xp.where(kept[:, None], x - centre, 0)
+            centre, sample = sample_centre(x, kept, fit_intercept, own)
+            z, median = (
+                xp.where(kept[:, None], x - centre, 0),
+                rough_median(xp.abs(sample - centre)),
+            )
+            most = xp.concatenate([xp.where(median > 0, median, xp.inf), xp.ones(1, own)])
             design = about(z, xp.zeros_like(centre), 0.0)
-            unit, cost = robust_units(design, kept.astype(own), len(centre) + 1)
-            # A column that is far from 0 makes b large. Shrinking it lets other columns do the work.
-            unit = xp.clip(xp.abs(centre) / _SHRUNK, unit[:-1], _SHRUNK * unit[:-1])
+            usual, cost = robust_units(design, kept.astype(own), len(most), most)
+            usual = usual[:-1]
+            unit = xp.maximum(usual, _FAR * goal.eps * xp.abs(centre))
             z = z * (1 / unit)
-        centre, unit, cost = (a.astype(dtype) for a in (centre, unit, cost))
-        cost, span = xp.where(kept, xp.maximum(cost, xp.finfo(dtype).tiny ** 0.5), 0), None
+        centre, unit, cost, spread = (a.astype(dtype) for a in (centre, unit, cost, usual / unit))
+        cost = xp.where(kept, xp.maximum(cost, xp.finfo(dtype).tiny ** 0.5), 0)
         if stages.solves_in_span(Size.of(x)):
             span = Span.of(z, xp.zeros_like(centre), float(fit_intercept), kept)
-        return cls(x, z, centre, unit, cost, span)
+            spread = xp.ones_like(cost)
+        return cls(x, z, centre, unit, cost, xp.concatenate([spread, xp.ones(1, dtype)]), span)
 
     def lift(self, theta: Array, centre: Array) -> Array:
         """Return the θ of x about another centre."""
@@ -126,10 +145,13 @@ class Finding(NamedTuple):
 
 
 class _Memory(NamedTuple):
-    """Each row's cost in this round, which is 0 if it is left out, and the rounds so far."""
+    """Each row's cost in this round, which is 0 if it is left out, the rounds so far, and the step
+    at which this one ends.
+    """
 
     cost: Array
     rounds: Array
+    end: Array
 
 
 def settle(
@@ -179,7 +201,9 @@ class _Shortfalls(Newton):
             theta = _to_scale(problem, task.shared.project(theta, task.goal.centre))
         _, state = super().start(task, progress._replace(theta=theta))
         met = _is_apart(task, problem, state)
-        return task, state._replace(met=met, memory=_Memory(problem.cost, xp.int32(0)))
+        return task, state._replace(
+            met=met, memory=_Memory(problem.cost, xp.int32(0), task.max_steps)
+        )
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
         problem = _in_round(task, state)
@@ -187,18 +211,26 @@ class _Shortfalls(Newton):
         def is_met(state: State, *_: Any) -> Array:
             gradient, alpha = xp.max(xp.abs(state.residual)), state.point.alpha
             flat = gradient <= xp.maximum(aim, epsilon(aim) ** 2) * xp.sum(alpha)
-            return flat | _is_apart(task, problem, state)
+            return flat | (state.steps + 1 >= state.memory.end) | _is_apart(task, problem, state)
 
         return self.descend(task, problem, state, is_met)
 
     def prepared(self, task: Task, problem: Any, state: State) -> tuple[Any, newton.Pace]:
-        damping = _DAMPING * epsilon(task.aim) if self.stage.factored else 1
-        damped = problem._replace(penalty=problem.penalty + damping)
-        inverse, pace = super().prepared(task, damped, state)
+        rounds, eps = state.memory.rounds, epsilon(task.aim)
+        squares = xp.square(task.shared.spread).astype(task.aim.dtype)
+        damping = (_DAMPING * eps if self.stage.factored else 1) * squares
+        inverse, pace = super().prepared(
+            task, problem._replace(penalty=problem.penalty + damping), state
+        )
+        if not self.stage.factored:
+            return inverse, pace
+        # From the second attempt on, nearly dependent columns may be what holds the steps back.
+        sharper = functools.partial(preconditioners.refactored, problem, state.point, inverse)
+        inverse = xp.when((rounds > 0) & (rounds % _ROUNDS == 0), sharper, inverse)
         # The exact difference of the means has rounding in directions that no row can mend, along
         # which a line search would never end.
-        whole = (state.memory.rounds % _ROUNDS > 0) & self.stage.factored
-        return inverse, pace._replace(longest=xp.where(whole, 1, xp.full_like(task.aim, xp.inf)))
+        longest = xp.where(rounds % _ROUNDS > 0, 1, xp.full_like(task.aim, xp.inf))
+        return inverse, pace._replace(longest=longest)
 
     def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
         problem, coordinates, goal, dtype = (
@@ -238,7 +270,9 @@ class _Shortfalls(Newton):
         coordinates, rounds = task.shared, state.memory.rounds + 1
         without = rounds % _ROUNDS > 0
         cost = xp.where(self._counts(task, state) | ~without, task.problem.cost, 0)
-        state = state._replace(memory=_Memory(cost, rounds))
+        end = state.steps + xp.where(without, _REFINEMENTS, xp.int32(_RETRIES))
+        end = end if self.stage.factored else task.max_steps
+        state = state._replace(memory=_Memory(cost, rounds, end))
         problem, v = (
             _in_round(task, state),
             sums / xp.concatenate([coordinates.unit, xp.ones(1, sums.dtype)]),
@@ -258,8 +292,11 @@ class _Shortfalls(Newton):
 
 def _in_round(task: Task, state: State) -> Binary:
     """Return the problem of this round. Rows that are left out keep their e up to date."""
-    eps = xp.where(state.memory.rounds > 0, task.goal.x_eps, xp.full_like(task.aim, task.goal.eps))
-    penalty = xp.square(_PENALTY * eps) * (xp.arange(len(state.theta)) < len(state.theta) - 1)
+    rounds, aim, last = state.memory.rounds, task.aim, len(state.theta) - 1
+    least = xp.where(rounds % _ROUNDS > 0, 0, xp.full_like(aim, epsilon(aim) ** _LEAST_PENALTY))
+    later = xp.maximum((_PENALTY * task.goal.x_eps) ** 2, least) * xp.square(task.shared.spread)
+    penalty = xp.where(rounds > 0, later.astype(aim.dtype), (_PENALTY * task.goal.eps) ** 2)
+    penalty = xp.where(xp.arange(last + 1) < last, penalty, 0)
     return task.problem._replace(cost=state.memory.cost, penalty=penalty)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdisc import Hyperplane, Status, _max_margin, _solve, losses
 from jaxdisc._inputs.batch import drops_penalty
-from jaxdisc._inputs.narrowing import refuse_lost_integers
+from jaxdisc._inputs.narrowing import refuse_lost_integers, refuse_lost_overlap
 from jaxdisc._measure.rows import Rows
 from jaxdisc._runtime.convert import as_matrix
 from jaxdisc._runtime.costs import Size
@@ -150,10 +150,12 @@ def max_margin(sample: TrainingSet, options: Parameters) -> Any:
     """
     x, rows = as_matrix(sample.x), Rows(sample.positive, None, sample.weight > 0)
     refuse_lost_integers(x, rows)
-    x = x if x.dtype == np.float64 else x.astype(np.float64)
-    static = _solve.Options(losses.hinge, options.fit_intercept, x.dtype)
+    wide = x if x.dtype == np.float64 else x.astype(np.float64)
+    static = _solve.Options(losses.hinge, options.fit_intercept, wide.dtype)
     run = functools.partial(_max_margin.bracket, static)
-    return on_host(run, x, rows, _tolerance(options.tol, x), options.max_iter)
+    result = on_host(run, wide, rows, _tolerance(options.tol, x), options.max_iter)
+    refuse_lost_overlap(x, result)
+    return result
 
 
 def _tolerance(tol: float | None, x: Any, loose: bool = False) -> float:
