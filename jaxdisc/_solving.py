@@ -141,7 +141,10 @@ def _traced(solver: Any, job: Job, shape: Shape, x: Any, problems: Problems) -> 
         results = Bracket(plane, like(), like(), rows, count, count, count, anchor)
 
     def run(mapped: Shape, x: Any, problems: Problems) -> Any:
-        return _for_each_x(functools.partial(_solve, solver, job), size, mapped, shape, x, problems)
+        lanes = plan.short_queue if solver is bracket_all else plan.lanes
+        return _for_each_x(
+            functools.partial(_solve, solver, job), lanes(size), size, mapped, shape, x, problems
+        )
 
     return in_float64(run, results, x, problems)
 
@@ -155,7 +158,9 @@ def _implicit_rule(solver: Any, job: Job, shape: Shape, primals: Any, tangents: 
 
     def changed(known: _Known) -> Optimum:
         def run(mapped: Shape, x: Any, own: Any) -> Optimum:
-            return _for_each_x(functools.partial(_tangents, job), size, mapped, shape, x, own)
+            return _for_each_x(
+                functools.partial(_tangents, job), plan.lanes(size), size, mapped, shape, x, own
+            )
 
         return in_float64(
             run, known.optimum, (x, dx), (problems._replace(init=None), changes, known)
@@ -233,7 +238,7 @@ def _tangents(job: Job, shape: Shape, copies: int, given: Any, own: Any) -> Opti
 
 
 def _for_each_x(
-    run: Callable[..., Any], size: Any, mapped: Shape, shape: Shape, x: Any, own: Any
+    run: Callable[..., Any], lanes: int, size: Any, mapped: Shape, shape: Shape, x: Any, own: Any
 ) -> Any:
     """Return `run(batch, copies, x, own)` under some `vmap`s, in groups of bounded size.
 
@@ -247,5 +252,5 @@ def _for_each_x(
         x = jax.tree.map(lambda a: a.reshape(a.shape[len(sharing) :]), operands[0])
         return run(sharing + shape, copies, x, operands[1])
 
-    most = min(plan.lanes(size) // count, plan.group_size(6 * min(size.stored, COPIED)))
+    most = min(lanes // count, plan.group_size(6 * min(size.stored, COPIED)))
     return xp.map_axes(one, (x, own), mapped, axes, max(most, 1))

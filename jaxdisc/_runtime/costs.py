@@ -13,10 +13,10 @@ _SMALL_SQUARE = 2048
 # A sample of this many rows a column gives a Hessian that cuts the error sixfold a step.
 _ROWS_PER_COLUMN = 6
 # A working set has this many rows a column, one row in so many, or so many: whichever is most.
-_WORKING_PER_COLUMN, _WORKING_SHARE, _FEWEST_WORKING = 3, 20, 256
-# The margins' working sets have this many rows a column. They pay once x holds so many sets, and a
-# product with x costs this part of a Hessian.
-_GENERATED_PER_COLUMN, _FEWEST_SETS, _HESSIAN_PART = 12, 8, 24
+_WORKING_PER_COLUMN, _WORKING_SHARE, _FEWEST_WORKING = 3, 20, 768
+# The margins' working sets have this many rows a column, or so many. They pay once x holds so many
+# sets, and a product with x costs this part of a Hessian.
+_GENERATED_PER_COLUMN, _FEWEST_GENERATED, _FEWEST_SETS, _HESSIAN_PART = 12, 256, 8, 24
 # A step is limited by memory: it takes as long as this many multiplications for each entry of z.
 _STEP_COST = 18
 # Products with a short side run as if it were this much longer.
@@ -100,7 +100,7 @@ def working_rows(size: Size) -> int:
 
 def generated_rows(size: Size) -> int | None:
     """Return on how many rows at a time to bracket the margin, or None if that saves nothing."""
-    rows = max(_GENERATED_PER_COLUMN * size.d, _FEWEST_WORKING)
+    rows = max(_GENERATED_PER_COLUMN * size.d, _FEWEST_GENERATED)
     pays = size.n >= _FEWEST_SETS * rows and _HESSIAN_PART * size.stored >= rows * size.d**2
     return rows if pays and size.factored else None
 

@@ -48,6 +48,7 @@ class Plan(NamedTuple):
 
 
 _ANY = 2**31
+_SHORT_QUEUE = 8
 #: The bytes that a program may reserve on an accelerator, besides a few copies of its arguments.
 BUDGET = 2 * 2**30
 _VALUES = BUDGET // 4
@@ -107,6 +108,17 @@ def queue_capacity(size: Size, batch: tuple[int, ...] = ()) -> int:
         return max(lanes(size) // math.prod(batch), 1)
     queue = max(xp.current_plan().queue * lanes(size), shared_lanes(size))
     return min(group_size(_state(size)), queue)
+
+
+def short_queue(size: Size) -> int:
+    """Return how many problems may wait in a queue if each holds a few copies of x."""
+    return max(lanes(size), min(_SHORT_QUEUE * lanes(size), group_size(32 * size.stored)))
+
+
+def dense_lanes(size: Size, rows: int) -> int:
+    """Return the size of a group of problems that each multiply so many rows of their own."""
+    cache = xp.current_plan().cache
+    return min(lanes(size), max(cache // (4 * rows * size.k), 1) if cache else _ANY)
 
 
 def varying_axes(tree: Any, rank: int) -> tuple[int, ...]:

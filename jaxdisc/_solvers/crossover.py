@@ -20,6 +20,8 @@ from jaxdisc._solvers.rounding import Goal
 
 # A margin is 1 if it is so to this power of eps of its terms.
 _TOLERANCE = 0.75
+# The free rows' weights grow by the inverse of this, beyond the last interior point's.
+_STIFFER = 1e-4
 # The linear system is solved by so many passes of iterative refinement.
 _REFINEMENTS = 3
 # One more pass, on a draw of rounding errors, shows their effect, or understates it by this factor.
@@ -62,9 +64,9 @@ def vertex(rows: Rows, goal: Goal, point: Iterate, factor: Factor, sides: Array)
         xp.minimum(alpha, cost - alpha),
         problem.design.sums(point.theta, alpha, sized=True),
     )
-    compliance = eps**0.5 / factor.weight + tolerance(terms.sizes, alpha) / room
+    compliance = _STIFFER / factor.weight + tolerance(terms.sizes, alpha) / room
     weight = xp.where(room > 0, 1 / compliance, 0)
-    factor = kkt.refactored(problem, factor._replace(stale=xp.bool_(True)), weight)
+    factor = kkt.refactored(problem, factor, weight)
 
     def refine(k: Array, last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         theta, alpha, e, residual = kkt.iterate_at(rows, *last[:2])

@@ -190,7 +190,7 @@ class Blocks(NamedTuple):
         w, c = theta[:-1], self.one * theta[-1]
 
         def step(total: Array, x: Array, r: Array) -> tuple[Array, list[Array]]:
-            z = x.astype(w.dtype) - self.centre
+            z = x - self.centre
             forms = [(z, w, r), *([(xp.abs(z), xp.abs(w), xp.abs(r))] if sized else [])]
             columns = xp.stack([matmul(r, z) for z, _, r in forms])
             return total + columns, [xp.products(w, z) for z, w, _ in forms]

@@ -91,7 +91,7 @@ def minimise_all(
         _for_l1 if batch.l1_ratio is not None else _for_smooth if job.loss.smooth else _for_hinge
     )
     shared = _Shared(job, size, design, centre, None, None)  # type: ignore[arg-type]
-    shared = choose(shared, x, used, batch, count, stages.is_small(size, count * copies))
+    shared = choose(shared, x, used, batch, count, copies)
     most = shared.final.lanes if shared.quick is None else plan.queue_capacity(size)
     if batch.l1_ratio is not None or not job.penalised:  # Each holds columns or a basis of its own.
         most = min(most, xp.current_plan().coordinates)
@@ -104,12 +104,12 @@ def minimise_all(
     )
 
 
-def _for_smooth(shared: _Shared, x: Any, _: Any, batch: Batch, count: int, small: bool) -> _Shared:
+def _for_smooth(shared: _Shared, x: Any, _: Any, batch: Batch, count: int, copies: int) -> _Shared:
     job, size = shared[:2]
     final = stages.final_stage(size, job.penalised, job.loss.softness is not None)
     if not job.penalised:
         return shared._replace(final=Unpenalised(final))
-    if small:
+    if stages.is_small(size, count * copies):
         return shared._replace(final=Newton(final))
     narrow, span = _narrowed(shared, x, count)
     quick = stages.quick_stages(_in_span(size, span), count, job.loss is losses.squared)
@@ -120,15 +120,16 @@ def _for_smooth(shared: _Shared, x: Any, _: Any, batch: Batch, count: int, small
 
 
 def _for_hinge(
-    shared: _Shared, x: Any, used: Any, batch: Batch, count: int, small: bool
+    shared: _Shared, x: Any, used: Any, batch: Batch, count: int, copies: int
 ) -> _Shared:
     """The method of multipliers narrows down the rows of tall x, or solves what can't be factored."""
     job, size, design, centre = shared[:4]
+    small = stages.has_few_rows(size, count * copies)
     rows = costs.working_rows(size) if stages.has_room(size) and not small else size.n
     quick, views, narrowing = stages.quick_stages(size, count, False), None, rows < size.n
     if stages.has_room(size):
         views = Views.of(job, x, used, design, centre, spanned=True, priced=narrowing)
-        lanes = plan.lanes(_in_span(size, views.span))
+        lanes = plan.dense_lanes(_in_span(size, views.span), rows)
         final: Method = SupportPoints(rows if narrowing else None, lanes)
     else:
         final = Multipliers(stages.final_stage(size, True, kinked=True))
@@ -136,16 +137,16 @@ def _for_hinge(
     if small or not (settles or narrowing):
         return shared._replace(final=final, views=views)
     narrow = design.narrowed() if views is None or views.narrow is None else views.narrow
-    methods = tuple(Multipliers(stage, None if settles else rows // 2) for stage in quick)
+    methods = tuple(Multipliers(stage, None if settles else 2 * rows // 3) for stage in quick)
     settles = settles and not (job.polished and views is not None)
     first = _Quick(methods, narrow, None, _eigenbasis(quick, narrow, batch), settles)
     return shared._replace(quick=first, final=final, views=views)
 
 
-def _for_l1(shared: _Shared, x: Any, _: Any, batch: Batch, count: int, small: bool) -> _Shared:
+def _for_l1(shared: _Shared, x: Any, _: Any, batch: Batch, count: int, copies: int) -> _Shared:
     size, eps = shared.size, float(np.finfo(shared.job.dtype).eps)
     final = ProximalNewton.of(size, eps, quick=False)
-    if small:
+    if stages.is_small(size, count * copies):
         return shared._replace(final=final)
     quick = _Quick((ProximalNewton.of(size, eps, quick=True),), shared.design.narrowed())
     return shared._replace(quick=quick, final=final)

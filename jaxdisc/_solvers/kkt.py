@@ -20,6 +20,8 @@ from jaxdisc._solvers.problem import Binary, pull
 
 # The coordinates are renewed once a pivot has fallen to this power of eps of its diagonal entry.
 _STALE = 0.4
+# For up to so many values, a compiled program renews them at each step and saves the branch.
+_FEW_VALUES = 2**13
 
 
 class Rows(NamedTuple):
@@ -82,7 +84,10 @@ def refactored(problem: Binary, last: Factor, weight: Array) -> Factor:
         white = Dense(matmul(basis.T, problem.design.columns))
         return Coordinates(basis, white, matmul(basis.T * _diagonal(problem), basis))
 
-    coordinates = xp.only_if(last.stale, renewed, lambda: last.coordinates)
+    if problem.design.columns.size <= _FEW_VALUES:
+        coordinates = xp.only_if(last.stale, renewed, lambda: last.coordinates)
+    else:
+        coordinates = xp.when(last.stale, renewed, last.coordinates)
     matrix = coordinates.white.gram(weight) + coordinates.penalty
     root = inverse_root(matrix)
     stiffest = xp.max(xp.diagonal(matrix) * xp.square(xp.diagonal(root)))

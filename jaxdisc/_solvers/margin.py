@@ -17,7 +17,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import least, positive_or_one
 from jaxdisc._runtime.shards import put, take
 from jaxdisc._solvers import bounds, method, stages, support, verdict
-from jaxdisc._solvers.certificate import Anchor
+from jaxdisc._solvers.certificate import Anchor, length
 from jaxdisc._solvers.design import centred
 from jaxdisc._solvers.job import Batch, Job, initial_plane, map_problems, with_status
 from jaxdisc._solvers.method import Progress, Task
@@ -78,7 +78,7 @@ def bracket_all(
         decide = functools.partial(_on_working_sets, shared, generated)
         verdicts = xp.map_axes(decide, batch, shape, range(len(shape)), most)
     else:
-        verdicts = _on_all_rows(shared, batch, shape)
+        verdicts = _on_all_rows(shared, batch, shape, copies)
     conclude = functools.partial(_conclude, shared, generated)
     return map_problems(conclude, (batch, verdicts), shape, size, plan.lanes(size))
 
@@ -95,9 +95,10 @@ def _posed(shared: _Shared, one: Batch) -> tuple[Task, Progress]:
     return Task(problem, goal, aim, one.max_steps, shared.views), start
 
 
-def _on_all_rows(shared: _Shared, batch: Batch, shape: tuple[int, ...]) -> Progress:
+def _on_all_rows(shared: _Shared, batch: Batch, shape: tuple[int, ...], copies: int) -> Progress:
     """Which separating plane is found depends on the coordinates, so folds don't share them."""
     job, x, size = shared.job, shared.x, shared.job.size(shared.x)
+    problems = copies * math.prod(shape)
     outer = plan.varying_axes(batch.weight, len(shape))
     inner = tuple(length for axis, length in enumerate(shape) if axis not in outer)
 
@@ -108,9 +109,9 @@ def _on_all_rows(shared: _Shared, batch: Batch, shape: tuple[int, ...]) -> Progr
         def one(one: Batch) -> Progress:
             task, start = _posed(shared, one)
             sign, limits = task.problem.sign, (task.goal, task.max_steps)
-            return verdict.settle(coordinates, sign, job.fit_intercept, *limits, start)
+            return verdict.settle(coordinates, sign, job.fit_intercept, *limits, start, problems)
 
-        return map_problems(one, batch, inner, size, plan.lanes(size))
+        return map_problems(one, batch, inner, size, plan.short_queue(size))
 
     most = min(plan.lanes(size) // math.prod(inner), plan.group_size(3 * size.stored))
     most = max(min(most, xp.current_plan().coordinates), 1)
@@ -173,7 +174,8 @@ def _conclude(shared: _Shared, generated: int | None, own: tuple[Batch, Progress
     def with_first_plane() -> bounds.Primal:
         return bounds.wider(bounds.of_plane(problem, goal, finding.theta), found.primal)
 
-    primal = xp.when(~closed, with_first_plane, found.primal)
+    beaten = found.primal.separates & (found.primal.lower * length(finding.theta[:-1]) > 1)
+    primal = xp.when(~(closed | beaten), with_first_plane, found.primal)
     overlaps = finding.dual.overlaps & ~primal.separates
     first = overlaps | ~(found.dual.upper < finding.dual.upper)
     witness, upper, _ = xp.select(first, finding.dual, found.dual)
@@ -196,7 +198,7 @@ def _maximise(shared: _Shared, generated: int | None, task: Task, start: Progres
     final, chosen = stages.final_stage(size, True, kinked=True), None
     if stages.has_room(size):
         rows = generated or costs.working_rows(size)
-        chosen = SupportPoints(rows if rows < size.n else None, final.lanes, bounds.certify)
+        chosen = SupportPoints(rows if rows < size.n else None, 1, bounds.certify)
     return method.run(
         chosen or Multipliers(final, None, bounds.certify), task._replace(problem=problem), start
     )

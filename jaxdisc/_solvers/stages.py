@@ -38,6 +38,9 @@ _PATIENCE, _ROUGH_PATIENCE = 8, 50
 _FRESH, _JOINT = 2**20, 2**27
 # With no Hessian, the many steps cost as much as one of this side would.
 _ROUGH_WORK = 64
+# An interior point costs as much for each row as the first number of multiplications, besides its
+# Hessian. Up to the second number, a step takes about as long as its overhead.
+_ROW_WORK, _FEW_ROWS = 1000, 2**22
 
 
 class Stage(NamedTuple):
@@ -70,6 +73,12 @@ def is_small(size: Size, problems: int) -> bool:
     # A GPU may be 64 times slower in float64, which only a single small problem doesn't notice.
     alone = problems == 1 or not xp.current_plan().trials
     return alone and problems * work <= xp.current_plan().small
+
+
+def has_few_rows(size: Size, problems: int) -> bool:
+    """Return whether interior points on all rows take less time than narrowing them down would."""
+    work = size.stored * size.k + _ROW_WORK * size.n
+    return problems * (work if size.factored else _ROUGH_WORK * size.stored) <= _FEW_ROWS
 
 
 def has_room(size: Size) -> bool:

@@ -22,6 +22,7 @@ from jaxdisc import losses
 from jaxdisc._linalg.coordinates import sample_centre
 from jaxdisc._linalg.sampling import rough_median
 from jaxdisc._linalg.sparse_coordinates import centred_columns, in_units
+from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import (
@@ -36,7 +37,7 @@ from jaxdisc._runtime.numerics import (
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._solvers import method, newton, preconditioners, stages
 from jaxdisc._solvers.certificate import Assessment
-from jaxdisc._solvers.design import COPIED, Implicit, about
+from jaxdisc._solvers.design import COPIED, about
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.problem import Binary, posed, pull
@@ -44,6 +45,7 @@ from jaxdisc._solvers.rank import robust_units
 from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.row_space import Span
 from jaxdisc._solvers.smooth import Newton
+from jaxdisc._solvers.stages import Stage
 from jaxdisc._solvers.witness import Dual, weighed
 from jaxdisc._status import RUNNING, Status
 
@@ -56,8 +58,8 @@ _PENALTY, _LEAST_PENALTY = 4, 1.3
 _LEAST_MARGIN = 0.02
 # A column's unit is at least this many of the result's eps of its distance from 0.
 _FAR = 1e4
-# With no Hessian, a witness is first tried once the gradient is this share of Σα.
-_ROUGH_AIM = 1e-3
+# A witness is first tried once the gradient is this power of eps of Σα, or with no Hessian this share.
+_FLAT, _ROUGH_AIM = 0.9, 1e-3
 # It first leaves out the rows with under this share of the greatest shortfall, with a Hessian and
 # without. Each later attempt multiplies that by the third number.
 _NEGLIGIBLE, _ROUGH_NEGLIGIBLE, _FEWER = 1e-6, 2e-2, 1e-3
@@ -161,37 +163,39 @@ def settle(
     goal: Goal,
     max_steps: Array,
     start: Progress,
+    problems: int = 1,
 ) -> Progress:
-    """Run until a plane or a witness decides, or neither can be found."""
-    z, cost, span = coordinates.z, coordinates.cost, coordinates.span
-    size, one, origin = Size.of(z), float(fit_intercept), xp.zeros_like(coordinates.centre)
-    size = size if span is None else size._replace(d=size.n)
+    """Run until a plane or a witness decides, or neither can be found.
 
-    def task(design: Any, dtype: Any, rough: bool) -> Task:
+    A large job, counting all its `problems`, makes a first attempt in float32.
+    """
+    z, cost, span = coordinates.z, coordinates.cost, coordinates.span
+    size = Size.of(z) if span is None else Size.of(z)._replace(d=len(z))
+
+    def run(design: Any, dtype: Any, stage: Stage, attempts: int, start: Progress) -> Progress:
         own = cost.astype(dtype)
         problem = posed(losses.squared_hinge, design, size.d, sign, own, fit_intercept, False)
-        problem = problem._replace(kink=xp.rsqrt(positive_or_one(own)))  # type: ignore[call-arg]
-        aim = _ROUGH_AIM if rough else max(goal.x_eps, float(xp.finfo(dtype).eps) ** 0.75)
-        return Task(problem, goal, xp.full((), aim, dtype), max_steps, coordinates)
+        problem = problem._replace(kink=xp.rsqrt(positive_or_one(own)))
+        aim = max(goal.x_eps, epsilon(own) ** _FLAT) if stage.factored else _ROUGH_AIM
+        task = Task(problem, goal, xp.full((), aim, dtype), max_steps, coordinates)
+        steps = _Shortfalls(stage._replace(lanes=min(stage.lanes, plan.lanes(size))), attempts)
+        return method.run(steps, task, start)
 
-    final = _Shortfalls(stages.final_stage(size, True), _ATTEMPTS)
+    origin, one = xp.zeros_like(coordinates.centre), float(fit_intercept)
     design = about(z, origin, one) if span is None else span.design
-    exact = task(design, cost.dtype, not final.stage.factored)
-    if span is not None or z.dtype == cost.dtype:
-        return method.run(final, exact, start)
-    quick = _Shortfalls(stages.own_stage(size), 1)
-    rough = task(Implicit(z, origin.astype(z.dtype), one), z.dtype, not size.factored)
-    first = method.run_queued(quick, rough, start)
-    status = xp.where(first.status == int(Status.STALLED), RUNNING, first.status)
-    again = first._replace(
-        theta=first.found.theta, status=xp.where(start.status == RUNNING, status, start.status)
-    )
-    return method.run_queued(final, exact, again)
+    stage = stages.final_stage(size, True)
+    final = functools.partial(run, design, cost.dtype, stage, _ATTEMPTS)
+    if stages.is_small(size, problems) or cost.dtype == xp.float32 or isinstance(z, Sparse):
+        return final(start)
+    first = run(design.narrowed(), xp.float32, stages.own_stage(size), 0, start)
+    short = (first.status == int(Status.STALLED)) & (start.status == RUNNING)
+    again = first._replace(theta=first.found.theta, status=xp.where(short, RUNNING, first.status))
+    return xp.when(short, lambda: final(again)._replace(theta=start.theta), first)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Shortfalls(Newton):
-    """The `Method`, which gives up after so many `attempts` at a witness."""
+    """The `Method`, which gives up after so many `attempts` at a witness, or if 0 after one round."""
 
     attempts: int
 
@@ -206,14 +210,22 @@ class _Shortfalls(Newton):
         )
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
-        problem = _in_round(task, state)
+        """Take all of a round's steps. Their number varies widely, so problems queue for each."""
+
+        def is_going(task: Task, state: State) -> Array:
+            return method.is_going(state, task.max_steps)
+
+        return xp.queued(is_going, self._steps, task._replace(aim=aim), state, self.lanes), None
+
+    def _steps(self, task: Task, state: State) -> State:
+        problem, aim = _in_round(task, state), task.aim
 
         def is_met(state: State, *_: Any) -> Array:
             gradient, alpha = xp.max(xp.abs(state.residual)), state.point.alpha
             flat = gradient <= xp.maximum(aim, epsilon(aim) ** 2) * xp.sum(alpha)
             return flat | (state.steps + 1 >= state.memory.end) | _is_apart(task, problem, state)
 
-        return self.descend(task, problem, state, is_met)
+        return self.descend(task, problem, state, is_met)[0]
 
     def prepared(self, task: Task, problem: Any, state: State) -> tuple[Any, newton.Pace]:
         rounds, eps = state.memory.rounds, epsilon(task.aim)
@@ -222,7 +234,7 @@ class _Shortfalls(Newton):
         inverse, pace = super().prepared(
             task, problem._replace(penalty=problem.penalty + damping), state
         )
-        if not self.stage.factored:
+        if not (self.stage.factored and self.attempts):
             return inverse, pace
         # From the second attempt on, nearly dependent columns may be what holds the steps back.
         sharper = functools.partial(preconditioners.refactored, problem, state.point, inverse)
@@ -311,7 +323,7 @@ def _to_scale(problem: Binary, theta: Array) -> Array:
 def _rounding(task: Task, theta: Array) -> Array:
     """Return about how far rounding moves the margins of ordinary rows, for a θ of x."""
     terms = matmul(xp.abs(theta[:-1]), task.shared.unit + xp.abs(task.shared.centre))
-    return 4 * dot_rounding(xp.zeros((), task.goal.dtype), len(theta)) * (terms + xp.abs(theta[-1]))
+    return 2 * dot_rounding(xp.zeros((), task.goal.dtype), len(theta)) * (terms + xp.abs(theta[-1]))
 
 
 def _is_apart(task: Task, problem: Binary, state: State) -> Array:
