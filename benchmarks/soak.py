@@ -323,6 +323,8 @@ def run(
             records += run_family(program, family, batches, seed, dtype, folder, direct, tpu)
     counts = ", ".join(f"{count(records, kind)} {kind}" for kind in KINDS)
     counts = f"{len(records)} problems, {counts}"
+    names = (r.name.split("-", 1)[1] for r in records if r.false or r.needless)
+    counts += "".join(f", {name}" for name in list(names)[:NEEDLESS_NAMED])
     print(f"{program.name}: {counts}, {time.perf_counter() - start:.0f} s", file=sys.stderr)
     return records
 

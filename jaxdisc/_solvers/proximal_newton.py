@@ -35,8 +35,8 @@ from jaxdisc._status import RUNNING
 
 # A working set has room for at least this many features that are not in use.
 _FEWEST_CANDIDATES = 64
-# A compiled program holds working sets of these sizes, besides the widest.
-_SIZES = 192, 448
+# A compiled program also holds a working set of this size, if the widest is much greater.
+_NARROW = 384
 # A cycle has at most so many steps, and ends once their slope is down to this share.
 _CYCLE_STEPS, _CYCLE_GAIN = 4, 0.01
 # Up to so many values, each step has a new Hessian, whose products read the rows.
@@ -86,7 +86,7 @@ class ProximalNewton(smooth.Newton):
         # The support of an L1 penalty is no larger than the number of rows.
         widest = min(quadratic.widest_gram(size), size.d)
         widest = widest if widest == size.d else min(widest, 2 * size.n + _FEWEST_CANDIDATES)
-        sizes = (*(k for k in _SIZES if quick and 2 * k <= widest < size.d), widest)
+        sizes = (_NARROW, widest) if quick and 2 * _NARROW <= widest < size.d else (widest,)
         rows = quadratic.gram_rows(size._replace(d=widest))
         values = size.classes * widest * (6 * widest + 2 * rows) + size.n * widest * (
             widest < size.d

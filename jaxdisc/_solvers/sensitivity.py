@@ -21,8 +21,9 @@ from jaxdisc._solvers.problem import Binary, Point, Problem, hessian_product, ma
 from jaxdisc._solvers.quadratic import Quadratic
 from jaxdisc._solvers.row_space import Span
 
-# The support points are usually among this many rows a column.
-_ROWS_PER_COLUMN = 2
+# The support points are usually among this many rows a column. Picking them out pays once x has more
+# than the second number of values.
+_ROWS_PER_COLUMN, _FEW_VALUES = 2, 2**14
 # Their solve has failed if a second pass still changes it by this share.
 _UNSETTLED = 0.01
 
@@ -99,7 +100,7 @@ def of_hinge(
 def _on_free_rows(problem: Binary, g: Array, target: Array) -> tuple[Array, Array]:
     """Return `_least_squares`, from a copy of the free rows if they are few."""
     n, each, exact = len(target), _ROWS_PER_COLUMN * len(g), jnp.zeros_like(g[:-1])
-    if 2 * each * shards(n) >= n:
+    if 2 * each * shards(n) >= n or n * len(g) <= _FEW_VALUES:
         return _least_squares(problem, exact, g, target)
     places = greatest(problem.cost.astype(jnp.float32), each)
     step, a = _least_squares(problem.rows(places), exact, g, take(places, target))

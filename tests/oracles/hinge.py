@@ -22,6 +22,8 @@ _OBJECTIVE = 16  # the objective and the gap, against the objective
 _AGREEMENT = 32  # a weighted sum of rows that counts as 0, against their spread
 _SCORE = 4  # a score, against the sizes of its terms
 LAST_PLACE = 2  # a comparison that the solver made in its own precision
+# The reference would take minutes if more rows than this were free.
+_MOST_TIES = 1000
 # The optimum may be scaled by 1 plus these shares of the tolerance before it is rounded.
 _SCALES = 0, 1 / 8, 1 / 4, 1 / 3
 
@@ -129,12 +131,15 @@ def _check_hinge(problem, result, fit_intercept, allowance):
 
     @functools.cache
     def optimum():
+        if np.sum((alpha > 0) & (alpha < (1 - 1e-5) * cost)) > _MOST_TIES:
+            raise exact.Uncertified("too many rows tie on the margin")
         return exact.hinge_optimum(rows.x, rows.sign, cost, fit_intercept, (w, b, alpha))
 
     if gap - rounding > claimed:
         # The gap is that of the multipliers before they were rounded.
         least = _least_gap(rows, cost, w, m, alpha)
         require(least - rounding <= claimed, "dual misses the gap", claimed=claimed, dual=least)
+    if gap - rounding > claimed and (w.any() or not _hinge_proves_zero(rows, cost, alpha)):
         excess = primal - _least_objective(optimum())
         forgiven = rows.slack(alpha) @ np.abs(w - optimum().w)
         require(
