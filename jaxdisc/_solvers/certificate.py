@@ -191,7 +191,7 @@ def length(a: Array, least: float = 1) -> Array:
 def _rounded(problem: Problem, goal: Goal, theta: Array, alpha: Array, near: Any) -> Rounded:
     scale = rounding.clearing_scale(problem, goal, theta, alpha)
     if near is None:
-        return rounding.rounded(problem, goal, theta, scale)
+        return rounding.rounded(problem, goal, theta, scale, nudge=True)
     rows, multipliers = near
     # At the optimum P = Σα − ½‖w‖². Rounding should not cost its lead over w = 0 either.
     value = xp.sum(alpha) - xp.vdot(theta[:-1], theta[:-1]) / 2

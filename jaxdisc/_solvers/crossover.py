@@ -84,7 +84,7 @@ def vertex(rows: Rows, goal: Goal, point: Iterate, factor: Factor, sides: Array)
     found = Vertex(theta, alpha, e, holds, _SAFETY * length(last[:-1]) + shift, size)
 
     null, e = null_plane(problem)
-    level = is_complementary(problem, goal, alpha, e) & is_level(goal, sums)
+    level = _is_null_optimal(problem, goal, alpha, e, sums)
     found = xp.select(level, Vertex(null, alpha, e, level, 0 * size, 0 * size), found)
     found = found._replace(e=_marked(problem, found.alpha, found.e))
     # Short of that, only multipliers that are all but on their bounds are put there.
@@ -103,8 +103,11 @@ def violations(problem: Binary, alpha: Array, e: Array) -> Array:
     return xp.maximum(xp.where(alpha > 0, e, -xp.inf), xp.where(alpha < problem.cost, -e, -xp.inf))
 
 
-def is_complementary(problem: Binary, goal: Goal, alpha: Array, e: Array) -> Array:
-    return xp.sum(fenchel_young(problem, alpha, e)) <= _ULPS * goal.eps * xp.sum(alpha)
+def _is_null_optimal(problem: Binary, goal: Goal, alpha: Array, e: Array, sums: Sums) -> Array:
+    """Return whether α shows w* to be 0 to rounding, and closes the gap of the plane with this e."""
+    mass, v = xp.sum(alpha), sums.total - excused(sums.total, sums)
+    complementary = xp.sum(fenchel_young(problem, alpha, e)) <= _ULPS * goal.eps * mass
+    return complementary & (xp.vdot(v, v) <= goal.rtol * mass) & is_level(goal, sums)
 
 
 def _is_stationary(rows: Rows, theta: Array, sums: Sums) -> Array:

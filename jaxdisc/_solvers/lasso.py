@@ -65,11 +65,8 @@ class _Trial(NamedTuple):
     trials: Array
 
 
-def minimise(lasso: Lasso, forcing: float, rounding: Array) -> tuple[Array, Array]:
-    """Return a step, and whether it cuts the subgradient to the share `forcing` of what it was.
-
-    A subgradient whose square, over the diagonal, is under `rounding` counts as 0.
-    """
+def minimise(lasso: Lasso, forcing: float) -> tuple[Array, Array]:
+    """Return a step, and whether it cuts the subgradient to the share `forcing` of what it was."""
 
     def residual(state: _Turn) -> Array:
         return least_subgradient(lasso.theta + state.step, state.gradient, lasso.threshold)
@@ -101,7 +98,7 @@ def minimise(lasso: Lasso, forcing: float, rounding: Array) -> tuple[Array, Arra
     start = _Turn(xp.zeros_like(lasso.theta), lasso.gradient, no, none, no, xp.int32(0))
     # The gradient cancels the threshold, so a subgradient is known no better than this.
     cancelled = xp.where(lasso.theta == 0, 0, epsilon(scale) * lasso.threshold * scale)
-    enough = xp.maximum(forcing * forcing * size(start), rounding + xp.vdot(cancelled, cancelled))
+    enough = xp.maximum(forcing * forcing * size(start), xp.vdot(cancelled, cancelled))
     end = xp.while_loop(going, turn, start)
     return end.step, (size(end) <= enough) | end.failed
 

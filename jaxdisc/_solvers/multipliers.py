@@ -38,6 +38,8 @@ _STRIDE, _LONGEST_JUMP = 0.1, 300.0
 _SHARPEST = 1000.0
 # Narrowing ends after so many iterations, and a solve has stalled after so many that gain nothing.
 _NARROWINGS, _PATIENCE = 8, 12
+# The rows that are left must bring Σαy to 0, so it may be at most this share of their cost.
+_IMBALANCE = 0.1
 # w may be on its way to 0 once it is this share of the aim, against the terms of Σαyz.
 _VANISHED = 1e-3
 
@@ -122,7 +124,9 @@ class Multipliers(smooth.Newton):
         else:
             stride = _STRIDE / positive_or_one(kappa * weighted_mean(xp.abs(e), free))
             growth, level = xp.clip(stride, _GROWTH, _LONGEST_JUMP), memory.level
-            done = (xp.sum(free > 0) <= self.rows) | (memory.count + 1 >= _NARROWINGS)
+            few = (xp.sum(free > 0) <= self.rows) | (memory.count + 1 >= _NARROWINGS)
+            usual = xp.sum(problem.cost) / xp.sum(problem.cost > 0, dtype=e.dtype)
+            done = few & (xp.abs(state.residual[-1]) <= _IMBALANCE * self.rows * usual)
         scale = weighted_mean(xp.abs(problem.sign * (e + problem.kink) - state.theta[-1]), alpha)
         sharper = xp.where(kappa * xp.minimum(scale, 1) < _SHARPEST, growth * kappa, kappa)
         least = xp.where(idle == 0, gap, memory.least)

@@ -196,7 +196,7 @@ class ProximalNewton(smooth.Newton):
         model = lasso.Lasso(
             theta, -state.residual, threshold, times, inverse, hessian.diagonal + ridge
         )
-        step, solved = lasso.minimise(model, _FORCING, newton.rounding(scale))
+        step, solved = lasso.minimise(model, _FORCING)
         step, de = problem.centred(step), margins(problem, problem.centred(step))
 
         # On [0, 1] the L1 term lies under its chord, so the search takes it for linear.

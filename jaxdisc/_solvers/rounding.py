@@ -64,11 +64,13 @@ class Rounded(NamedTuple):
     scale: Any
 
 
-def rounded(problem: Problem, goal: Goal, theta: Array, scale: Any = 1.0) -> Rounded:
-    """Round w, and then the b that keeps the score at the centre."""
+def rounded(
+    problem: Problem, goal: Goal, theta: Array, scale: Any = 1.0, nudge: bool = False
+) -> Rounded:
+    """Round w, and then the b that keeps the score at the centre. A `nudge` helps b round well."""
     w, c = goal.rounded(scale * theta[..., :-1]), scale * (theta[..., -1:] + problem.base)
     b = problem.centred(c - matmul(w, goal.centre)[..., None])
-    if problem.fit_intercept and goal.dtype != theta.dtype:
+    if nudge and problem.fit_intercept and goal.dtype != theta.dtype:
         far = xp.max(xp.abs(b)) > _NUDGE
         w, b = xp.only_if(far, lambda: _nudged(goal, w, b), lambda: (w, b))
     b = goal.rounded(b)

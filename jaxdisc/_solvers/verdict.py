@@ -16,6 +16,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxdisc import losses
@@ -60,11 +61,14 @@ _LEAST_MARGIN = 0.02
 _FAR = 1e4
 # A witness is first tried once the gradient is this power of eps of Σα, or with no Hessian this share.
 _FLAT, _ROUGH_AIM = 0.9, 1e-3
-# It first leaves out the rows with under this share of the greatest shortfall, with a Hessian and
-# without. Each later attempt multiplies that by the third number.
-_NEGLIGIBLE, _ROUGH_NEGLIGIBLE, _FEWER = 1e-6, 2e-2, 1e-3
+# Each attempt leaves out the rows with under its share of the greatest shortfall. The first line is
+# for steps with a Hessian.
+_NEGLIGIBLE = 1e-6, 1e-4, 1e-9, 1e-12
+_ROUGH_NEGLIGIBLE = 2e-2, 2e-5, 2e-8, 2e-11
 # An attempt has three rounds: one on all rows, and two on those of its witness.
-_ROUNDS, _ATTEMPTS = 3, 4
+_ROUNDS, _ATTEMPTS = 3, len(_NEGLIGIBLE)
+# In this attempt far rows count as the others do.
+_PLAIN = 1
 # With a Hessian, each of those two takes at most the first number of steps, and a later round on all
 # rows the second.
 _REFINEMENTS, _RETRIES = 10, 100
@@ -147,11 +151,16 @@ class Finding(NamedTuple):
 
 
 class _Memory(NamedTuple):
-    """Each row's cost in this round, which is 0 if it is left out, the rounds so far, and the step
-    at which this one ends.
+    """The course of the rounds.
+
+    Attributes:
+        cost: Each row's in this round, which is 0 if it is left out.
+        kink: The margin that each row aims at.
+        end: The step at which this round ends.
     """
 
     cost: Array
+    kink: Array
     rounds: Array
     end: Array
 
@@ -205,9 +214,8 @@ class _Shortfalls(Newton):
             theta = _to_scale(problem, task.shared.project(theta, task.goal.centre))
         _, state = super().start(task, progress._replace(theta=theta))
         met = _is_apart(task, problem, state)
-        return task, state._replace(
-            met=met, memory=_Memory(problem.cost, xp.int32(0), task.max_steps)
-        )
+        memory = _Memory(problem.cost, problem.kink, xp.int32(0), task.max_steps)
+        return task, state._replace(met=met, memory=memory)
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
         """Take all of a round's steps. Their number varies widely, so problems queue for each."""
@@ -215,7 +223,9 @@ class _Shortfalls(Newton):
         def is_going(task: Task, state: State) -> Array:
             return method.is_going(state, task.max_steps)
 
-        return xp.queued(is_going, self._steps, task._replace(aim=aim), state, self.lanes), None
+        end = xp.queued(is_going, self._steps, task._replace(aim=aim), state, self.lanes)
+        # A round may well end in a stall, and that says nothing about the next.
+        return end._replace(met=end.met | end.stalled, stalled=xp.bool_(False)), None
 
     def _steps(self, task: Task, state: State) -> State:
         problem, aim = _in_round(task, state), task.aim
@@ -245,71 +255,69 @@ class _Shortfalls(Newton):
         return inverse, pace._replace(longest=longest)
 
     def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
-        problem, coordinates, goal, dtype = (
-            *task[:1],
-            task.shared,
-            task.goal,
-            task.goal.centre.dtype,
-        )
-        alpha, rounds = (
-            xp.where(self._counts(task, state), state.point.alpha, 0),
-            state.memory.rounds,
-        )
-        sign = problem.sign.astype(dtype)
-        dual, difference = weighed(
-            coordinates.x,
-            sign,
-            alpha.astype(dtype),
-            problem.fit_intercept,
-            max(goal.x_eps, goal.eps**2),
-        )
-        lowest = least(state.point.e + problem.kink, problem.cost > 0)
+        problem, coordinates, goal = _in_round(task, state), task.shared, task.goal
+        dtype, rounds = goal.centre.dtype, state.memory.rounds
+        alpha = xp.where(self._counts(state), state.point.alpha, 0).astype(dtype)
+        sign, x_eps = problem.sign.astype(dtype), max(goal.x_eps, goal.eps**2)
+        dual, difference = weighed(coordinates.x, sign, alpha, problem.fit_intercept, x_eps)
+        v = xp.concatenate([difference * xp.sum(alpha) / xp.sum(dual.witness), xp.zeros(1, dtype)])
+
+        lowest = _least_margin(task, state)
         theta = (state.theta / positive_or_one(lowest)).astype(dtype)
-        apart, theta = lowest > 0, coordinates.lift(theta, goal.centre)
-        # With w = 0 there is no plane. A tilt too slight to move any margin makes it one.
-        tilt = xp.maximum(goal.eps**3 / coordinates.unit[0], xp.finfo(goal.dtype).tiny)
-        first = (xp.arange(len(theta)) == 0) & xp.all(theta[:-1] == 0)
-        found = Finding(xp.where(first, tilt, theta), apart, _rounding(task, theta), dual)
-        over = apart | (rounds + 1 >= _ROUNDS * self.attempts)
-        met = dual.overlaps | _is_apart(task, problem, state)
-        v = xp.concatenate(
-            [difference * xp.sum(alpha).astype(dtype) / xp.sum(dual.witness), 0 * theta[-1:]]
-        )
+        theta = _tilted(goal, coordinates.lift(theta, goal.centre), coordinates.unit[0])
+        found = Finding(theta, lowest > 0, _rounding(task, theta), dual)
+        met = dual.overlaps | _is_apart(task, problem._replace(cost=task.problem.cost), state)
+        # A plane that is too thin may widen once the far rows aim at no more than the others.
+        widens = (rounds < _ROUNDS) & (xp.max(problem.kink) > 1)
+        over = (found.apart & ~widens) | (rounds + 1 >= _ROUNDS * self.attempts)
         return Assessment(found, met, v), xp.where(over, int(Status.STALLED), xp.int32(RUNNING))
 
     def resumed(self, task: Task, state: State, sums: Any) -> State:
         """Go on without the negligible rows, or after two such rounds with all rows again."""
-        coordinates, rounds = task.shared, state.memory.rounds + 1
-        without = rounds % _ROUNDS > 0
-        cost = xp.where(self._counts(task, state) | ~without, task.problem.cost, 0)
+        coordinates, last = task.shared, state.memory
+        rounds = xp.where(_least_margin(task, state) > 0, _ROUNDS, last.rounds + 1)
+        without, plain = rounds % _ROUNDS > 0, rounds // _ROUNDS == _PLAIN
+        cost = xp.where(plain, xp.sign(task.problem.cost), task.problem.cost)
+        cost = xp.where(self._counts(state) | ~without, cost, 0)
+        kink = xp.where(plain, 1, task.problem.kink)
         end = state.steps + xp.where(without, _REFINEMENTS, xp.int32(_RETRIES))
         end = end if self.stage.factored else task.max_steps
-        state = state._replace(memory=_Memory(cost, rounds, end))
-        problem, v = (
-            _in_round(task, state),
-            sums / xp.concatenate([coordinates.unit, xp.ones(1, sums.dtype)]),
-        )
+        state = state._replace(memory=_Memory(cost, kink, rounds, end))
+
+        problem = _in_round(task, state)
+        v = sums / xp.concatenate([coordinates.unit, xp.ones(1, sums.dtype)])
         v = (v if coordinates.span is None else coordinates.span.project(v)).astype(cost.dtype)
-        point = problem.at(state.point.e)
+        point = problem.at(state.point.e + (last.kink - kink))
         v = xp.either(without, lambda: v, lambda: pull(problem, point.alpha))
         return newton.anchored_at(problem, state, point, v)
 
-    def _counts(self, task: Task, state: State) -> Array:
-        """Flag the rows whose shortfall is not negligible."""
-        share = _NEGLIGIBLE if self.stage.factored else _ROUGH_NEGLIGIBLE
-        share = share * _FEWER ** (state.memory.rounds // _ROUNDS).astype(state.theta.dtype)
-        shortfall = state.point.alpha * task.problem.kink
+    def _counts(self, state: State) -> Array:
+        """Flag the rows whose shortfall, as a share of their aim, is not negligible."""
+        shares = _NEGLIGIBLE if self.stage.factored else _ROUGH_NEGLIGIBLE
+        attempt = state.memory.rounds[None] // _ROUNDS
+        share = xp.take(xp.asarray(np.array(shares, state.theta.dtype)), attempt)[0]
+        shortfall = state.point.alpha * state.memory.kink
         return shortfall > share * xp.max(shortfall)
 
 
 def _in_round(task: Task, state: State) -> Binary:
     """Return the problem of this round. Rows that are left out keep their e up to date."""
-    rounds, aim, last = state.memory.rounds, task.aim, len(state.theta) - 1
+    (cost, kink, rounds, _), aim, last = state.memory, task.aim, len(state.theta) - 1
     least = xp.where(rounds % _ROUNDS > 0, 0, xp.full_like(aim, epsilon(aim) ** _LEAST_PENALTY))
     later = xp.maximum((_PENALTY * task.goal.x_eps) ** 2, least) * xp.square(task.shared.spread)
     penalty = xp.where(rounds > 0, later.astype(aim.dtype), (_PENALTY * task.goal.eps) ** 2)
     penalty = xp.where(xp.arange(last + 1) < last, penalty, 0)
-    return task.problem._replace(cost=state.memory.cost, penalty=penalty)
+    return task.problem._replace(cost=cost, kink=kink, penalty=penalty)
+
+
+def _least_margin(task: Task, state: State) -> Array:
+    return least(state.point.e + state.memory.kink, task.problem.cost > 0)
+
+
+def _tilted(goal: Goal, theta: Array, unit: Array) -> Array:
+    """With w = 0 there is no plane. A tilt too slight to move any margin makes it one."""
+    tilt = xp.maximum(goal.eps**3 / unit, xp.finfo(goal.dtype).tiny)
+    return xp.where((xp.arange(len(theta)) == 0) & xp.all(theta[:-1] == 0), tilt, theta)
 
 
 def _to_scale(problem: Binary, theta: Array) -> Array:

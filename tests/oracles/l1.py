@@ -184,7 +184,8 @@ def check_l1(x, y, cost, loss_name, ratio, fit_intercept, result, allowance=ALLO
         return bool(objective_of(model.rounded(best, dtype)) <= (1 + rtol) * least)
     require(claimed <= rtol * objective * (1 + 2 * eps), "CONVERGED with an open gap", gap=claimed)
     v, slack = r @ z[:, :-1], _ROUNDING * eps * np.abs(r) @ np.abs(z[:, :-1])
-    stray = (w != 0) & (np.abs(v) + slack < 0.9 * ratio)
+    # A far row multiplies the reference's own rounding in v, so its support has a say too.
+    stray = (w != 0) & (best_w == 0) & (np.abs(v) + slack < 0.9 * ratio)
     require(not stray.any(), "w not 0 where v is below the L1 weight", count=stray.sum())
     if not w.any() and np.max(np.abs(best_w) @ np.abs(z[:, :-1].T)) <= 4 * _ROUNDING * eps:
         return False  # The optimum is 0 to rounding.
