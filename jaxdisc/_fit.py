@@ -43,7 +43,7 @@ from jaxdisc._linalg.coordinates import (
     metric_coordinates,
     projected,
 )
-from jaxdisc._linalg.design import ROWS_PER_COLUMN
+from jaxdisc._linalg.gram import ROWS_PER_COLUMN
 from jaxdisc._linalg.sparse_coordinates import centred_columns, column_peaks, sparse_coordinates
 from jaxdisc._measure.reductions import least_distance
 from jaxdisc._measure.rows import Rows

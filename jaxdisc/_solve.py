@@ -164,7 +164,8 @@ def dispatch(
 ) -> Any:
     """Return `run(options, x, *arrays)` in NumPy where that may be, or else from its `program`.
 
-    Both read x as it was given, unless the call is traced or on a TPU. The arrays start with the rows.
+    Both read x as it was given, unless the call is traced or on a TPU. The arrays start with
+    the rows.
     """
     direct = is_direct((x, arrays))
     if not (direct or can_widen((x, arrays))):

@@ -77,7 +77,7 @@ def bracket(job: Job, x: Any, problems: Problems) -> Bracket:
 
 def _run(solver: Any, job: Job, x: Any, problems: Problems) -> Any:
     """Give each argument the batch's axes, or 1 where it is shared, and run the solver."""
-    rows, C, *_, init, ratio = problems
+    rows, C, rtol, max_steps, init, ratio = problems
     shape = batch_axes(job.loss, rows, init, C)
     shape = shape if ratio is None else np.broadcast_shapes(shape, ratio.shape)
 
@@ -88,7 +88,7 @@ def _run(solver: Any, job: Job, x: Any, problems: Problems) -> Any:
         w = ranked(init.w, 1 + (job.size(x).classes > 1))
         init = Hyperplane(w, xp.broadcast_to(init.b, w.shape[:-1]))
     rows = Rows._make(ranked(a, 1) for a in rows)
-    problems = Problems(rows, *map(ranked, problems[1:4]), init, ranked(ratio))  # type: ignore[call-arg]
+    problems = Problems(rows, ranked(C), ranked(rtol), ranked(max_steps), init, ranked(ratio))
     if xp.has_derivatives:
         return _traced(solver, job, shape, *varying_alike((x, problems)))
     return _solve(solver, job, shape, 1, x, problems)

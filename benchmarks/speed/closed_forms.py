@@ -1,7 +1,7 @@
 """Time `fisher` against scikit-learn, and `eraser` with `erase` against LEACE in plain NumPy.
 
-Run `python -m benchmarks.speed.closed_forms`. Errors are relative, against float64. A peer's time is that
-of its fastest solver and dtype whose error is under the tolerance.
+Run `python -m benchmarks.speed.closed_forms`. Errors are relative, against float64. A peer's
+time is that of its fastest solver and dtype whose error is under the tolerance.
 """
 
 import functools

@@ -16,10 +16,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdisc._linalg.coordinates import Columns, Coordinates
-from jaxdisc._linalg.design import Design
-from jaxdisc._linalg.preconditioner import cholesky
+from jaxdisc._linalg.factor import inverse_root
+from jaxdisc._linalg.gram import weighted_gram
 from jaxdisc._measure.scores import scores
 from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.jax_sparse import row_sum
 from jaxdisc._runtime.numerics import epsilon, matmul, norm, positive_or_one
 from jaxdisc._runtime.sparse import Sparse
@@ -132,9 +133,9 @@ def decorrelate(
     )
     if isinstance(coordinates.z, Sparse):
         return _standardise(coordinates.z, weight, penalty, centred)
-    design = Design(coordinates.z, jnp.zeros_like(coordinates.z[0]))
-    mean, (root, _), _ = cholesky(design, weight, penalty, centred)
-    projector = coordinates.range_projector
+    z, projector = coordinates.z, coordinates.range_projector
+    mean = xp.row_sum(weight, z) if centred else jnp.zeros_like(z[0])
+    root = inverse_root(xp.plus_diagonal(weighted_gram(z, weight, mean), penalty))
     return mean, root if projector is None else matmul(projector, root)
 
 

@@ -60,10 +60,6 @@ class Coordinates(NamedTuple):
         w = (u if self.basis is None else matmul(self.basis, u)) / self.unit
         return Hyperplane(w, c - matmul(self.centre, w))
 
-    def along(self, v: Array) -> Array:
-        """Return a direction of x as a direction of z."""
-        return v / self.unit if self.basis is None else matmul(v / self.unit, self.basis)
-
     @property
     def stretch(self) -> Array:
         """`[k]`, such that `‖w‖ = ‖stretch · u‖` in `metric_coordinates`."""
@@ -168,12 +164,6 @@ def _moments(x: Array, coordinates: Coordinates, centred: bool) -> tuple[Array, 
 
     mean = average(lambda z: z) if centred else xp.zeros_like(coordinates.centre)
     return share, mean, xp.sqrt(average(lambda z: xp.square(z - mean[None])))
-
-
-def scaled_coordinates(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Coordinates:
-    """Return coordinates in which each feature's usual distance from its centre is about 1."""
-    columns = describe_columns(x, kept, centred, dtype)
-    return _in_units(x, kept, columns, power_of_two(columns.usual))
 
 
 def metric_coordinates(

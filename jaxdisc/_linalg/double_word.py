@@ -39,6 +39,19 @@ def product(a: Array, b: Array) -> tuple[Array, Array]:
     return add(two_sum(a * b, a * b_rest), two_sum(a_rest * b, a_rest * b_rest))
 
 
+def segment_products(a: Array, b: Array, segment: Array, count: int) -> Array:
+    """Return each segment's Σ aᵢbᵢ, as if it were added in twice the precision."""
+    (terms, small), parts = product(a, b), []
+    for _ in range(2):
+        # Rump's extraction: adding a large number rounds the terms to a grid where sums are exact.
+        large = xp.take(4 * xp.segment_sum(xp.abs(terms), segment, count), segment)
+        coarse = (terms + large) - large
+        parts.append(xp.segment_sum(coarse, segment, count))
+        terms = terms - coarse
+    rest = xp.segment_sum(terms + small, segment, count)
+    return xp.add(*add((parts[0], rest), (parts[1], xp.zeros_like(rest))))
+
+
 def score_at(plane: Hyperplane, point: Array) -> Array:
     """Return `f(point)`, where `b` may cancel nearly all of `w·point`."""
 

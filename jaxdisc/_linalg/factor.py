@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array
 
-from jaxdisc._linalg.design import ROWS_PER_COLUMN
+from jaxdisc._linalg.gram import ROWS_PER_COLUMN
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, power_of_two
 from jaxdisc._runtime.shards import shards
@@ -16,12 +16,10 @@ _MOST_BLOCKS = 16
 _FEW_ROWS = 2048
 # For any number, a singular value above this is real, if the columns have about unit size.
 _DOUBTFUL = 0.01
-# A singular value under this many eps of the largest is rounding.
-_RANK_ROUNDINGS = 32
 
 
 def r_factor(z: Array, weight: Array, mean: Array, turn: Array | None = None) -> Array:
-    """Return a triangle `R` with `RᵀR = Design(z, mean).gram(weight)`, without forming that.
+    """Return a triangle `R` with `RᵀR = Σ weightᵢ (zᵢ − mean)(zᵢ − mean)ᵀ`, without forming that.
 
     With a square `turn`, it is that of the centred rows times the square.
     """
@@ -56,33 +54,14 @@ def rank_revealing_factor(z: Array, weight: Array, mean: Array) -> Array:
     return xp.when(spread[-1] < min(len(z) * epsilon(r), _DOUBTFUL), again, r)
 
 
-def inverse_root(matrix: Array, active: Array | bool = True) -> Array:
+def inverse_root(matrix: Array) -> Array:
     """Return `W` with `Wᵀ matrix W ≈ I`, for a matrix that is semidefinite up to rounding.
 
     Directions too weak to stand out from rounding get the least ridge that can be factored.
-    A problem of a batch that is not `active` may skip the work, and gets anything.
     """
     scale = xp.rsqrt(positive_or_one(matrix.ravel()[:: len(matrix) + 1]))
     ridge = 4 * np.finfo(matrix.dtype).eps
-    ridge = ridge if active is True else xp.where(active, ridge, 1)
     return scale[:, None] * xp.inverse_cholesky(matrix * scale[:, None] * scale[None], ridge)
-
-
-def null_space_and_root(z: Array, scale_columns: bool) -> tuple[Array, Array]:
-    """Return two squares for `zᵀz`, whose other columns are 0.
-
-    The first has orthonormal columns that span its null space. The second times its transpose
-    inverts it elsewhere. With `scale_columns`, the rank is judged in each column's own unit.
-    """
-    r = r_factor(z, xp.ones_like(z[:, 0]), xp.zeros_like(z[0]))
-    size = xp.max(xp.abs(r), axis=0)
-    unit = power_of_two(size if scale_columns else xp.full_like(size, xp.max(size)))
-    spread, axes = xp.principal_axes(r / unit[None])
-    real = (spread > _RANK_ROUNDINGS * epsilon(r) * spread[0])[::-1]
-    axes = (axes / unit[None])[::-1].T
-    order = xp.argsort(unit)
-    null = xp.qr(axes[order])[0][xp.argsort(order)]
-    return xp.where(real[None], 0, null), xp.where(real[None], axes / spread[None, ::-1], 0)
 
 
 def row_basis(

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxdisc._linalg import sparse_sums
-from jaxdisc._linalg.design import ROWS_PER_COLUMN, Design, stored_entries
-from jaxdisc._linalg.double_word import add, exact_sum
+from jaxdisc._linalg.double_word import add, exact_sum, segment_products
+from jaxdisc._linalg.gram import ROWS_PER_COLUMN, weighted_gram
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul, positive_or_one
 from jaxdisc._runtime.sparse import Sparse
@@ -23,8 +22,8 @@ def mean_from(x: Any, centre: Array, weight: Array) -> Array:
     total = positive_or_one(_differentiated_as(xp.sum, exact_sum, weight))
     if not isinstance(x, Sparse):
         return row_sums(weight[None], x, centre)[0] / total
-    z = x.with_values(stored_entries(Design(x, centre))[0])
-    return _differentiated_as(xp.row_sum, sparse_sums.row_sum, weight, z) / total
+    z = x.with_values(xp.where(x.values != 0, x.values - xp.take(centre, x.columns), 0))
+    return _differentiated_as(xp.row_sum, _sparse_sum, weight, z) / total
 
 
 def row_sums(r: Array, x: Array, centre: Array) -> Array:
@@ -34,7 +33,7 @@ def row_sums(r: Array, x: Array, centre: Array) -> Array:
         return matmul(r, x - centre[None])
 
     def accurate(*arrays: Array) -> Array:
-        return xp.accurately(_in_float64, _compensated, True, *arrays)
+        return xp.accurately(_in_float64, _compensated, *arrays)
 
     return _differentiated_as(plain, accurate, r, centre, x)
 
@@ -59,6 +58,18 @@ def _compensated(r: Array, centre: Array, x: Array) -> Array:
     return xp.vmap(one)(r)
 
 
+def _sparse_sum(r: Array, x: Sparse) -> Array:
+    """Return `Σ rᵢ xᵢ` likewise."""
+
+    def in_float64(x: Sparse, r: Array) -> Array:
+        return xp.row_sum(r.astype(np.float64), x).astype(r.dtype)
+
+    def compensated(x: Sparse, r: Array) -> Array:
+        return segment_products(x.values, xp.take(r, x.rows), x.columns, x.width)
+
+    return xp.accurately(in_float64, compensated, x, r)
+
+
 def gram(z: Array, share: Array) -> Array:
     """Return `zᵀ diag(share) z`, from blocks of rows. It is right to a few hundred roundings."""
 
@@ -68,7 +79,7 @@ def gram(z: Array, share: Array) -> Array:
     def summed(z: Array, share: Array) -> Array:
         return xp.only_if(
             xp.min(share) != xp.max(share),
-            lambda: Design(z, xp.zeros(z.shape[1], z.dtype)).gram(share),
+            lambda: weighted_gram(z, share, xp.zeros(z.shape[1], z.dtype)),
             lambda: xp.sum_rows(equal, z, share, fewest=ROWS_PER_COLUMN * z.shape[1]),
         )
 

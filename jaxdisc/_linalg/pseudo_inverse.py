@@ -1,12 +1,11 @@
 """The pseudo-inverse of a shrunk covariance, with its rank judged in each feature's own unit."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 
 from jaxdisc._linalg.covariance import Covariance
-from jaxdisc._linalg.design import Design
 from jaxdisc._linalg.factor import inverse_root, rank_revealing_factor, row_basis
 from jaxdisc._linalg.least_norm import least_norm_root, null_noise
 from jaxdisc._linalg.moments import gram
@@ -100,15 +99,14 @@ def reduced(covariance: Covariance) -> Reduced:
     if matrix is not None:
         return Reduced(z, matrix, rounding, None)
     (n, d), spanning = z.shape, (share > 0) & ~xp.any(implied, axis=0)
-    origin = xp.zeros(d, z.dtype)
+    rows = kept_rows(z, spanning)
 
-    def by_qr(*_: Any) -> tuple[Array, Array, RowSpace]:
-        """Unlike `by_householder`, let a far row count in full, so that it gets its own axis."""
-        rows = kept_rows(z, spanning)
+    def by_qr() -> tuple[Array, Array]:
+        """Let a far row count in full, so that it gets its own axis."""
         own, basis_times = row_basis(lambda which: rows[:, which], variances, xp.ones_like(share))
-        return origin, kept_rows(own, spanning), RowSpace(basis_times(None).T)
+        return kept_rows(own, spanning), basis_times(None)
 
-    _, coordinates, span = by_gram(Design(z, origin), spanning, False, by_qr)
+    coordinates, span = by_gram(rows, spanning, by_qr)
     picks = implied.astype(z.dtype)
     coordinates += matmul(picks.T, span.project(matmul(picks, z)))
 

@@ -1,6 +1,6 @@
 """Pick a few rows without a key, and without gathering the rest from other devices."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import positive_or_one
-from jaxdisc._runtime.shards import shards, take
+from jaxdisc._runtime.shards import shards
 
 # A median of medians of three, three levels deep.
 _MEDIAN_ROWS = 27
@@ -28,22 +28,8 @@ def spread_rows(n: int, kept: Array | None) -> Array | np.ndarray:
     return xp.minimum(xp.sum(xp.vmap(xp.count_up_to)(running, within), axis=0), n - 1)
 
 
-class Sample(NamedTuple):
-    """Some rows, weights with which their sums estimate those of all rows, and their chances."""
-
-    z: Array
-    weight: Array
-    chance: Array
-
-
-def sample_rows(z: Array, weight: Array, reach: Array, size: int, draw: Array) -> Sample:
-    """Return the rows that `sample_places` picks."""
-    places, *rest = sample_places(weight, reach, size, draw)
-    return Sample(take(places, z), *rest)
-
-
 def sample_places(weight: Array, reach: Any, size: int, draw: Array) -> tuple[Array, Array, Array]:
-    """Return the places of about `size` rows, and their weights and chances as in a `Sample`.
+    """Return the places of about `size` rows, weights that make their sums unbiased, and chances.
 
     A row's chance follows its weight times its `reach`, and the heaviest rows are all taken,
     once. Each `draw` gives other rows.
@@ -73,14 +59,6 @@ def lots(n: int, draw: Array, dtype: jnp.dtype) -> Array:
     mixed = tickets * xp.uint32(int(_GOLDEN * 2**32))
     mixed = (mixed ^ mixed >> 15) * xp.uint32(int(_GOLDEN * 2**32))
     return (mixed.astype(dtype) + 1) / 2.0**32
-
-
-def noise(like: Array, draw: Array) -> Array:
-    """Return errors of mean 0 that look random, and whose deviations are the entries of `like`."""
-    if like.ndim > 1:
-        draws = draw * len(like) + xp.arange(len(like), dtype=xp.int32)
-        return xp.per_class(lambda _, *own: noise(*own), None, like, draws)
-    return 12**0.5 * like * (lots(len(like), draw, like.dtype) - 0.5)
 
 
 def _capped(chance: Array, size: int) -> Array:

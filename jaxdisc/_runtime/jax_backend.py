@@ -82,7 +82,7 @@ def barrier(tree: Any) -> Any:
     return while_loop(lambda loop: loop[0], spoil, (broken, tree))[1]
 
 
-def accurately(plain: Any, compensated: Any, thorough: Any, *arrays: Any) -> Any:
+def accurately(plain: Any, compensated: Any, *arrays: Any) -> Any:
     """Sum float32 rows in float64 on the platforms that have it in hardware."""
     if arrays[-1].dtype == np.float64:
         return compensated(*arrays)
@@ -160,11 +160,11 @@ def take_columns(x: Array, index: Array) -> Array:
 
 
 def with_room(count: Array, sizes: tuple[int, ...], run: Callable[[int], Any]) -> Any:
-    """A shape can't depend on a value, so take the first of the sizes that has room, or the last."""
+    """A shape can't depend on a value, so take the first size that has room, or the last."""
+    if len(sizes) == 1:
+        return run(*sizes)
     place = batch_max(jnp.sum(count > np.array(sizes[:-1], np.int32), dtype=jnp.int32))
-    return (
-        lax.switch(place, [functools.partial(run, k) for k in sizes]) if sizes[1:] else run(*sizes)
-    )
+    return lax.switch(place, [functools.partial(run, k) for k in sizes])
 
 
 def top_k(a: Array, size: int) -> Array:

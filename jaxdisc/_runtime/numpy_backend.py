@@ -138,10 +138,9 @@ def floor_to_power_of_two(a: Any) -> Any:
     return Lanes(power) if type(a) is Lanes else power
 
 
-def accurately(plain: Any, compensated: Any, thorough: Any, *arrays: Any) -> Any:
-    """Return sums for a proof: `plain` ones in float64 if they may do, or `compensated` ones."""
-    narrow = arrays[-1].dtype != np.float64
-    return (plain if narrow or not batch_max(thorough) else compensated)(*arrays)
+def accurately(plain: Any, compensated: Any, *arrays: Any) -> Any:
+    """Return sums in twice the precision: `plain` ones in float64, or else `compensated` ones."""
+    return (compensated if arrays[-1].dtype == np.float64 else plain)(*arrays)
 
 
 def compensated_sum(main: Any, small: Any) -> tuple[Any, Any]:

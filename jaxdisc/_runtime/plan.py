@@ -1,6 +1,5 @@
 """How much work to do at a time."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -102,10 +101,8 @@ def shared_lanes(size: Size) -> int:
     return min(group_size(_state(size)), max(xp.current_plan().shared_lanes, lanes(size)))
 
 
-def queue_capacity(size: Size, batch: tuple[int, ...] = ()) -> int:
-    """Return how many problems may wait in a queue, or how many such batches to run at once."""
-    if math.prod(batch) > 1:
-        return max(lanes(size) // math.prod(batch), 1)
+def queue_capacity(size: Size) -> int:
+    """Return how many problems may wait in a queue."""
     queue = max(xp.current_plan().queue * lanes(size), shared_lanes(size))
     return min(group_size(_state(size)), queue)
 

@@ -1,18 +1,29 @@
-"""The solver of the smooth losses and the softmax. It decides in float64.
+"""The certified solvers. They decide in float64.
 
-Start with `driver`, which runs a batch, and read on in this order:
+`driver` runs a batch of `solve`, and `margin` one of `max_margin` or `separability`. Read these
+first, since every model uses them:
 
-    problem          the objective, as `Binary` or `Softmax`
-    newton           the steps, with `line_search`
+    job, problem     what a call asks for, and its objective as `Binary` or `Softmax`
+    route            which methods it takes
+    method           what a method must do, and the rounds in which it is run
     certificate      the duality gap, and the distance to the optimal w, of the plane as
                      `rounding` returns it, with b amid its `intervals`
-    design           the forms in which x is multiplied
-    preconditioners  the forms of the inverse Hessian
-    stages           which of those forms suit a size
-    existence        with no penalty, the rank of x and whether there is an optimum
-    derivatives      the implicit function theorem
+    design           the forms in which x is multiplied, and `row_space` for wide x
+    preconditioners  the forms of the inverse Hessian, and `stages` for which suits a size
 
-A plane is θ = (w, c), where c is the score at the design's centre. e is what the loss takes: each
-row's margin less the loss's kink, or a softmax's scores. A problem is *level* if its optimal w is
-0. The steps work in the dtype that they are given, and what float32 leaves, float64 finishes.
+Then each model has its method:
+
+    smooth losses    `smooth`, on `newton`, `line_search` and `curves`
+    C = inf          `existence` and `rank`
+    L1 penalty       `proximal_newton`, on `lasso` and `quadratic`
+    hinge            `support`, on `working_set`, `interior_point`, `kkt` and `crossover`;
+                     and `multipliers`, which needs no factorisation
+    separability     `verdict`, in the coordinates of `units`, with its `witness`
+    largest margin   the verdict, and then the hinge's method with the certificate of `bounds`
+    derivatives      `derivatives` and `sensitivity`, by the implicit function theorem
+
+A plane is θ = (w, c), where c is the score at the design's centre, and z is a centred row with a 1
+for c. e is what the loss takes: each row's margin less the loss's kink, or a softmax's scores. α
+holds the multipliers, and v = Σαyz. A problem is *level* if its optimal w is 0. The steps work in
+the dtype that they are given, and what float32 leaves, float64 finishes.
 """

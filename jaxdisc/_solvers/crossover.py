@@ -60,10 +60,8 @@ def vertex(rows: Rows, goal: Goal, point: Iterate, factor: Factor, sides: Array)
     cost = problem.cost
     alpha = xp.where(sides[0], 0, xp.where(sides[1], cost, point.alpha))
     # A free row's weight holds it to the margin, but lets rounding move α by less than its room.
-    room, terms = (
-        xp.minimum(alpha, cost - alpha),
-        problem.design.sums(point.theta, alpha, sized=True),
-    )
+    room = xp.minimum(alpha, cost - alpha)
+    terms = problem.design.sums(point.theta, alpha, sized=True)
     compliance = _STIFFER / factor.weight + tolerance(terms.sizes, alpha) / room
     weight = xp.where(room > 0, 1 / compliance, 0)
     factor = kkt.refactored(problem, factor, weight)
@@ -99,12 +97,12 @@ def tolerance(sizes: Array, alpha: Array) -> Array:
 
 
 def violations(problem: Binary, alpha: Array, e: Array) -> Array:
-    """Return how far each row is on a side of the margin that its α rules out, or minus how near."""
+    """Return how far each row is on a side of the margin that its α rules out, or minus its gap."""
     return xp.maximum(xp.where(alpha > 0, e, -xp.inf), xp.where(alpha < problem.cost, -e, -xp.inf))
 
 
 def _is_null_optimal(problem: Binary, goal: Goal, alpha: Array, e: Array, sums: Sums) -> Array:
-    """Return whether α shows w* to be 0 to rounding, and closes the gap of the plane with this e."""
+    """Return whether α shows w* to be 0 to rounding, and closes the gap of the plane with e."""
     mass, v = xp.sum(alpha), sums.total - excused(sums.total, sums)
     complementary = xp.sum(fenchel_young(problem, alpha, e)) <= _ULPS * goal.eps * mass
     return complementary & (xp.vdot(v, v) <= goal.rtol * mass) & is_level(goal, sums)

@@ -122,9 +122,8 @@ def tangent(data: Data, one: Inputs, at: Optimum) -> Optimum:
     elif problem.is_smooth:
         dtheta = sensitivity.of_smooth(problem, point, size, basis, right, accuracy)
     elif stages.has_room(size):
-        dtheta, change = sensitivity.of_hinge(
-            problem, span, (e == 0) & (cost > 0), right, de.astype(dtype)
-        )
+        free = (e == 0) & (cost > 0)
+        dtheta, change = sensitivity.of_hinge(problem, span, free, right, de.astype(dtype))
         dalpha = dalpha + change
     else:
         dtheta = right
@@ -137,8 +136,9 @@ def tangent(data: Data, one: Inputs, at: Optimum) -> Optimum:
         ddual = jnp.where(cost > 0, jax.jvp(lambda e: problem.at(e).hessian, (e,), (de,))[1], 0)
     db = problem.centred(dtheta[..., -1:] - matmul(dtheta[..., :-1], centre)[..., None])
     dplane = Hyperplane(dtheta[..., :-1], db[..., 0])
-    changes = jax.tree.map(lambda a: undefined(a, one.bad | one.unsure), (dplane, ddual, de))
-    return Optimum(*changes[:2], undefined(dloss, one.bad), changes[2])
+    unknown = one.bad | one.unsure
+    dplane, ddual, de = jax.tree.map(lambda a: undefined(a, unknown), (dplane, ddual, de))
+    return Optimum(dplane, ddual, undefined(dloss, one.bad), de)
 
 
 def _per_unit_cost(

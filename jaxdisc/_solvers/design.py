@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxdisc._linalg.coordinates import sample_centre
-from jaxdisc._linalg.design import ROWS_PER_COLUMN
+from jaxdisc._linalg.gram import ROWS_PER_COLUMN
 from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul

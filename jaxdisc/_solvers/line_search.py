@@ -54,10 +54,8 @@ def line_search(
         guess = t - now / (stiffness + problem.bend(point, de))
         # Just past a sharp kink, the root may lie within rounding of `low`.
         inside = (low < guess * close) & (guess < high)
-        newton, guess = (
-            inside & ((tries < _NEWTON_TRIES) | (tries % 2 == 1)),
-            xp.maximum(guess, low * close),
-        )
+        newton = inside & ((tries < _NEWTON_TRIES) | (tries % 2 == 1))
+        guess = xp.maximum(guess, low * close)
         t = xp.only_if(~newton, lambda: xp.where(newton, guess, _halfway(search)), lambda: guess)
         t = xp.where(tries < _TRIES - 1, t if longest is None else xp.minimum(t, longest), low)
         point = problem.at(start.e + t * de)

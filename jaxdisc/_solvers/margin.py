@@ -1,7 +1,7 @@
 """Bracket the largest margin of labelings that share x: first the `verdict`, then the maximum.
 
 The maximum is that of the hinge with C = 2‖w‖², for any plane whose least margin is 1. The hard
-margin's multipliers sum to at most ‖w‖², so none reaches that bound and the two optima are the same.
+margin's multipliers sum to at most ‖w‖², so none reaches that bound and the optima are the same.
 """
 
 import functools
@@ -24,7 +24,8 @@ from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.multipliers import Multipliers
 from jaxdisc._solvers.problem import Binary
 from jaxdisc._solvers.support import SupportPoints, Views
-from jaxdisc._solvers.verdict import Coordinates, Finding
+from jaxdisc._solvers.units import Coordinates
+from jaxdisc._solvers.verdict import Finding
 from jaxdisc._solvers.working_set import WorkingSet
 from jaxdisc._status import RUNNING, Status, Verdict
 
@@ -87,9 +88,9 @@ def _posed(shared: _Shared, one: Batch) -> tuple[Task, Progress]:
     """Return a hinge whose margins are measured from 1, and the start of a verdict."""
     job, centre = shared.job, shared.centre
     problem = job.posed(shared.design, len(centre), one.labels, one.weight)
-    problem = problem._replace(kink=1.0, base=0.0)  # type: ignore[call-arg]
+    problem = problem._replace(kink=1.0, base=0.0)
     goal, theta = job.goal(centre, one.rtol), initial_plane(problem, centre, one.init)
-    aim = None if one.rtol is None else method.AIM * one.rtol
+    aim = method.AIM * (xp.ones_like(one.C) if one.rtol is None else one.rtol)
     status = xp.where(one.status == 0, xp.int32(RUNNING), one.status)
     start = Progress(theta, Finding.blank(goal, problem.sign), xp.int32(0), status)
     return Task(problem, goal, aim, one.max_steps, shared.views), start
@@ -186,8 +187,8 @@ def _conclude(shared: _Shared, generated: int | None, own: tuple[Batch, Progress
     status = xp.where(valid, xp.where(closed | overlaps, int(Status.CONVERGED), status), one.status)
     lower = xp.where(overlaps, xp.minimum(primal.lower, 0), primal.lower)
     numbers = primal.w, primal.b, lower, (1 + goal.eps) * upper, witness
-    w, b, *rest = with_status(job, one.status, numbers)
-    return Bracket(Hyperplane(w, b), *rest, answer, steps, status, found.anchor)  # type: ignore[call-arg]
+    w, b, lower, upper, witness = with_status(job, one.status, numbers)
+    return Bracket(Hyperplane(w, b), lower, upper, witness, answer, steps, status, found.anchor)
 
 
 def _maximise(shared: _Shared, generated: int | None, task: Task, start: Progress) -> Progress:
@@ -195,10 +196,10 @@ def _maximise(shared: _Shared, generated: int | None, task: Task, start: Progres
     assert start.theta is not None
     w, size = start.theta[:-1], shared.job.size(shared.x)
     problem = problem._replace(cost=problem.cost * (2 * positive_or_one(xp.vdot(w, w))))
-    final, chosen = stages.final_stage(size, True, kinked=True), None
+    chosen: method.Method
     if stages.has_room(size):
         rows = generated or costs.working_rows(size)
         chosen = SupportPoints(rows if rows < size.n else None, 1, bounds.certify)
-    return method.run(
-        chosen or Multipliers(final, None, bounds.certify), task._replace(problem=problem), start
-    )
+    else:
+        chosen = Multipliers(stages.final_stage(size, True, kinked=True), None, bounds.certify)
+    return method.run(chosen, task._replace(problem=problem), start)

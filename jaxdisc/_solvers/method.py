@@ -53,7 +53,7 @@ class Progress(NamedTuple):
 
 
 class Method(Protocol):
-    """A way to solve one problem. Its state has the fields `theta`, `steps`, `met` and `stalled`."""
+    """A way to solve one problem. Its state holds `theta`, `steps`, `met` and `stalled`."""
 
     @property
     def lanes(self) -> int:

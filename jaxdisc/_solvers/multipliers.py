@@ -50,7 +50,10 @@ class Envelope(NamedTuple):
     share: Array
     kappa: Array
 
-    loss, is_quadratic = losses.smooth_hinge, False  # type: ignore[misc]
+    @property
+    def loss(self) -> losses.Loss:
+        """The loss that is most like it."""
+        return losses.smooth_hinge
 
     def derivatives(self, e: Array) -> tuple[Array, Array]:
         share = self.share - self.kappa * e
@@ -70,7 +73,7 @@ class _Memory(NamedTuple):
     envelope: Envelope
     size: Array
     move: Array
-    count: Array
+    iterations: Array
     least: Array
     idle: Array
     level: Array
@@ -124,14 +127,16 @@ class Multipliers(smooth.Newton):
         else:
             stride = _STRIDE / positive_or_one(kappa * weighted_mean(xp.abs(e), free))
             growth, level = xp.clip(stride, _GROWTH, _LONGEST_JUMP), memory.level
-            few = (xp.sum(free > 0) <= self.rows) | (memory.count + 1 >= _NARROWINGS)
+            few = (xp.sum(free > 0) <= self.rows) | (memory.iterations + 1 >= _NARROWINGS)
             usual = xp.sum(problem.cost) / xp.sum(problem.cost > 0, dtype=e.dtype)
             done = few & (xp.abs(state.residual[-1]) <= _IMBALANCE * self.rows * usual)
         scale = weighted_mean(xp.abs(problem.sign * (e + problem.kink) - state.theta[-1]), alpha)
         sharper = xp.where(kappa * xp.minimum(scale, 1) < _SHARPEST, growth * kappa, kappa)
         least = xp.where(idle == 0, gap, memory.least)
         envelope = Envelope(share, sharper)
-        memory = _Memory(envelope, memory.size, move / kappa, memory.count + 1, least, idle, level)
+        memory = _Memory(
+            envelope, memory.size, move / kappa, memory.iterations + 1, least, idle, level
+        )
 
         def restarted() -> State:
             staged = problem._replace(curve=envelope)

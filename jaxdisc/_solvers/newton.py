@@ -106,7 +106,8 @@ def best_start(problem: Problem, theta: Array | None) -> tuple[Array, Array, Arr
         return null, e, xp.bool_(True)
     given = problem.excess(problem.design.matvec(theta))
     level = ~(objective(problem, theta, given) < (1 - _LEVEL) * objective(problem, null, e))
-    return *xp.select(level, (null, e), (theta, given)), level
+    theta, e = xp.select(level, (null, e), (theta, given))
+    return theta, e, level
 
 
 def start(problem: Problem, theta: Array, e: Array, steps: Array, fresh: bool) -> State:
@@ -212,7 +213,7 @@ def is_rounding(decrement: Array, scale: Array) -> Array:
 
 
 def rounding(scale: Array) -> Array:
-    """Return the decrement of a step that follows only rounding. `scale` is Σ|α|, about the loss."""
+    """Return the decrement of a step that follows only rounding. `scale` is Σ|α|."""
     return (_ROUNDING * epsilon(scale)) ** 2 * scale
 
 

@@ -118,7 +118,7 @@ def cholesky(design: Any, weight: Array, penalty: Array) -> Cholesky:
 
 
 def refactored(problem: Binary, point: Point, first: Cholesky) -> Cholesky:
-    """Factor the Hessian again in the coordinates of a first factor. That is as accurate as a QR."""
+    """Factor the Hessian again in the coordinates of a first factor, as accurately as a QR."""
     gram = Turned(problem.design, first.root).gram(point.hessian)
     root = inverse_root(gram + matmul(first.root.T * problem.penalty, first.root))
     return first._replace(root=matmul(first.root, root))

@@ -165,7 +165,17 @@ class Softmax(NamedTuple):
     truth: Array
     present: Array
 
-    base, is_smooth, is_kinked = 0.0, True, False  # type: ignore[misc]
+    @property
+    def base(self) -> float:
+        return 0.0
+
+    @property
+    def is_smooth(self) -> bool:
+        return True
+
+    @property
+    def is_kinked(self) -> bool:
+        return False
 
     @property
     def planes(self) -> tuple[int, ...]:
@@ -258,15 +268,15 @@ def posed(
     fit_intercept: bool,
     penalised: bool,
     l1_ratio: Array | None = None,
-) -> Problem:
+) -> Any:
     """Return the problem of a `Loss` and labels of ±1, or of a `CrossEntropy` and classes."""
     dtype = cost.dtype
     penalty = np.zeros(width + 1, dtype)
     penalty[:-1] = penalised
-    penalties = xp.asarray(penalty), None
+    l2, l1 = xp.asarray(penalty), None
     if l1_ratio is not None:
-        penalties = (1 - l1_ratio).astype(dtype) * penalty, l1_ratio.astype(dtype) * penalty
-    common = design, *penalties, cost, fit_intercept, penalised
+        l2, l1 = (1 - l1_ratio).astype(dtype) * penalty, l1_ratio.astype(dtype) * penalty
+    common = design, l2, l1, cost, fit_intercept, penalised
     if not isinstance(loss, CrossEntropy):
         sign, curve = labels.astype(dtype) * (cost > 0), curve_of(loss)
         if loss.smooth or not fit_intercept:

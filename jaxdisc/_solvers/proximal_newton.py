@@ -15,7 +15,7 @@ from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import matmul, positive_or_one
-from jaxdisc._solvers import lasso, newton, quadratic, smooth
+from jaxdisc._solvers import lasso, newton, quadratic, smooth, stages
 from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.line_search import line_search
@@ -30,7 +30,6 @@ from jaxdisc._solvers.problem import (
     stationarity,
 )
 from jaxdisc._solvers.quadratic import Quadratic
-from jaxdisc._solvers.stages import Stage
 from jaxdisc._status import RUNNING
 
 # A working set has room for at least this many features that are not in use.
@@ -88,19 +87,19 @@ class ProximalNewton(smooth.Newton):
         widest = widest if widest == size.d else min(widest, 2 * size.n + _FEWEST_CANDIDATES)
         sizes = (_NARROW, widest) if quick and 2 * _NARROW <= widest < size.d else (widest,)
         rows = quadratic.gram_rows(size._replace(d=widest))
-        values = size.classes * widest * (6 * widest + 2 * rows) + size.n * widest * (
-            widest < size.d
-        )
+        copied = size.n * widest if widest < size.d else 0
+        values = size.classes * widest * (6 * widest + 2 * rows) + copied
         lanes = min(plan.lanes(size), plan.group_size(values))
-        return cls(Stage(None, None, lanes, fresh=True, sampled=True), size, eps, sizes)  # type: ignore[arg-type]
+        # This method builds its own Hessians, so only the stage's limits count.
+        stage = stages.own_stage(size)._replace(lanes=lanes, fresh=True, sampled=True)
+        return cls(stage, size, eps, sizes)
 
     def start(self, task: Task, progress: Progress) -> tuple[Task, State]:
         task, state = super().start(task, progress)
         inf = state.least
         sampled = quadratic.gram_rows(self.size._replace(d=1)) < self.size.n
-        return task, state._replace(
-            memory=_Last(inf, inf, -inf), leverage=state.leverage if sampled else None
-        )
+        leverage = state.leverage if sampled else None
+        return task, state._replace(memory=_Last(inf, inf, -inf), leverage=leverage)
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
         problem, size = task.problem, self.size
@@ -123,13 +122,9 @@ class ProximalNewton(smooth.Newton):
             new = xp.when(~fits, lambda: on((size.d,), False), new)
         # The steps may have tipped features outside the working set.
         settled = ~self._enters(problem, new.theta, _pull(problem, new))
-        met, stalled = (
-            self._seems_met(problem, new, aim),
-            new.stalled & (settled | (new.idle >= _PATIENCE)),
-        )
-        return xp.select(
-            is_going(state, task.max_steps), new._replace(met=met, stalled=stalled), state
-        ), None
+        stalled = new.stalled & (settled | (new.idle >= _PATIENCE))
+        new = new._replace(met=self._seems_met(problem, new, aim), stalled=stalled)
+        return xp.select(is_going(state, task.max_steps), new, state), None
 
     def _on_features(
         self, task: Task, state: State, aim: Array, priority: Array, factored: bool, count: int
@@ -179,16 +174,14 @@ class ProximalNewton(smooth.Newton):
         """Take a step. If the Hessian is `explicit`, its products read no rows."""
         theta, point, l1 = state.theta, state.point, problem.l1
         assert l1 is not None
-        scale, threshold = (
-            xp.sum(xp.abs(point.alpha)),
-            l1 * xp.where(theta == 0, 1 + _TIE * self.eps, xp.ones_like(l1)),
-        )
+        scale = xp.sum(xp.abs(point.alpha))
+        threshold = l1 * xp.where(theta == 0, 1 + _TIE * self.eps, xp.ones_like(l1))
         # An entry without curvature gets enough to move it by about its own size.
         flat = positive_or_one(xp.abs(state.residual) + l1) / positive_or_one(xp.abs(theta))
         ridge = hessian.ridge(problem.penalty, flat, exact=not explicit)
 
         def times(step: Array) -> Array:
-            if explicit:
+            if explicit and hessian.gram is not None:
                 return ridge * step + matmul(hessian.gram, step)
             return hessian_product(problem._replace(penalty=ridge), point, step)
 
@@ -202,10 +195,8 @@ class ProximalNewton(smooth.Newton):
         # On [0, 1] the L1 term lies under its chord, so the search takes it for linear.
         new = theta + step
         chord = xp.where(theta * new > 0, xp.sign(theta) * step, xp.abs(new) - xp.abs(theta))
-        slope, stiffness = (
-            xp.sum(l1 * chord - state.residual * step),
-            xp.vdot(problem.penalty * step, step),
-        )
+        slope = xp.sum(l1 * chord - state.residual * step)
+        stiffness = xp.vdot(problem.penalty * step, step)
         ends = [problem.at(point.e + t * de) for t in (0.5, 1.0)]
         rise = xp.vdot(2 * point.alpha - ends[0].alpha - ends[1].alpha, de) + 1.5 * stiffness
         # Only the whole step makes zeros. P is convex, so these two slopes bound its change.
@@ -235,9 +226,9 @@ class ProximalNewton(smooth.Newton):
         w, r = theta[..., :-1], stationarity(problem, theta, v)
         # Scaling α into its domain costs the gap about max|r| / l1 of the penalty.
         mass, allowed = xp.sum(xp.abs(w)), xp.sqrt(aim) * length(w, 0)
-        tight = xp.max(xp.abs(r)) * mass <= aim / 2 * (
-            mass * problem.l1[0] + xp.sum(xp.abs(state.point.alpha)) / 4
-        )  # type: ignore[index]
+        assert problem.l1 is not None
+        value = mass * problem.l1[0] + xp.sum(xp.abs(state.point.alpha)) / 4
+        tight = xp.max(xp.abs(r)) * mass <= aim / 2 * value
         near = (2 * _SAFETY * state.memory.length <= allowed) & ~self._enters(problem, theta, v)
         proved = length(r, 0) <= problem.penalty[0] * allowed / 2
         return (tight | proved) & near & ~_strays(problem, theta, v)

@@ -1,4 +1,4 @@
-"""The Hessian of the loss term, in the form that a method with an active set of features can use."""
+"""The Hessian of the loss term, in a form that an active set of features can use."""
 
 import math
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def gram_rows(size: Size) -> int:
 
 
 class Quadratic(NamedTuple):
-    """The Hessian's diagonal, and its block for each class, or None if there is no room for those."""
+    """The Hessian's diagonal, and its block for each class, or None if there is no room."""
 
     diagonal: Array
     gram: Array | None

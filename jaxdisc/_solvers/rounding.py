@@ -101,7 +101,8 @@ def best_rounded(
             scaled = refit(xp.concatenate([goal.rounded(factor * theta[:-1]), theta[-1:]]))
             plane = rounded(problem, goal, scaled)._replace(scale=factor)
         lost = harm(plane.theta)
-        return *xp.select((lost < least) | (k == 0), (plane, lost), (best, least)), k + 1
+        best, least = xp.select((lost < least) | (k == 0), (plane, lost), (best, least))
+        return best, least, k + 1
 
     zero = xp.zeros_like(stride)
     first = Rounded(theta[:-1], theta[-1:], theta, zero), zero + xp.inf, zero

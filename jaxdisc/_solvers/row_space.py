@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxdisc._linalg.coordinates import outlier_weights
-from jaxdisc._linalg.design import ROWS_PER_COLUMN
 from jaxdisc._linalg.factor import inverse_root, row_basis
+from jaxdisc._linalg.gram import ROWS_PER_COLUMN
 from jaxdisc._runtime import costs
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul

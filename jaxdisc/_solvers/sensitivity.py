@@ -21,8 +21,8 @@ from jaxdisc._solvers.problem import Binary, Point, Problem, hessian_product, ma
 from jaxdisc._solvers.quadratic import Quadratic
 from jaxdisc._solvers.row_space import Span
 
-# The support points are usually among this many rows a column. Picking them out pays once x has more
-# than the second number of values.
+# The support points are usually among this many rows a column. Picking them out pays once x has
+# more than the second number of values.
 _ROWS_PER_COLUMN, _FEW_VALUES = 2, 2**14
 # Their solve has failed if a second pass still changes it by this share.
 _UNSETTLED = 0.01

@@ -26,7 +26,7 @@ _DRIFT_ULPS = 32
 
 @dataclasses.dataclass(frozen=True)
 class Newton:
-    """A `Method` that steps with the preconditioners of a stage. The other smooth ones extend it."""
+    """A `Method` that steps with the preconditioners of a stage. Other methods extend it."""
 
     stage: Stage
 
@@ -58,16 +58,14 @@ class Newton:
     def prepared(self, task: Task, problem: Problem, state: State) -> tuple[Any, newton.Pace]:
         """Return the preconditioner at a state, and how long to keep it."""
         draw = Draw(state.leverage, state.steps)
-        return self.stage.build(problem, state.point, draw, task.shared), self.stage.pace(
-            state.steps
-        )
+        inverse = self.stage.build(problem, state.point, draw, task.shared)
+        return inverse, self.stage.pace(state.steps)
 
     def candidate(self, task: Task, state: State) -> Candidate:
         """Return what a state offers that may have come from float32 steps."""
         point = task.problem.at(state.point.e)
-        return Candidate(
-            state.theta, point, functools.partial(_gradient_bound, task.problem, state.theta, point)
-        )
+        distance = functools.partial(_gradient_bound, task.problem, state.theta, point)
+        return Candidate(state.theta, point, distance)
 
     def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
         def distance(sums: Sums) -> Array:

@@ -121,10 +121,9 @@ class SupportPoints:
             Rows(rows, held), goal, state.theta, alpha, state.warm, budget
         )
         alpha, steps = put(places, state.alpha, vertex.alpha), state.steps + steps
-        if search is None:
-            done = _State(
-                vertex.theta, alpha, steps, xp.bool_(True), ~vertex.optimal, xp.bool_(False), None
-            )
+        if search is None or places is None:
+            yes = xp.bool_(True)
+            done = _State(vertex.theta, alpha, steps, yes, ~vertex.optimal, ~yes, None)
             return done, _Solved(None, vertex, vertex.e)
 
         e = put(places, priced(task, vertex.theta, search.careful), vertex.e)
@@ -144,9 +143,8 @@ class SupportPoints:
             idle,
         )
         met = vertex.optimal & (count == 0)
-        return _State(
-            vertex.theta, alpha, steps, met, idle >= _PATIENCE, vertex.optimal, search
-        ), _Solved(places, vertex, e)
+        new = _State(vertex.theta, alpha, steps, met, idle >= _PATIENCE, vertex.optimal, search)
+        return new, _Solved(places, vertex, e)
 
     def assess(self, task: Task, state: _State, built: _Solved) -> tuple[Assessment, Any]:
         (places, vertex, e), problem, span = built, task.problem, task.shared.span

@@ -20,9 +20,6 @@ import numpy as np
 from jax import Array
 
 from jaxdisc import losses
-from jaxdisc._linalg.coordinates import sample_centre
-from jaxdisc._linalg.sampling import rough_median
-from jaxdisc._linalg.sparse_coordinates import centred_columns, in_units
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
@@ -32,21 +29,19 @@ from jaxdisc._runtime.numerics import (
     least,
     matmul,
     positive_or_one,
-    power_of_two,
     weighted_mean,
 )
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._solvers import method, newton, preconditioners, stages
 from jaxdisc._solvers.certificate import Assessment
-from jaxdisc._solvers.design import COPIED, about
+from jaxdisc._solvers.design import about
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.problem import Binary, posed, pull
-from jaxdisc._solvers.rank import robust_units
 from jaxdisc._solvers.rounding import Goal
-from jaxdisc._solvers.row_space import Span
 from jaxdisc._solvers.smooth import Newton
 from jaxdisc._solvers.stages import Stage
+from jaxdisc._solvers.units import Coordinates
 from jaxdisc._solvers.witness import Dual, weighed
 from jaxdisc._status import RUNNING, Status
 
@@ -57,9 +52,7 @@ _DAMPING = 64
 _PENALTY, _LEAST_PENALTY = 4, 1.3
 # The steps stop once every margin is this share of its aim, and more than its rounding.
 _LEAST_MARGIN = 0.02
-# A column's unit is at least this many of the result's eps of its distance from 0.
-_FAR = 1e4
-# A witness is first tried once the gradient is this power of eps of Σα, or with no Hessian this share.
+# A witness is first tried once the gradient is under eps^_FLAT · Σα, or with no Hessian this share.
 _FLAT, _ROUGH_AIM = 0.9, 1e-3
 # Each attempt leaves out the rows with under its share of the greatest shortfall. The first line is
 # for steps with a Hessian.
@@ -69,66 +62,8 @@ _ROUGH_NEGLIGIBLE = 2e-2, 2e-5, 2e-8, 2e-11
 _ROUNDS, _ATTEMPTS = 3, len(_NEGLIGIBLE)
 # In this attempt far rows count as the others do.
 _PLAIN = 1
-# With a Hessian, each of those two takes at most the first number of steps, and a later round on all
-# rows the second.
+# With a Hessian, the most steps of a round on a witness's rows, and of a later one on all rows.
 _REFINEMENTS, _RETRIES = 10, 100
-
-
-class Coordinates(NamedTuple):
-    """The rows `z = (x − centre) / unit`, their `Span` if they are wide, and each one's cost.
-
-    Attributes:
-        spread: About that of each column of the design. It is under 1 for a column so far from 0
-            that using it would cost b its digits, so that the penalty prefers other columns.
-    """
-
-    x: Any
-    z: Any
-    centre: Array
-    unit: Array
-    cost: Array
-    spread: Array
-    span: Span | None
-
-    @classmethod
-    def of(cls, x: Any, kept: Array, fit_intercept: bool, goal: Goal) -> "Coordinates":
-        """Return the coordinates of all the problems that keep these rows."""
-        dtype, span = goal.centre.dtype, None
-        if isinstance(x, Sparse):
-            z, columns = centred_columns(x, kept, fit_intercept, dtype)
-            z, centre, unit, _, cost, *_ = in_units(z, kept, columns, power_of_two(columns.usual))
-            usual = unit
-        else:
-            own = dtype if x.size <= COPIED else x.dtype
-            centre, sample = sample_centre(x, kept, fit_intercept, own)
-            z, median = (
-                xp.where(kept[:, None], x - centre, 0),
-                rough_median(xp.abs(sample - centre)),
-            )
-            most = xp.concatenate([xp.where(median > 0, median, xp.inf), xp.ones(1, own)])
-            design = about(z, xp.zeros_like(centre), 0.0)
-            usual, cost = robust_units(design, kept.astype(own), len(most), most)
-            usual = usual[:-1]
-            unit = xp.maximum(usual, _FAR * goal.eps * xp.abs(centre))
-            z = z * (1 / unit)
-        centre, unit, cost, spread = (a.astype(dtype) for a in (centre, unit, cost, usual / unit))
-        cost = xp.where(kept, xp.maximum(cost, xp.finfo(dtype).tiny ** 0.5), 0)
-        if stages.solves_in_span(Size.of(x)):
-            span = Span.of(z, xp.zeros_like(centre), float(fit_intercept), kept)
-            spread = xp.ones_like(cost)
-        return cls(x, z, centre, unit, cost, xp.concatenate([spread, xp.ones(1, dtype)]), span)
-
-    def lift(self, theta: Array, centre: Array) -> Array:
-        """Return the θ of x about another centre."""
-        theta = theta if self.span is None else self.span.lift(theta)
-        w = theta[:-1] / self.unit
-        return xp.concatenate([w, theta[-1:] + matmul(w, centre - self.centre)])
-
-    def project(self, theta: Array, centre: Array) -> Array:
-        """Return the inverse of `lift`."""
-        w = theta[:-1]
-        theta = xp.concatenate([w * self.unit, theta[-1:] - matmul(w, centre - self.centre)])
-        return theta if self.span is None else self.span.project(theta)
 
 
 class Finding(NamedTuple):
@@ -204,7 +139,7 @@ def settle(
 
 @dataclasses.dataclass(frozen=True)
 class _Shortfalls(Newton):
-    """The `Method`, which gives up after so many `attempts` at a witness, or if 0 after one round."""
+    """The `Method`, which gives up after so many `attempts` at a witness, or after one round."""
 
     attempts: int
 

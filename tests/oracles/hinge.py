@@ -1,7 +1,7 @@
 """Check what a result of the hinge claims, in long double, on the data as the solver received it.
 
-A check raises `FalseClaim`, or `exact.Uncertified` if it can't tell. Otherwise it returns whether the
-result ended short needlessly.
+A check raises `FalseClaim`, or `exact.Uncertified` if it can't tell. Otherwise it returns whether
+the result ended short needlessly.
 """
 
 import functools
