@@ -1,9 +1,11 @@
 import functools
+import gc
 import os
 
 import jax
 import numpy as np
 import pytest
+import threadpoolctl
 from hypothesis import settings
 
 import jaxdisc as jd
@@ -24,6 +26,8 @@ pytest.register_assert_rewrite("helpers", "closed_forms64")
 # A file of tests takes turns among more programs than a user would.
 programs.BUDGET *= 2
 
+QUICK = {"jax_disable_most_optimizations": True, "jax_traceback_in_locations_limit": 0}
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -34,14 +38,20 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Tracing makes millions of objects that live on, and each collection would walk them all.
+    gc.set_threshold(200_000, 50, 100)
+    if hasattr(config, "workerinput"):  # The other workers have the other cores.
+        threadpoolctl.threadpool_limits(1)
+    if config.getoption("optimised"):
+        return
     # The suite's time goes into compiling. This spares LLVM's passes, and leaves XLA's in place.
-    if not config.getoption("optimised"):
-        jax.config.update("jax_disable_most_optimizations", True)
-        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-        if jax.__version_info__ < (0, 11):
-            os.environ["XLA_FLAGS"] = (
-                os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-            )
+    for name, value in QUICK.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+    flags = " --xla_cpu_parallel_codegen_split_count=1"
+    if jax.__version_info__ < (0, 11):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ DATA = {
 STEPS = {
     "logistic": {"unscaled": 8, "tall": 9, "wide": 7},
     "squared_hinge": {"unscaled": 8, "tall": 9, "wide": 2},
-    "hinge": {"unscaled": 17, "tall": 24, "wide": 12},
+    "hinge": {"unscaled": 29, "tall": 31, "wide": 12},
 }
 PROGRAMS = {
     "logistic": (jd.solve, 780),

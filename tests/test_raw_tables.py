@@ -7,14 +7,18 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import softmax
+from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder
 
 import jaxdisc as jd
+from benchmarks import soak
 from jaxdisc import Status
 from jaxdisc.sklearn import MarginClassifier
 
-from helpers import assert_close, f32, f64, logistic_optimum, objective64
+from helpers import assert_close, f32, f64, logistic_optimum, objective64, signs
+from oracles.families import Problem
+from oracles.l1 import Multinomial, l1_optimum
 
 N = 500
 COLUMNS = {
@@ -44,6 +48,14 @@ def optimum(x, y, C=1.0):
     return w, c - w @ centre
 
 
+def checked(job, x, y, C=1.0):
+    """Return the result of one of the soak's jobs, once its oracle has confirmed every claim."""
+    problem = Problem(x, f32(signs(y)), np.ones(len(y), bool), np.ones(len(y), np.float32), f32(C))
+    result = jax.device_get(soak.call(job, True, problem))
+    assert not soak.check(job, True, problem, result), "a needless short ending"
+    return result
+
+
 def assert_near(w, best, rtol=1e-2):
     assert np.linalg.norm(f64(w) - best) <= rtol * np.linalg.norm(best)
 
@@ -58,6 +70,43 @@ def test_an_awkward_column_takes_the_usual_steps(column, seed):
     best = optimum(x, y)
     assert_near(results[0].plane.w, best[0])
     assert objective64(results[0].plane, x, y) <= (1 + 1e-4) * objective64(best, x, y)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("column", COLUMNS)
+@pytest.mark.parametrize(
+    "job", ["hinge", "l1_logistic", "net_logistic", "max_margin", "separability"]
+)
+def test_an_awkward_column_stalls_no_other_model(job, column, seed):
+    result = checked(job, *table(column, seed))
+    assert result.status == Status.CONVERGED and result.steps <= 3 * USUAL_STEPS
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("column", ["ms", "ns"])
+def test_a_timestamp_does_not_drift_in_an_l1_softmax(column, seed):
+    x, y = table(column, seed)
+    y = y * (1 + (x[:, 0] > x[:, 1]))
+    result = jd.solve_softmax(x, y, l1_ratio=0.5)
+    assert result.status == Status.CONVERGED and result.steps <= USUAL_STEPS
+    # Beside its loss, the penalty on the timestamp's coefficient is nothing in either unit.
+    z = np.c_[x[:, :5], 100 * (x[:, 5] - x[:, 5].mean()) / x[:, 5].std()]
+    w, b = l1_optimum(z, Multinomial(3, y, np.ones(N)), 0.5, True, (np.zeros((3, 6)), np.zeros(3)))
+    scores = x @ f64(result.plane.w).T + f64(result.plane.b)
+    assert_close(softmax(scores, axis=1), softmax(z @ w.T + b, axis=1), 0, 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("column", ["ms", "ns", "sentinels"])
+def test_the_bounds_of_a_separable_table_close(column, seed):
+    x, _ = table("ms" if column == "sentinels" else column, seed)
+    if column == "sentinels":
+        x[:, -1] = np.where(np.arange(N) % 50 == 0, 99999999, x[::-1, 0])
+    score = x[:, :5].sum(axis=1)
+    x, y = x[np.abs(score) > 0.2], score[np.abs(score) > 0.2] > 0
+    result = checked("max_margin", x, y)
+    assert result.status == Status.CONVERGED and result.separable
+    assert result.upper - result.lower <= 1e-4 * result.upper
 
 
 @pytest.mark.parametrize("column", ["ms", "ns"])
@@ -176,23 +225,54 @@ def test_a_row_of_sentinels_leaves_a_plane_near_the_optimum(loss, seed):
     assert result.status == Status.CONVERGED or loss not in ("logistic", "exponential")
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_sentinels_in_wide_rows(seed):
+def wide_with_sentinels(seed):
     g = np.random.default_rng(seed)
     y = g.random(50) < 0.5
     x = g.normal(size=(50, 200)) + 0.3 * y[:, None]
     x[g.random(x.shape) < 0.004] = 99999999
+    return x, y
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sentinels_in_wide_rows(seed):
+    x, y = wide_with_sentinels(seed)
     result = jd.solve(x, y)
     assert result.status == Status.CONVERGED
     assert_close(result.objective, objective64(result.plane, x, y), 1e-5)
     assert result.objective < 0.1 * 50 * np.log(2)
 
 
+@pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("job", ["hinge", "l1_logistic"])
+@pytest.mark.parametrize("kind", ["a row", "cells of wide rows"])
+def test_sentinels_leave_the_hinge_and_l1_well_under_no_plane(kind, job, seed):
+    if kind == "a row":
+        x, y = (a[:200] for a in table("ids", seed))
+        x = x[:, :5].copy()
+        x[7] = 99999999
+    else:
+        x, y = wide_with_sentinels(seed)
+    assert checked(job, x, y).objective <= 0.9 * checked(job, 0 * x, y).objective
+
+
+@pytest.mark.parametrize("digit", [1, 3, 8])
+def test_erased_digits_leave_the_hinge_nothing_to_fit(digit):
+    x, digits = load_digits(return_X_y=True)
+    x, y = f32(x), digits == digit
+    result = jd.solve(jd.erase(jd.eraser(x, y), x), y, loss=jd.losses.hinge)
+    assert result.status == Status.CONVERGED and not result.plane.w.any()
+    assert_close((result.plane.b, result.objective), (-1, 2 * y.sum()))
+
+
 @pytest.mark.parametrize("seed", range(20))
-def test_erased_rows_leave_nothing_to_fit(seed):
+@pytest.mark.parametrize(
+    "model", [{}, {"loss": jd.losses.hinge}, {"l1_ratio": 0.5}], ids=["logistic", "hinge", "L1"]
+)
+def test_erased_rows_leave_nothing_to_fit(model, seed):
     x, y = table("ms", seed)
     x = f32(x[:, :5] * np.logspace(-1, 2, 5) + seed)
-    result = jd.solve(jd.erase(jd.eraser(x, y), x), y)
+    result = jd.solve(jd.erase(jd.eraser(x, y), x), y, **model)
     assert result.status == Status.CONVERGED and not result.plane.w.any()
 
 

@@ -496,11 +496,11 @@ def test_float32_data_takes_one_solve_and_no_wider_copy(shape, offset, options, 
     )
 
 
-@pytest.mark.parametrize(("offset", "expected"), [(0, ["float32"]), (1e7, ["float32", "float64"])])
-def test_l1_uses_float32_only_where_it_is_enough(offset, expected, dtypes):
+@pytest.mark.parametrize("offset", [0, 1e7])
+def test_l1_takes_one_solve_of_float32_data(offset, dtypes):
     x, y = overlapping(*LARGE)
     model = MarginClassifier(l1_ratio=0.5).fit(f32(4 * x + offset), y)
-    assert dtypes == expected and model.gap_ <= 1e-4 * model.objective_
+    assert dtypes == ["float32"] and model.gap_ <= 1e-4 * model.objective_
 
 
 # Running at once

@@ -1,5 +1,6 @@
 """A slice of the soak, and tests of its checks and reference solvers."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -42,6 +43,8 @@ def test_no_claim_is_false(name, direct):
         "inf.150x6.sparse",
         "inf_squared.60x6",
         "inf_softmax.200x4",
+        "separability.90x9",
+        "l1_logistic.120x10",
     ],
 )
 def test_no_claim_of_the_other_models_is_false_in_numpy(name):
@@ -51,6 +54,25 @@ def test_no_claim_of_the_other_models_is_false_in_numpy(name):
 
 def test_no_claim_of_the_plan_for_a_tpu_is_false():
     assert faults(soak.run(PROGRAMS["logistic.200x10"], batches=1, tpu=True)) == {}
+
+
+HARD = {
+    "narrowing ends unbalanced": "hinge.8000x24-copies-0-3",
+    "sentinels make v look like rounding": "hinge.12x2-raw-0-45",
+    "the gradient is far under the curvature": "net_squared_hinge.20x30.origin-raw-0-8",
+    "a column with one large entry": "l1_smooth_hinge.60x5-raw-0-13",
+    "far rows thin the plane": "separability.90x9-raw-0-147",
+    "a far row spoils the witness": "separability.90x9-raw-0-18",
+    "rounding moves the least margin": "separability.90x9-collinear-0-287",
+}
+
+
+@pytest.mark.parametrize("kind", HARD)
+def test_a_hard_problem_converges(kind):
+    program, problem = soak.problem_named(HARD[kind])
+    result = jax.device_get(soak.call(program.job, program.fit_intercept, problem))
+    soak.check(program.job, program.fit_intercept, problem, result)
+    assert result.status == Status.CONVERGED
 
 
 @pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")

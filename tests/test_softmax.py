@@ -1,6 +1,7 @@
 """`solve_softmax`, against Newton's method in float64 and against scikit-learn."""
 
 import functools
+import warnings
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ import jaxdisc as jd
 from jaxdisc._runtime import convert, costs
 
 from helpers import assert_close, coins, f32, f64, normal, pick, working
+from oracles.l1 import check_l1
 from oracles.softmax import check_softmax, softmax_optimum
 
 
@@ -167,9 +169,11 @@ def test_bad_input_names_its_cause(y, options, message):
 
 
 @pytest.mark.parametrize("y", [[0, 0, 1, 1], [1, 1, 2, 2], [0, 1, 2, 2]])
-def test_l1_refuses_a_gap_that_float32_loses_between_any_classes(y):
-    with pytest.raises(ValueError, match="lost in float32"):
-        jd.solve_softmax([[0], [1e9], [1e9 + 1], [2e9]], y, l1_ratio=0.5)
+def test_l1_reads_a_gap_that_float32_loses_between_any_classes(y):
+    x = np.array([[0], [1e9], [1e9 + 1], [2e9]])
+    with warnings.catch_warnings(action="ignore", category=jd.ConvergenceWarning):
+        result = jd.solve_softmax(x, y, l1_ratio=0.75)
+    check_l1(x, np.array(y), np.ones(4), "softmax", 0.75, True, result)
 
 
 @pytest.mark.parametrize("filler", [-1, 9, 255, np.nan])

@@ -86,7 +86,7 @@ def central_point(x: Array, kept: Array | None, centred: bool) -> Array:
         return sample_centre(x, kept, centred, x.dtype)[0]
     if not centred:
         return xp.zeros(x.width, x.dtype)
-    sample = x[xp.asarray(spread_rows(len(x), kept))[1::3]]
+    sample = x[spread_rows(len(x), kept)[1::3]]
     full, origin = xp.all((sample != 0) & xp.isfinite(sample), axis=0), xp.zeros(x.width, x.dtype)
     return xp.only_if(xp.any(full), lambda: xp.where(full, rough_median(sample), 0), lambda: origin)
 

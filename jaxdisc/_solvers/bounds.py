@@ -55,7 +55,7 @@ def certify(problem: Binary, goal: Goal, candidate: Candidate) -> Assessment:
     """Return the bounds that a solution of the hinge gives, if none of its rows is on its bound."""
     (e, alpha, _), exact = candidate.point, candidate.exact
     lowest = xp.where(exact, 1, positive_or_one(1 + least(e, problem.cost > 0)))
-    theta, classes = candidate.theta / lowest, 1 + problem.fit_intercept
+    theta, classes = xp.divide(candidate.theta, lowest), 1 + problem.fit_intercept
     plane = _rounded(problem, goal, theta, candidate.near)
     witness = as_witness(alpha, problem.sign, problem.fit_intercept)
     sums = problem.design.sums(plane.theta, problem.sign * witness / classes, sized=True)
@@ -91,7 +91,8 @@ def _rounded(
 
     def harm(rounded: Array) -> Array:
         lowest = least(rows.signed(rows.design.matvec(rounded)), rows.cost > 0)
-        return (1 - lowest * length(theta[:-1]) / length(rounded[:-1])) / (goal.rtol / 2)
+        kept = xp.divide(lowest * length(theta[:-1]), length(rounded[:-1]))
+        return (1 - kept) / (goal.rtol / 2)
 
     def midway(theta: Array) -> Array:
         m = rows.signed(rows.design.matvec(theta))
@@ -108,7 +109,7 @@ def _measured(problem: Binary, goal: Goal, plane: Rounded, sums: Sums) -> Primal
     offset = matmul(xp.abs(plane.w), xp.abs(goal.centre))
     # `located` takes the offset in two words if the result has all the digits that we have.
     error = dot_rounding(m, d) * (sums.sizes + (m.dtype != goal.dtype) * offset)
-    lower = least(m - error, kept) / length(plane.w, 0)
+    lower = xp.divide(least(m - error, kept), length(plane.w, 0))
     lower = xp.where(xp.isfinite(lower), lower - 2 * goal.eps * xp.abs(lower), -xp.inf)
     # This is what rounding x, or the user's own product in the result's dtype, could take away.
     own = dot_rounding(xp.zeros((), goal.dtype), d) * (sums.sizes + offset + xp.abs(plane.b))

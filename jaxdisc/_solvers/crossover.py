@@ -15,7 +15,7 @@ from jaxdisc._solvers import kkt
 from jaxdisc._solvers.certificate import excused, is_level, length, noise
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.kkt import Factor, Iterate, Rows
-from jaxdisc._solvers.problem import Binary, fenchel_young, null_plane
+from jaxdisc._solvers.problem import Binary, Point, fenchel_young, null_plane
 from jaxdisc._solvers.rounding import Goal
 
 # A margin is 1 if it is so to this power of eps of its terms.
@@ -84,11 +84,31 @@ def vertex(rows: Rows, goal: Goal, point: Iterate, factor: Factor, sides: Array)
     null, e = null_plane(problem)
     level = _is_null_optimal(problem, goal, alpha, e, sums)
     found = xp.select(level, Vertex(null, alpha, e, level, 0 * size, 0 * size), found)
-    found = found._replace(e=_marked(problem, found.alpha, found.e))
+    found = found._replace(e=marked(problem, found.alpha, found.e))
     # Short of that, only multipliers that are all but on their bounds are put there.
     lone = sides & (xp.stack([point.alpha, cost - point.alpha]) < eps**0.5 * xp.max(point.alpha))
     alpha = xp.where(lone[0], 0, xp.where(lone[1], cost, point.alpha))
     return xp.select(found.optimal, found, blank(point)._replace(alpha=alpha, size=size))
+
+
+def or_level(
+    problem: Binary, goal: Goal, theta: Array, alpha: Array, e: Array
+) -> tuple[Array, Array, Array]:
+    """Return θ, α and e, or those of w = 0 if the class means coincide to rounding.
+
+    The exact optimum then follows that rounding, as it does on rows that a concept was erased from.
+    """
+
+    def tried() -> tuple[Array, Array, Array]:
+        null, flat = null_plane(problem)
+        even = problem.feasible(Point(flat, problem.cost, xp.zeros_like(flat)))
+        sums = problem.design.sums(null, problem.signed(even), sized=True)
+        level = _is_null_optimal(problem, goal, even, flat, sums)
+        return xp.select(level, (null, even, flat), (theta, alpha, e))
+
+    square = xp.vdot(theta[:-1], theta[:-1])
+    tiny = (square > 0) & (square <= goal.eps * xp.sum(alpha))
+    return xp.when(tiny, tried, (theta, alpha, e))
 
 
 def tolerance(sizes: Array, alpha: Array) -> Array:
@@ -133,7 +153,7 @@ def _cleared(
     return xp.only_if(xp.any(target > 0), moved, lambda: (theta, xp.zeros_like(theta[0])))
 
 
-def _marked(problem: Binary, alpha: Array, e: Array) -> Array:
+def marked(problem: Binary, alpha: Array, e: Array) -> Array:
     """Return e with 0 on the free rows alone, even once it is rounded to float32."""
     least = 4 * float(xp.finfo(xp.float32).tiny)
     off = xp.where(alpha > 0, xp.minimum(e, -least), xp.maximum(e, least))

@@ -127,10 +127,11 @@ def tangent(data: Data, one: Inputs, at: Optimum) -> Optimum:
         dalpha = dalpha + change
     else:
         dtheta = right
-    moved = margins(problem, dtheta)
     if interval is not None:  # b keeps to the middle between two rows.
-        dc = -jnp.sum(interval.ends * problem.signed(de + moved))
-        dtheta, moved = dtheta.at[-1].add(dc), moved + problem.signed(dc)
+        middle = problem.design.rmatvec(interval.ends)
+        dc = -jnp.sum(interval.ends * problem.signed(de)) - jnp.sum(middle * dtheta)
+        dtheta = dtheta.at[-1].add(dc)
+    moved = margins(problem, dtheta)
     de, ddual = de + moved, dalpha - problem.times(point, moved)
     if e.ndim > 1:  # The dual of a softmax is its probabilities, which a removed row lacks.
         ddual = jnp.where(cost > 0, jax.jvp(lambda e: problem.at(e).hessian, (e,), (de,))[1], 0)

@@ -286,7 +286,7 @@ def _centred_sparse(x: Sparse, used: Array | None, fit_intercept: bool) -> tuple
     origin = xp.zeros(x.width, x.dtype)
     if not fit_intercept:
         return x, origin
-    sample = x[xp.asarray(spread_rows(len(x), used))[1::3]]
+    sample = x[spread_rows(len(x), used)[1::3]]
 
     def moved() -> tuple[Sparse, Array]:
         stored = x.values != 0

@@ -65,7 +65,7 @@ class _Trial(NamedTuple):
     trials: Array
 
 
-def minimise(lasso: Lasso, forcing: float) -> tuple[Array, Array]:
+def minimise(lasso: Lasso, forcing: Array | float) -> tuple[Array, Array]:
     """Return a step, and whether it cuts the subgradient to the share `forcing` of what it was."""
 
     def residual(state: _Turn) -> Array:

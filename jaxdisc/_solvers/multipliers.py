@@ -41,7 +41,7 @@ _NARROWINGS, _PATIENCE = 8, 12
 # The rows that are left must bring Σαy to 0, so it may be at most this share of their cost.
 _IMBALANCE = 0.1
 # w may be on its way to 0 once it is this share of the aim, against the terms of Σαyz.
-_VANISHED = 1e-3
+_VANISHED = 1e-2
 
 
 class Envelope(NamedTuple):
@@ -64,7 +64,7 @@ class _Memory(NamedTuple):
     """The envelope, and the course of the iterations.
 
     Attributes:
-        size: A bound on the length of Σαyz's terms.
+        size: A bound on the terms of each entry of Σαyz.
         move: How far the last iteration moved the multipliers.
         least, idle: The least gap so far, and the iterations since it halved.
         level: Whether w seems to be 0.
@@ -89,10 +89,9 @@ class Multipliers(smooth.Newton):
     def start(self, task: Task, progress: Progress) -> tuple[Task, State]:
         problem, cost = task.problem, task.problem.cost
         theta, e, _ = newton.best_start(problem, progress.theta)
-        squares, kappa = xp.zeros_like(e[0]), xp.ones_like(e[0])
+        squares, kappa = problem.design.squares(cost), xp.ones_like(e[0])
         if self.rows is None:
-            squares = xp.sum(problem.design.squares(cost)[:-1])
-            kappa = xp.fmin(_FIRST * xp.sum((cost > 0).astype(e.dtype)) / squares, 1)
+            kappa = xp.fmin(_FIRST * xp.sum((cost > 0).astype(e.dtype)) / xp.sum(squares[:-1]), 1)
         envelope = Envelope(xp.zeros_like(e) if progress.share is None else progress.share, kappa)
         state = newton.start(problem._replace(curve=envelope), theta, e, progress.steps, False)
         size, inf, zero = xp.sqrt(xp.sum(cost)) * xp.sqrt(squares), state.least, xp.int32(0)
@@ -120,16 +119,16 @@ class Multipliers(smooth.Newton):
         free, move = ((share > 0) & (share < 1)) * problem.cost, _move(problem, state)
         gap = xp.sum(fenchel_young(problem, alpha, e))
         idle = xp.where(gap < memory.least / 2, 0, memory.idle + 1)
+        level = _is_vanishing(problem, state, aim)
         if self.rows is None:
             growth = xp.where(move / kappa > memory.move / 2, _GROWTH, xp.ones_like(kappa))
-            level = _is_vanishing(problem, state, aim)
             done = level | _is_done(problem, state, inverse, aim)
         else:
             stride = _STRIDE / positive_or_one(kappa * weighted_mean(xp.abs(e), free))
-            growth, level = xp.clip(stride, _GROWTH, _LONGEST_JUMP), memory.level
+            growth = xp.clip(stride, _GROWTH, _LONGEST_JUMP)
             few = (xp.sum(free > 0) <= self.rows) | (memory.iterations + 1 >= _NARROWINGS)
             usual = xp.sum(problem.cost) / xp.sum(problem.cost > 0, dtype=e.dtype)
-            done = few & (xp.abs(state.residual[-1]) <= _IMBALANCE * self.rows * usual)
+            done = level | few & (xp.abs(state.residual[-1]) <= _IMBALANCE * self.rows * usual)
         scale = weighted_mean(xp.abs(problem.sign * (e + problem.kink) - state.theta[-1]), alpha)
         sharper = xp.where(kappa * xp.minimum(scale, 1) < _SHARPEST, growth * kappa, kappa)
         least = xp.where(idle == 0, gap, memory.least)
@@ -205,4 +204,4 @@ def _is_vanishing(problem: Binary, state: State, aim: Array) -> Array:
     alpha, v = state.point.alpha, state.residual + problem.penalty * state.theta
     e = problem.excess(xp.zeros_like(alpha))
     tight = xp.sum(fenchel_young(problem, alpha, e)) <= epsilon(e) * xp.sum(alpha)
-    return tight & (length(v) <= _VANISHED * aim * state.memory.size)
+    return tight & xp.all(xp.abs(v) <= _VANISHED * aim * state.memory.size)

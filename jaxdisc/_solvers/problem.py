@@ -100,6 +100,9 @@ class Binary(NamedTuple):
     def centred(self, theta: Array) -> Array:
         return theta
 
+    def balanced(self, v: Array) -> Array:
+        return v
+
     def best_intercept(self) -> Array:
         """Return the intercept of least loss at w = 0."""
         if not self.is_smooth:  # The hinge's is its base.
@@ -220,10 +223,15 @@ class Softmax(NamedTuple):
 
         They have the same probabilities, and no greater a penalty.
         """
-        mean = xp.divide(xp.sum(self.present * theta, axis=0), xp.sum(self.present))
-        if self.l1 is not None:
-            mean = xp.where(np.arange(len(mean)) == len(mean) - 1, mean, 0)
-        return self.present * (theta - mean)
+        if self.l1 is None:
+            return self.balanced(theta)
+        last = np.arange(theta.shape[-1]) == theta.shape[-1] - 1
+        return xp.where(last, self.balanced(theta), self.present * theta)
+
+    def balanced(self, v: Array) -> Array:
+        """Return v less its mean over the classes. For Σαyz that mean is only rounding."""
+        mean = xp.divide(xp.sum(self.present * v, axis=0), xp.sum(self.present))
+        return self.present * (v - mean)
 
     def best_intercept(self) -> Array:
         return self.centred(xp.log(positive_or_one(matmul(self.truth, self.cost)))[:, None])[:, 0]

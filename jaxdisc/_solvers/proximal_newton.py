@@ -40,8 +40,8 @@ _NARROW = 384
 _CYCLE_STEPS, _CYCLE_GAIN = 4, 0.01
 # Up to so many values, each step has a new Hessian, whose products read the rows.
 _FEW_VALUES = 2**16
-# A step cuts its subproblem's subgradient to this share.
-_FORCING = 0.1
+# A step cuts its subproblem's subgradient to between these shares.
+_CLOSEST, _FORCING = 1e-6, 0.1
 # With a sampled Hessian, the distance to the optimum can be this many steps.
 _SAFETY = 2
 # A coefficient stays 0 while |v| is within this many of the result's eps of l1. Without that,
@@ -175,9 +175,11 @@ class ProximalNewton(smooth.Newton):
         theta, point, l1 = state.theta, state.point, problem.l1
         assert l1 is not None
         scale = xp.sum(xp.abs(point.alpha))
+        # Only the penalty resists a shift of all the planes of a softmax, so noise must not push.
+        gradient = problem.penalty * theta - problem.balanced(_pull(problem, state))
         threshold = l1 * xp.where(theta == 0, 1 + _TIE * self.eps, xp.ones_like(l1))
         # An entry without curvature gets enough to move it by about its own size.
-        flat = positive_or_one(xp.abs(state.residual) + l1) / positive_or_one(xp.abs(theta))
+        flat = positive_or_one(xp.abs(gradient) + l1) / positive_or_one(xp.abs(theta))
         ridge = hessian.ridge(problem.penalty, flat, exact=not explicit)
 
         def times(step: Array) -> Array:
@@ -186,16 +188,16 @@ class ProximalNewton(smooth.Newton):
             return hessian_product(problem._replace(penalty=ridge), point, step)
 
         inverse = functools.partial(hessian.inverse, ridge=hessian.ridge(problem.penalty, flat))
-        model = lasso.Lasso(
-            theta, -state.residual, threshold, times, inverse, hessian.diagonal + ridge
-        )
-        step, solved = lasso.minimise(model, _FORCING)
+        model = lasso.Lasso(theta, gradient, threshold, times, inverse, hessian.diagonal + ridge)
+        # With an exact Hessian, closer solves near the end keep Newton's fast convergence.
+        closer = xp.clip(-state.memory.slope / positive_or_one(scale), _CLOSEST, _FORCING)
+        step, solved = lasso.minimise(model, _FORCING if explicit else closer)
         step, de = problem.centred(step), margins(problem, problem.centred(step))
 
         # On [0, 1] the L1 term lies under its chord, so the search takes it for linear.
         new = theta + step
         chord = xp.where(theta * new > 0, xp.sign(theta) * step, xp.abs(new) - xp.abs(theta))
-        slope = xp.sum(l1 * chord - state.residual * step)
+        slope = xp.sum(l1 * chord + gradient * step)
         stiffness = xp.vdot(problem.penalty * step, step)
         ends = [problem.at(point.e + t * de) for t in (0.5, 1.0)]
         rise = xp.vdot(2 * point.alpha - ends[0].alpha - ends[1].alpha, de) + 1.5 * stiffness
@@ -208,7 +210,7 @@ class ProximalNewton(smooth.Newton):
 
         after = newton.moved(problem, state, theta + t * step, reached, de)
         after = newton.judged(after, -slope, -t * slope, scale, _PATIENCE)
-        cause = length(least_subgradient(theta, -state.residual, l1)[..., :-1])
+        cause = length(least_subgradient(theta, gradient, l1)[..., :-1])
         last = _Last(xp.where(solved, length(step[..., :-1], 0), xp.inf), cause, slope)
         if explicit:
             hessian = hessian.updated(t * step, _pull(problem, state) - _pull(problem, after))

@@ -40,7 +40,8 @@ def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
     Each column is right to `x_eps` of its spread plus its `offset`.
     """
     design, width, dtype = problem.design, len(problem.penalty), problem.cost.dtype
-    weight = robust_units(design, (problem.cost > 0).astype(dtype), width)[1]
+    noise = xp.concatenate([x_eps * xp.abs(offset), xp.zeros(1, dtype)])
+    weight = robust_units(design, (problem.cost > 0).astype(dtype), noise)[1]
     weight = weight / positive_or_one(xp.sum(weight))
 
     def absorb(r: Array, block: Dense, weight: Array) -> Array:
@@ -68,21 +69,22 @@ def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
     return Whitening(basis, bordered(inverse, mean, one), null, weight)
 
 
-def robust_units(design: Any, kept: Array, width: int, most: Any = np.inf) -> tuple[Array, Array]:
+def robust_units(design: Any, kept: Array, noise: Array, most: Any = np.inf) -> tuple[Array, Array]:
     """Return a unit for each column, and weights that keep a far row from hiding the others.
 
-    A unit is the geometric mean of the entries that aren't 0, which resists an outlier, or `most`
-    if that is less.
+    A unit is the geometric mean of the entries above the column's `noise`, which resists an
+    outlier, or `most` if that is less.
     """
+    width = len(noise)
 
     def add(total: Array, block: Dense, weight: Array) -> Array:
         size = xp.abs(block.columns)
+        size = xp.where(size > noise[:, None], size, 0)
         terms = xp.log(positive_or_one(size)), (size > 0).astype(size.dtype)
         return total + xp.stack([matmul(a, weight) for a in terms])
 
-    logs, counts = xp.sum(
-        design.fold(add, xp.zeros((2, width), kept.dtype), kept, tall=False), axis=0
-    )
+    sums = design.fold(add, xp.zeros((2, width), kept.dtype), kept, tall=False)
+    logs, counts = xp.sum(sums, axis=0)
     unit = xp.minimum(xp.exp(logs / positive_or_one(counts)), most)
     sizes = design.sums(1 / unit, kept, sized=True).sizes
     return unit, xp.where(kept > 0, 1 / xp.square(xp.maximum(sizes / (_FAR * width), 1)), 0)

@@ -24,6 +24,8 @@ from jaxdisc._solvers.row_space import Span
 # The support points are usually among this many rows a column. Picking them out pays once x has
 # more than the second number of values.
 _ROWS_PER_COLUMN, _FEW_VALUES = 2, 2**14
+# They are dependent if they are so to this power of eps, which is well above the noise of a QR.
+_RANK = 0.85
 # Their solve has failed if a second pass still changes it by this share.
 _UNSETTLED = 0.01
 
@@ -111,7 +113,7 @@ def _on_free_rows(problem: Binary, g: Array, target: Array) -> tuple[Array, Arra
 
 def _least_squares(problem: Binary, sizes: Array, g: Array, target: Array) -> tuple[Array, Array]:
     """Solve the system by the null-space method. Rounding may have changed columns by eps·sizes."""
-    white = rank.whitening(problem, epsilon(g), sizes)
+    white = rank.whitening(problem, epsilon(g) ** _RANK, sizes)
 
     def inverse(v: Array) -> Array:
         return matmul(white.basis, matmul(v, white.basis))

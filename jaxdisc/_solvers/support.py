@@ -148,16 +148,20 @@ class SupportPoints:
 
     def assess(self, task: Task, state: _State, built: _Solved) -> tuple[Assessment, Any]:
         (places, vertex, e), problem, span = built, task.problem, task.shared.span
-        theta = state.theta if span is None else span.lift(state.theta)
+        theta, alpha = state.theta if span is None else span.lift(state.theta), state.alpha
+        if self.certify is certify:  # A hard margin's w is never 0.
+            theta, alpha, e = crossover.or_level(problem, task.goal, theta, alpha, e)
         exact = vertex.optimal & state.met
-        point = Point(e, state.alpha, xp.minimum(state.alpha, problem.cost - state.alpha))
-        near = problem if places is None else problem.rows(places), vertex.alpha
-        holds = functools.partial(_holds_outside, task, built, state.alpha)
+        # Rows outside the working set may be free too, as copies often are.
+        e = xp.where(exact, crossover.marked(problem, alpha, e), e)
+        point = Point(e, alpha, xp.minimum(alpha, problem.cost - alpha))
+        near = problem if places is None else problem.rows(places), take(places, alpha)
+        holds = functools.partial(_holds_outside, task, built, alpha)
 
         def distance(sums: Sums) -> Array:
             r = sums.total - problem.penalty * theta
             estimate = vertex.distance + length((r - excused(r, sums))[:-1])
-            bound = functools.partial(multipliers.gap_bound, task, theta, state.alpha, sums)
+            bound = functools.partial(multipliers.gap_bound, task, theta, alpha, sums)
             return xp.either(exact, lambda: xp.where(holds(sums), estimate, xp.inf), bound)
 
         candidate = Candidate(theta, point, distance, near, exact)

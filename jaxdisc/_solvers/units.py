@@ -55,7 +55,7 @@ class Coordinates(NamedTuple):
             median = rough_median(xp.abs(sample - centre))
             most = xp.concatenate([xp.where(median > 0, median, xp.inf), xp.ones(1, own)])
             design = about(z, xp.zeros_like(centre), 0.0)
-            usual, cost = robust_units(design, kept.astype(own), len(most), most)
+            usual, cost = robust_units(design, kept.astype(own), xp.zeros_like(most), most)
             usual = usual[:-1]
             unit = xp.maximum(usual, _FAR * goal.eps * xp.abs(centre))
             z = z * (1 / unit)

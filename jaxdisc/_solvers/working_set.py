@@ -43,11 +43,10 @@ class WorkingSet(NamedTuple):
 
     def after(self, places: Array, worth: Array, violation: Array) -> "WorkingSet":
         """Return the next set. The half of these places that is of most `worth` stays."""
-        worth = worth.reshape(places.shape)
-        half = xp.vmap(lambda a: xp.top_k(a, -(-len(a) // 2)))(worth)
+        half = greatest(worth, -(-places.shape[1] // 2))
         stays = put(half, xp.zeros(worth.size, bool), xp.ones(half.size, bool))
         own = xp.minimum(take(places, violation), 0).astype(xp.float32)
-        own = xp.where(stays & (worth.ravel() > -xp.inf), xp.inf, own)
+        own = xp.where(stays & (worth > -xp.inf), xp.inf, own)
         return self._replace(priority=put(places, _priority(violation, self.luck), own))
 
 
