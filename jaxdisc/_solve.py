@@ -38,8 +38,8 @@ class Solution(NamedTuple):
             A removed row has α = 0. With the hinge, so has a row beyond the margin, and
             `dual > 0` marks the support points.
         objective: P at the plane.
-        gap: P(plane) − D(dual), with an allowance for rounding. The objective is at most this
-            far above the optimum.
+        gap: P(plane) − D(dual), for the multipliers before they were rounded. The objective is
+            at most this far above the optimum.
         steps: The number of steps taken.
         status: A `Status`, as an integer.
     """
@@ -94,8 +94,8 @@ def solve(
     problems that share `x`. The plane and the objective are differentiable in `x`, `C`,
     `l1_ratio` and `sample_weight`.
 
-    With the hinge, the plane is scaled by up to 1 + rtol/3 so that its support
-    points clear the margin, because C would multiply any shortfall. `squared` is scikit-learn's
+    With the hinge, the plane is scaled by up to 1 + rtol/3 so that its support points
+    clear the margin, because C would multiply any shortfall. `squared` is scikit-learn's
     `RidgeClassifier(alpha=1 / (2 * C))`, and its labelings that share C, mask and weights share
     one factorisation.
 

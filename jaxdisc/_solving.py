@@ -196,8 +196,9 @@ def _bracket_tangent(
     lower = jnp.where(bad, 1, found.lower)[..., None]
     mass, witness = lower**-2 / (1 + job.fit_intercept), jnp.where(bad[..., None], 0, found.witness)
     least = jnp.where(found.anchor.exact, 0, _SUPPORTING * jnp.max(witness, axis=-1))
+    # Of e, a hinge's derivative reads only where it is 0.
     e = (witness <= least[..., None]).astype(witness.dtype)
-    optimum = Optimum(found.plane, mass * witness, found.lower, e)
+    optimum = Optimum(found.plane, mass * witness, lower[..., 0] ** -2 / 2, e)
     plane, dalpha, dobjective, _ = changed(_Known(optimum, bad, unsure))
     growth = 2 * lower**2 * dobjective[..., None]
     margin = -(lower * growth)[..., 0] / 2

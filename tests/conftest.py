@@ -54,6 +54,10 @@ def pytest_configure(config):
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Evicting a program collects garbage, which need not walk the imported modules.
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

@@ -18,7 +18,6 @@ from jaxdisc.sklearn import MarginClassifier
 
 from helpers import assert_close, f32, f64, logistic_optimum, objective64, signs
 from oracles.families import Problem
-from oracles.l1 import Multinomial, l1_optimum
 
 N = 500
 COLUMNS = {
@@ -89,11 +88,48 @@ def test_a_timestamp_does_not_drift_in_an_l1_softmax(column, seed):
     y = y * (1 + (x[:, 0] > x[:, 1]))
     result = jd.solve_softmax(x, y, l1_ratio=0.5)
     assert result.status == Status.CONVERGED and result.steps <= USUAL_STEPS
-    # Beside its loss, the penalty on the timestamp's coefficient is nothing in either unit.
-    z = np.c_[x[:, :5], 100 * (x[:, 5] - x[:, 5].mean()) / x[:, 5].std()]
-    w, b = l1_optimum(z, Multinomial(3, y, np.ones(N)), 0.5, True, (np.zeros((3, 6)), np.zeros(3)))
-    scores = x @ f64(result.plane.w).T + f64(result.plane.b)
-    assert_close(softmax(scores, axis=1), softmax(z @ w.T + b, axis=1), 0, 1e-3)
+    # The penalty on the timestamp's coefficients is nothing, so their gradient must vanish.
+    w, z = f64(result.plane.w), np.c_[x[:, :5], (x[:, 5] - x[:, 5].mean()) / x[:, 5].std()]
+    v = ((y[:, None] == np.arange(3)) - softmax(x @ w.T + f64(result.plane.b), axis=1)).T @ z
+    slope = np.where(w != 0, (w + np.sign(w)) / 2, np.clip(v, -0.5, 0.5))
+    assert_close(v, slope * (np.arange(6) < 5)[None], 0, 0.02)
+    assert np.abs(w[:, 5]).max() * x[:, 5].std() < 1
+
+
+@pytest.mark.parametrize("kind", ["ten years in ns", "huge units", "one huge cell"])
+def test_a_tall_hinge_survives_squares_that_float32_cannot_hold(kind):
+    g = np.random.default_rng(0)
+    x = g.normal(size=(6000, 2))
+    y = x[:, 0] + g.normal(size=6000) > 0
+    if kind == "one huge cell":
+        x[1, 1] = 1e22
+    else:
+        x *= [1, 1e17] if kind == "ten years in ns" else 1e18
+    assert checked("hinge", x, y).status == Status.CONVERGED
+
+
+@pytest.mark.parametrize("solver", [jd.solve, jd.max_margin, jd.separability])
+def test_a_fold_is_not_spoilt_by_the_far_rows_of_another(solver):
+    x, y = np.r_[0, 1, 1e7 + 1e5 * np.arange(4)][:, None], [0, 1, 0, 0, 1, 1]
+    near = np.arange(6) < 2
+    both, alone = solver(x, y, where=np.stack([near, ~near])), solver(x[:2], y[:2])
+    assert both.status.tolist() == [Status.CONVERGED] * 2
+    assert_close((both.plane.w[0], both.plane.b[0]), tuple(alone.plane), 1e-3)
+
+
+@pytest.mark.parametrize("loss", ["logistic", "squared_hinge", "squared"])
+def test_an_l1_ratio_of_0_finds_an_optimum_of_0(loss):
+    result = jd.solve([[0.1], [0.2], [0.3]], [1, 0, 1], loss=getattr(jd.losses, loss), l1_ratio=0.0)
+    assert result.status == Status.CONVERGED and not result.plane.w.any()
+
+
+@pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_hinge_that_is_cut_short_is_no_worse_than_its_start(steps):
+    x, y = table("ms", 0)
+    best = jd.solve(x, y, loss=jd.losses.hinge)
+    again = jd.solve(x, y, loss=jd.losses.hinge, init=best, max_steps=steps)
+    assert again.objective <= (1 + 1e-4) * best.objective
 
 
 @pytest.mark.parametrize("seed", range(3))

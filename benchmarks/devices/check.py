@@ -29,6 +29,7 @@ SOAKED = (
     "hinge.24x60",
     "max_margin.100x14",
     "separability.90x9",
+    "l1_logistic.120x10",
 )
 SOAK_BATCHES = 3
 # A gradient in float32 is right if it is this near to central differences in float64.

@@ -13,6 +13,7 @@ import jaxdisc as jd
 from benchmarks.timing import fresh, hardware, once, print_table
 
 softmax = functools.partial(jd.solve_softmax, n_classes=3)
+hinge = functools.partial(jd.solve, loss=jd.losses.hinge)
 
 
 def gradient(solve):
@@ -25,6 +26,11 @@ JOBS = {
     "its gradient in x": (gradient(jd.solve), *SMALL),
     "`solve_softmax`, 333 × 12, three classes": (softmax, *SMALL),
     "the gradient of that": (gradient(softmax), *SMALL),
+    "the hinge, 333 × 12": (hinge, *SMALL),
+    "the hinge's gradient": (gradient(hinge), *SMALL),
+    "`max_margin`, 333 × 12": (jd.max_margin, *SMALL),
+    "`separability`, 333 × 12": (jd.separability, *SMALL),
+    "L1, 333 × 12": (functools.partial(jd.solve, l1_ratio=1.0), *SMALL),
     "`solve`, 32 labelings of 60,000 × 400": (jd.solve, (60_000, 400), (32, 60_000)),
 }
 

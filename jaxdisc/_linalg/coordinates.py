@@ -75,7 +75,7 @@ def sample_centre(
 
     A mean would follow an outlier, and round the other rows away.
     """
-    sample = x[spread_rows(len(x), kept) if rows is None else rows].astype(dtype)
+    sample = xp.take(x, spread_rows(len(x), kept) if rows is None else rows).astype(dtype)
     sample = xp.where(xp.isfinite(sample), sample, 0)
     return rough_median(sample) if centred else xp.zeros(x.shape[1], dtype), sample
 

@@ -112,5 +112,9 @@ def _measured(problem: Binary, goal: Goal, plane: Rounded, sums: Sums) -> Primal
     lower = xp.divide(least(m - error, kept), length(plane.w, 0))
     lower = xp.where(xp.isfinite(lower), lower - 2 * goal.eps * xp.abs(lower), -xp.inf)
     # This is what rounding x, or the user's own product in the result's dtype, could take away.
-    own = dot_rounding(xp.zeros((), goal.dtype), d) * (sums.sizes + offset + xp.abs(plane.b))
+    terms = sums.sizes + offset + xp.abs(plane.b)
+    if goal.apart is not None:  # That bound is loose for rows that are nearer to 0 than the centre.
+        given = xp.concatenate([plane.w, plane.b])
+        terms = goal.apart.x.sums(given, xp.zeros_like(m), sized=True).sizes
+    own = dot_rounding(xp.zeros((), goal.dtype), d) * terms
     return Primal(plane.w, plane.b[0], lower, (least(m - own, kept) > 0) & (lower > 0))

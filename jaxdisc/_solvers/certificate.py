@@ -6,6 +6,7 @@ domain, with |v| ≤ l1 in every feature that has no L2 penalty. The gap is P of
 gets it, less D of the multipliers before they are rounded.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -112,7 +113,8 @@ def certify(problem: Problem, goal: Goal, candidate: Candidate, sized: bool = Tr
     near = error <= xp.sqrt(goal.rtol) * (length(plane.w, 0) - error)
     near = near | (null & (distance == 0))
     if sized:
-        near = near | xp.only_if(null, lambda: null & is_level(goal, sums), lambda: null)
+        level = functools.partial(is_level, goal, sums, xp.abs(goal.centre))
+        near = near | (null & xp.only_if(null, level, lambda: null))
     met = near & (gap <= goal.rtol * value) & (goal.rounded(value) < xp.inf)
     anchor = anchored(goal, point.e, e, met if candidate.exact is None else candidate.exact)
     return Assessment(Certificate(plane.w, plane.b[..., 0], alpha, value, gap, anchor), met, sums)
@@ -170,14 +172,14 @@ def noise(sums: Sums) -> Array:
     return epsilon(spread) / terms**0.5 * spread * signs
 
 
-def is_level(goal: Goal, sums: Sums) -> Array:
-    """Return whether v is 0 to the rounding of x.
+def is_level(goal: Goal, sums: Sums, offset: Array) -> Array:
+    """Return whether v is 0 to the rounding of x, whose columns lie `offset` from 0.
 
     Far from the origin that rounding can exceed a real difference between the classes. So v must
     also be negligible beside its column's spread, unless that is itself only rounding.
     """
     v, spread = xp.abs(sums.total - excused(sums.total, sums))[..., :-1], sums.spread[..., :-1]
-    rounding = _LEVEL_ULPS * goal.x_eps * (spread + sums.spread[..., -1:] * xp.abs(goal.centre))
+    rounding = _LEVEL_ULPS * goal.x_eps * (spread + sums.spread[..., -1:] * offset)
     return xp.all(
         (v <= rounding) & ((v <= _LEVEL_SHARE * spread) | (_LEVEL_ULPS * spread <= rounding))
     )

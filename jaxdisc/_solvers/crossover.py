@@ -14,8 +14,8 @@ from jaxdisc._runtime.numerics import dot_rounding, epsilon, weighted_mean
 from jaxdisc._solvers import kkt
 from jaxdisc._solvers.certificate import excused, is_level, length, noise
 from jaxdisc._solvers.design import Sums
-from jaxdisc._solvers.kkt import Factor, Iterate, Rows
-from jaxdisc._solvers.problem import Binary, Point, fenchel_young, null_plane
+from jaxdisc._solvers.kkt import Factor, Iterate, Subproblem
+from jaxdisc._solvers.problem import Binary, fenchel_young, hinge_point, null_plane
 from jaxdisc._solvers.rounding import Goal
 
 # A margin is 1 if it is so to this power of eps of its terms.
@@ -54,41 +54,54 @@ def blank(point: Iterate) -> Vertex:
     return Vertex(point.theta, point.alpha, point.e, xp.bool_(False), zero, zero)
 
 
-def vertex(rows: Rows, goal: Goal, point: Iterate, factor: Factor, sides: Array) -> Vertex:
+def vertex(rows: Subproblem, goal: Goal, point: Iterate, factor: Factor, sides: Array) -> Vertex:
     """Return the optimum if `sides` flags its inactive and its bound rows, and else the point."""
-    problem, eps = rows.problem, epsilon(point.e)
-    cost = problem.cost
-    alpha = xp.where(sides[0], 0, xp.where(sides[1], cost, point.alpha))
-    # A free row's weight holds it to the margin, but lets rounding move α by less than its room.
-    room = xp.minimum(alpha, cost - alpha)
-    terms = problem.design.sums(point.theta, alpha, sized=True)
-    compliance = _STIFFER / factor.weight + tolerance(terms.sizes, alpha) / room
-    weight = xp.where(room > 0, 1 / compliance, 0)
-    factor = kkt.refactored(problem, factor, weight)
-
-    def refine(k: Array, last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        theta, alpha, e, residual = kkt.iterate_at(rows, *last[:2])
-        taken = (k < _REFINEMENTS).astype(e.dtype)
-        step = kkt.direction(problem, factor, residual + (1 - taken) * noise(terms), -e)
-        return theta + taken * step.theta, alpha + taken * step.alpha, step.theta
-
-    theta, free, last = xp.fori_loop(0, _REFINEMENTS + 1, refine, (point.theta, alpha, point.theta))
-    alpha = xp.clip(free, 0, cost)
+    problem = rows.problem
+    theta, alpha, factor, error = _through_free_rows(rows, point, factor, sides)
     sums = problem.design.sums(theta, problem.signed(alpha), sized=True)
     sums, e = sums._replace(total=sums.total + rows.held), problem.excess(sums.scores)
     size, slack = weighted_mean(sums.sizes, alpha), tolerance(sums.sizes, alpha)
     holds = xp.all(violations(problem, alpha, e) <= slack) & _is_stationary(rows, theta, sums)
     theta, shift = _cleared(problem, goal, factor, theta, sums.sizes - _FAR * size)
-    found = Vertex(theta, alpha, e, holds, _SAFETY * length(last[:-1]) + shift, size)
+    found = Vertex(theta, alpha, e, holds, error + shift, size)
 
     null, e = null_plane(problem)
-    level = _is_null_optimal(problem, goal, alpha, e, sums)
+    level = _is_null_optimal(problem, goal, alpha, e, sums, rows.offset)
     found = xp.select(level, Vertex(null, alpha, e, level, 0 * size, 0 * size), found)
     found = found._replace(e=marked(problem, found.alpha, found.e))
-    # Short of that, only multipliers that are all but on their bounds are put there.
-    lone = sides & (xp.stack([point.alpha, cost - point.alpha]) < eps**0.5 * xp.max(point.alpha))
-    alpha = xp.where(lone[0], 0, xp.where(lone[1], cost, point.alpha))
+
+    # Short of the optimum, only multipliers that are all but on their bounds are put there.
+    room = xp.stack([point.alpha, problem.cost - point.alpha])
+    alpha = _on_bounds(problem, point.alpha, sides & (room < epsilon(e) ** 0.5 * xp.max(room[0])))
     return xp.select(found.optimal, found, blank(point)._replace(alpha=alpha, size=size))
+
+
+def _on_bounds(problem: Binary, alpha: Array, sides: Array) -> Array:
+    return xp.where(sides[0], 0, xp.where(sides[1], problem.cost, alpha))
+
+
+def _through_free_rows(
+    rows: Subproblem, point: Iterate, factor: Factor, sides: Array
+) -> tuple[Array, Array, Factor, Array]:
+    """Return θ and α with e = 0 on the free rows, the system's factor, and the error of w."""
+    problem = rows.problem
+    alpha = _on_bounds(problem, point.alpha, sides)
+    room = xp.minimum(alpha, problem.cost - alpha)
+    terms = problem.design.sums(point.theta, alpha, sized=True)
+    # A penalty enforces e = 0. It is capped, so that rounding can't push α past a bound.
+    compliance = _STIFFER / factor.weight + tolerance(terms.sizes, alpha) / room
+    factor = kkt.refactored(problem, factor, xp.where(room > 0, 1 / compliance, 0))
+
+    def refine(k: Array, last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        theta, alpha, e, residual = kkt.iterate_at(rows, *last[:2])
+        # The last pass is not taken. It adds noise like that of rounding, to measure its effect.
+        taken = (k < _REFINEMENTS).astype(e.dtype)
+        step = kkt.direction(problem, factor, residual + (1 - taken) * noise(terms), -e)
+        return theta + taken * step.theta, alpha + taken * step.alpha, step.theta
+
+    start = point.theta, alpha, point.theta
+    theta, alpha, probe = xp.fori_loop(0, _REFINEMENTS + 1, refine, start)
+    return theta, xp.clip(alpha, 0, problem.cost), factor, _SAFETY * length(probe[:-1])
 
 
 def or_level(
@@ -101,9 +114,9 @@ def or_level(
 
     def tried() -> tuple[Array, Array, Array]:
         null, flat = null_plane(problem)
-        even = problem.feasible(Point(flat, problem.cost, xp.zeros_like(flat)))
+        even = problem.feasible(hinge_point(problem, problem.cost, flat))
         sums = problem.design.sums(null, problem.signed(even), sized=True)
-        level = _is_null_optimal(problem, goal, even, flat, sums)
+        level = _is_null_optimal(problem, goal, even, flat, sums, xp.abs(goal.centre))
         return xp.select(level, (null, even, flat), (theta, alpha, e))
 
     square = xp.vdot(theta[:-1], theta[:-1])
@@ -121,14 +134,16 @@ def violations(problem: Binary, alpha: Array, e: Array) -> Array:
     return xp.maximum(xp.where(alpha > 0, e, -xp.inf), xp.where(alpha < problem.cost, -e, -xp.inf))
 
 
-def _is_null_optimal(problem: Binary, goal: Goal, alpha: Array, e: Array, sums: Sums) -> Array:
+def _is_null_optimal(
+    problem: Binary, goal: Goal, alpha: Array, e: Array, sums: Sums, offset: Array
+) -> Array:
     """Return whether α shows w* to be 0 to rounding, and closes the gap of the plane with e."""
     mass, v = xp.sum(alpha), sums.total - excused(sums.total, sums)
     complementary = xp.sum(fenchel_young(problem, alpha, e)) <= _ULPS * goal.eps * mass
-    return complementary & (xp.vdot(v, v) <= goal.rtol * mass) & is_level(goal, sums)
+    return complementary & (xp.vdot(v, v) <= goal.rtol * mass) & is_level(goal, sums, offset)
 
 
-def _is_stationary(rows: Rows, theta: Array, sums: Sums) -> Array:
+def _is_stationary(rows: Subproblem, theta: Array, sums: Sums) -> Array:
     r = sums.total - rows.problem.penalty * theta
     r = r - excused(r, sums._replace(spread=sums.spread + xp.abs(rows.held)))
     return (length(r, 0) <= epsilon(r) ** 0.5 * length(theta[:-1], 0)) & (r[-1] == 0)
@@ -137,11 +152,11 @@ def _is_stationary(rows: Rows, theta: Array, sums: Sums) -> Array:
 def _cleared(
     problem: Binary, goal: Goal, factor: Factor, theta: Array, surplus: Array
 ) -> tuple[Array, Array]:
-    """Return a plane that far support points clear by their own rounding, and how far w moved.
+    """Move far support points beyond the margin by the rounding of their scores.
 
-    Their multipliers are tiny, so that costs next to nothing.
+    Return that plane, and how far w moved. Their multipliers are tiny, so that costs little.
     """
-    rounding = 2 * dot_rounding(xp.zeros((), goal.dtype), len(goal.centre))
+    rounding = 2 * dot_rounding(xp.zeros((), goal.dtype), len(theta))
     target = xp.maximum(rounding * surplus - goal.clearance, 0)
 
     def moved() -> tuple[Array, Array]:

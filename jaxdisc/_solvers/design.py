@@ -22,6 +22,8 @@ from jaxdisc._runtime.sparse import Sparse
 COPIED = 2**19
 # A column that lies within this many spreads of 0 loses no digit that counts to implicit centring.
 _NEAR_ORIGIN = 16
+# The weighted squares of a column with a greater spread than this may overflow float32.
+_HUGE = 2.0**30
 
 
 class Sums(NamedTuple):
@@ -257,6 +259,50 @@ class Turned(NamedTuple):
         return Dense(matmul(self.basis.T, block.columns))
 
 
+class Shrunk(NamedTuple):
+    """Z with its huge columns scaled down, so that their squares fit in float32.
+
+    The penalty of such a column is negligible before and after, so the optimum hardly moves.
+    """
+
+    design: Any
+    scale: Array
+
+    @classmethod
+    def of(cls, design: Any, x: Any, used: Array | None, centre: Array) -> "Shrunk":
+        spread = xp.max(xp.abs(x[spread_rows(len(x), used)] - centre), axis=0)
+        scale = xp.where((spread > _HUGE) & (spread < xp.inf), _HUGE / spread, 1)
+        return cls(design, xp.concatenate([scale, xp.ones(1, scale.dtype)]).astype(xp.float32))
+
+    def lift(self, theta: Array) -> Array:
+        return theta * self.scale
+
+    def project(self, theta: Array) -> Array:
+        return theta / self.scale
+
+    def matvec(self, theta: Array) -> Array:
+        return self.design.matvec(self.lift(theta))
+
+    def rmatvec(self, r: Array) -> Array:
+        return self.design.rmatvec(r) * self.scale
+
+    def gram(self, weight: Array) -> Array:
+        return _gram(self, weight, len(self.scale))
+
+    def squares(self, weight: Array) -> Array:
+        """Return the diagonal of `gram`, or 0 for a column that was scaled down."""
+        return xp.where(self.scale < 1, 0, self.design.squares(weight))
+
+    def rows(self, places: Array | None) -> Dense:
+        return self._shrink(self.design.rows(places))
+
+    def fold(self, step: Callable[..., Any], start: Any, weight: Array) -> Any:
+        return self.design.fold(lambda a, block, w: step(a, self._shrink(block), w), start, weight)
+
+    def _shrink(self, block: Dense) -> Dense:
+        return Dense(block.columns * self.scale[:, None])
+
+
 def centred(x: Any, used: Array | None, fit_intercept: bool, dtype: Any) -> tuple[Any, Array]:
     """Return the design for exact products in `dtype`, and its centre.
 
@@ -286,7 +332,7 @@ def _centred_sparse(x: Sparse, used: Array | None, fit_intercept: bool) -> tuple
     origin = xp.zeros(x.width, x.dtype)
     if not fit_intercept:
         return x, origin
-    sample = x[spread_rows(len(x), used)[1::3]]
+    sample = xp.take(x, spread_rows(len(x), used)[1::3])
 
     def moved() -> tuple[Sparse, Array]:
         stored = x.values != 0

@@ -27,7 +27,7 @@ from jaxdisc._solvers.design import centred
 from jaxdisc._solvers.job import Batch, Job, initial_plane, map_problems, with_status
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.multipliers import Multipliers
-from jaxdisc._solvers.route import Given, Route, choose, in_span
+from jaxdisc._solvers.route import Given, Route, choose
 from jaxdisc._status import RUNNING, Status
 
 # A derivative needs the optimum to this power of the result's eps, so that rows near a kink come to
@@ -48,9 +48,11 @@ class Outcome(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    """What is worked out once from x."""
+    """What is worked out once from x. With `folds`, the problems may keep different rows."""
 
     job: Job
+    x: Any
+    folds: bool
     size: Size
     design: Any
     centre: Array
@@ -64,7 +66,7 @@ def minimise_all(
     size, count = job.size(x), math.prod(shape)
     design, centre = centred(x, used, job.fit_intercept, batch.C.dtype)
     route = choose(Given(job, x, used, design, centre, batch, count, copies))
-    shared = _Shared(job, size, design, centre, route)
+    shared = _Shared(job, x, batch.has_folds, size, design, centre, route)
     most = route.final.lanes if route.quick is None else plan.queue_capacity(size)
     if batch.l1_ratio is not None or not job.penalised:  # Each holds columns or a basis of its own.
         most = min(most, xp.current_plan().coordinates)
@@ -105,8 +107,10 @@ def _along_path(shared: _Shared, length: int, batch: Batch) -> Outcome:
 def _minimise(shared: _Shared, one: Batch) -> Outcome:
     job = shared.job
     problem = job.posed(shared.design, shared.size.d, one.labels, one.C * one.weight, one.l1_ratio)
-    goal, aim = job.goal(shared.centre, one.rtol), one.rtol
-    aim = xp.minimum(aim, goal.eps**_POLISHED) if job.polished and job.loss.smooth else aim
+    goal = job.goal(shared.centre, one.rtol, shared.x, one.weight > 0 if shared.folds else None)
+    aim = (
+        xp.minimum(one.rtol, goal.eps**_POLISHED) if job.polished and job.loss.smooth else one.rtol
+    )
     task = Task(problem, goal, method.AIM * aim, one.max_steps, shared.route.views)
     status = xp.where(one.status == 0, xp.int32(RUNNING), one.status)
     theta, blank = initial_plane(problem, shared.centre, one.init), certificate.blank(problem, goal)
@@ -129,8 +133,8 @@ def _minimise(shared: _Shared, one: Batch) -> Outcome:
 def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> Progress:
     """Take the methods in float32, and certify their plane."""
     assert shared.route.quick is not None
-    (methods, design, span, eigenbasis, settles), problem = shared.route.quick, task.problem
-    narrow, wide, width = xp.float32, problem.cost.dtype, in_span(shared.size, span).d
+    methods, design, width, coordinates, eigenbasis, settles = shared.route.quick
+    problem, narrow, wide = task.problem, xp.float32, task.problem.cost.dtype
     rough = shared.job.posed(design, width, one.labels, problem.cost.astype(narrow), one.l1_ratio)
     if not problem.is_smooth:  # Rounding the costs must not change which class is the heavier.
         kink, base = (
@@ -138,7 +142,7 @@ def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> 
         )
         rough = rough._replace(kink=kink, base=base)
     theta = None if start.theta is None else start.theta.astype(narrow)
-    theta = theta if theta is None or span is None else span.project(theta)
+    theta = theta if theta is None or coordinates is None else coordinates.project(theta)
     steps = Task(rough, None, task.aim.astype(narrow), task.max_steps, eigenbasis)
     state = methods[0].start(steps, start._replace(theta=theta))[1]
     state = state._replace(met=start.status != RUNNING)
@@ -151,8 +155,13 @@ def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> 
             quick.lanes,
         )
 
-    theta = (state.theta if span is None else span.lift(state.theta)).astype(wide)
-    share = None if problem.is_smooth else Multipliers.shares(state).astype(wide)
+    theta = (state.theta if coordinates is None else coordinates.lift(state.theta)).astype(wide)
+    share = None
+    if not problem.is_smooth:
+        # A working set can't mend multipliers that narrowing left far from feasible.
+        share = xp.where(state.met | settles, Multipliers.shares(state), 0).astype(wide)
+        sound = xp.isfinite(xp.sum(theta) + xp.sum(share))
+        theta, share = xp.where(sound, theta, 0), xp.where(sound, share, 0)
     reached = Progress(theta, start.found, state.steps, start.status, share)
     if not settles:
         return reached

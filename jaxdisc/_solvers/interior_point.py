@@ -20,8 +20,8 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, positive_or_one, weighted_mean
 from jaxdisc._solvers import crossover, kkt
 from jaxdisc._solvers.crossover import Vertex
-from jaxdisc._solvers.kkt import Factor, Iterate, Rows
-from jaxdisc._solvers.problem import pull
+from jaxdisc._solvers.kkt import Factor, Iterate, Subproblem
+from jaxdisc._solvers.problem import objective, pull, score_scale
 from jaxdisc._solvers.rounding import Goal
 
 # A warm start's slacks are at least this share of the scores, since hugging the bounds allows no
@@ -34,8 +34,8 @@ _TO_BOUNDARY = 0.99
 _CLEAR, _VANISHING = 0.1, 0.3
 # A crossover waits for μ to fall by this factor, or by its square if the indicators are not clear.
 _RETRY = 1e-3
-# Once the gap is this power of eps of the scores, e and the residual are carried and not computed
-# anew, so that their rounding stands still. At the second power nothing more can be learned.
+# Below a depth of eps^_CARRIED, e and the residual are updated and not recomputed, which would add
+# noise. The steps stop at eps^_DEEPEST.
 _CARRIED, _DEEPEST = 0.4, 1.6
 # A run that takes so many steps has met rounding.
 _MOST_STEPS = 100
@@ -48,7 +48,7 @@ class _State(NamedTuple):
         room: `[2, n]`: α and cost − α.
         slack: `[2, n]`: p and q.
         indicator: `[2, n]`: the share of each room that the last Newton step would have removed.
-        depth: The gap for each unit of α, against the scores.
+        depth: The relative gap: Σ room · slack / (Σα · `score_scale`).
     """
 
     point: Iterate
@@ -68,9 +68,9 @@ class _Tries(NamedTuple):
 
 
 def minimise(
-    rows: Rows, goal: Goal, theta: Array, alpha: Array, warm: Array, budget: Array
+    rows: Subproblem, goal: Goal, theta: Array, alpha: Array, warm: Array, budget: Array
 ) -> tuple[Vertex, Array]:
-    """Return the optimum or else the last point, and the steps, which are at most the `budget`.
+    """Return the optimum or else the best plane seen, and the steps, at most the `budget`.
 
     A `warm` start is near the optimum.
     """
@@ -93,29 +93,29 @@ def minimise(
     first = _centred(rows, theta, alpha, warm)
     start = _Tries(first, crossover.blank(first.point), xp.bool_(True))
     end = xp.while_loop(lambda tries: tries.going, attempt, start)
-    return end.vertex, end.state.steps
+
+    def value(point: Iterate | Vertex) -> Array:
+        return objective(rows.problem, point.theta, point.e) - xp.vdot(rows.held, point.theta)
+
+    # Interior points first move away from a good start.
+    worse = ~end.vertex.optimal & (value(first.point) < value(end.vertex))
+    best = xp.select(worse, (first.point.theta, first.point.e), (end.vertex.theta, end.vertex.e))
+    return end.vertex._replace(theta=best[0], e=best[1]), end.state.steps
 
 
-def _mu(rows: Rows, room: Array, slack: Array) -> Array:
+def _mu(rows: Subproblem, room: Array, slack: Array) -> Array:
     kept = rows.problem.cost > 0
     return xp.sum(xp.where(kept, room * slack, 0)) / (2 * xp.sum(kept, dtype=room.dtype))
 
 
-def _score_scale(rows: Rows, e: Array, alpha: Array, theta: Array) -> Array:
-    """Return the size of the differences between margins that matter: 1, unless w is small."""
-    problem = rows.problem
-    scale = weighted_mean(xp.abs(problem.sign * (e + problem.kink) - theta[-1]), alpha)
-    return xp.minimum(scale, 1)
-
-
-def _centred(rows: Rows, theta: Array, alpha: Array, warm: Array) -> _State:
+def _centred(rows: Subproblem, theta: Array, alpha: Array, warm: Array) -> _State:
     """Return a state near a plane and its multipliers, at which all products are equal."""
     problem, usual = rows.problem, weighted_mean(alpha, alpha)
     kept, e = problem.cost > 0, problem.excess(problem.design.matvec(theta))
     room = xp.stack([alpha, problem.cost - alpha])
     # A warm start's slack is the mean |e| of the rows whose α is not on the bound that e calls for.
     astray = xp.minimum(xp.where(e > 0, room[0], room[1]), usual)
-    least = _LEAST_START * positive_or_one(_score_scale(rows, e, alpha, theta))
+    least = _LEAST_START * positive_or_one(score_scale(problem, theta, alpha, e))
     slack = xp.maximum(weighted_mean(xp.abs(e), astray), least)
     # Slacks grow only slowly, so those of a cold start must do for the farthest row.
     logs = xp.log(positive_or_one(xp.sum(xp.abs(problem.design.columns), axis=0)))
@@ -129,7 +129,7 @@ def _centred(rows: Rows, theta: Array, alpha: Array, warm: Array) -> _State:
     return _State(point, room, mu / room, factor, xp.zeros_like(room), mu, depth, xp.int32(0))
 
 
-def _step(rows: Rows, state: _State) -> _State:
+def _step(rows: Subproblem, state: _State) -> _State:
     """Take a predictor and a corrector. A step that is not finite ends the run where it stands."""
     problem, point, room, slack, mu = rows.problem, *state[:3], state.mu
     kept = problem.cost > 0
@@ -161,7 +161,7 @@ def _step(rows: Rows, state: _State) -> _State:
 
     new = xp.either(fresh, lambda: kkt.iterate_at(rows, theta, alpha), carried)
     gap = xp.sum(xp.where(kept, room * slack, 0)) / xp.sum(alpha)
-    depth, sound = gap / _score_scale(rows, new.e, alpha, theta), xp.isfinite(gap + xp.sum(theta))
+    depth, sound = gap / score_scale(problem, theta, alpha, new.e), xp.isfinite(gap + xp.sum(theta))
     return _State(
         xp.select(sound, new, point),
         room,

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from jaxdisc._linalg.coordinates import sample_centre
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import matmul
+from jaxdisc._runtime.sparse import Sparse
+from jaxdisc._solvers.design import Blocks
 from jaxdisc._solvers.problem import Problem, posed
-from jaxdisc._solvers.rounding import Goal
+from jaxdisc._solvers.rounding import Apart, Goal
 
 # From this many nonzeros on, a step spends its time in kernels, which threads can share.
 _THREADED = 2**17
@@ -37,8 +40,13 @@ class Job(NamedTuple):
     def size(self, x: Any) -> Size:
         return Size.of(x)._replace(classes=getattr(self.loss, "classes", 1))
 
-    def goal(self, centre: Array, rtol: Any) -> Goal:
-        return Goal(centre, rtol, self.dtype, self.x_eps, self.polished)
+    def goal(self, centre: Array, rtol: Any, x: Any = None, kept: Array | None = None) -> Goal:
+        """Return the goal. A problem that keeps other rows than its batch gives x and its own."""
+        apart = None
+        if kept is not None and self.fit_intercept and not isinstance(x, Sparse):
+            middle = sample_centre(x, kept, True, centre.dtype)[0] - centre
+            apart = Apart(middle, Blocks(x, xp.zeros_like(centre), 1.0, xp.bool_(True)))
+        return Goal(centre, rtol, self.dtype, self.x_eps, self.polished, apart)
 
     def posed(
         self, design: Any, width: int, labels: Array, cost: Array, l1_ratio: Any = None
@@ -61,6 +69,11 @@ class Batch(NamedTuple):
     max_steps: Array
     init: Hyperplane | None
     l1_ratio: Array | None = None
+
+    @property
+    def has_folds(self) -> bool:
+        """Whether the problems may keep different rows."""
+        return self.weight.size > self.weight.shape[-1]
 
 
 def map_problems(

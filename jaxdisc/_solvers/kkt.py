@@ -24,11 +24,16 @@ _STALE = 0.4
 _FEW_VALUES = 2**13
 
 
-class Rows(NamedTuple):
-    """A hinge on some rows, and the Σαyz of all others, whose multipliers are `held`."""
+class Subproblem(NamedTuple):
+    """A hinge on some rows, and the Σαyz of all others, whose multipliers are `held`.
+
+    Attributes:
+        offset: What each column was measured from or made of, whose rounding it carries.
+    """
 
     problem: Binary
     held: Array
+    offset: Array
 
 
 class Iterate(NamedTuple):
@@ -63,7 +68,7 @@ class Factor(NamedTuple):
     stale: Array
 
 
-def iterate_at(rows: Rows, theta: Array, alpha: Array) -> Iterate:
+def iterate_at(rows: Subproblem, theta: Array, alpha: Array) -> Iterate:
     problem = rows.problem
     residual = rows.held + pull(problem, alpha) - problem.penalty * theta
     return Iterate(theta, alpha, problem.excess(problem.design.matvec(theta)), residual)

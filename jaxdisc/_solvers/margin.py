@@ -24,7 +24,7 @@ from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.multipliers import Multipliers
 from jaxdisc._solvers.problem import Binary
 from jaxdisc._solvers.support import SupportPoints, Views
-from jaxdisc._solvers.units import Coordinates
+from jaxdisc._solvers.units import Units
 from jaxdisc._solvers.verdict import Finding
 from jaxdisc._solvers.working_set import WorkingSet
 from jaxdisc._status import RUNNING, Status, Verdict
@@ -47,10 +47,11 @@ class Bracket(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    """What is worked out once from x."""
+    """What is worked out once from x. With `folds`, the problems may keep different rows."""
 
     job: Job
     x: Any
+    folds: bool
     design: Any
     centre: Array
     views: Views
@@ -73,7 +74,7 @@ def bracket_all(
     design, centre = centred(x, used, job.fit_intercept, batch.C.dtype)
     generated = costs.generated_rows(size)
     views = Views.of(job, x, used, design, centre, spanned=maximise, priced=bool(generated))
-    shared = _Shared(job, x, design, centre, views)
+    shared = _Shared(job, x, batch.has_folds, design, centre, views)
     if generated:
         most = min(plan.lanes(size), xp.current_plan().coordinates)
         decide = functools.partial(_on_working_sets, shared, generated)
@@ -89,7 +90,8 @@ def _posed(shared: _Shared, one: Batch) -> tuple[Task, Progress]:
     job, centre = shared.job, shared.centre
     problem = job.posed(shared.design, len(centre), one.labels, one.weight)
     problem = problem._replace(kink=1.0, base=0.0)
-    goal, theta = job.goal(centre, one.rtol), initial_plane(problem, centre, one.init)
+    goal = job.goal(centre, one.rtol, shared.x, one.weight > 0 if shared.folds else None)
+    theta = initial_plane(problem, centre, one.init)
     aim = method.AIM * (xp.ones_like(one.C) if one.rtol is None else one.rtol)
     status = xp.where(one.status == 0, xp.int32(RUNNING), one.status)
     start = Progress(theta, Finding.blank(goal, problem.sign), xp.int32(0), status)
@@ -105,7 +107,7 @@ def _on_all_rows(shared: _Shared, batch: Batch, shape: tuple[int, ...], copies: 
 
     def with_same_rows(batch: Batch) -> Progress:
         kept = (batch.weight > 0)[(0,) * len(inner)]
-        coordinates = Coordinates.of(x, kept, job.fit_intercept, job.goal(shared.centre, None))
+        coordinates = Units.of(x, kept, job.fit_intercept, job.goal(shared.centre, None))
 
         def one(one: Batch) -> Progress:
             task, start = _posed(shared, one)
@@ -128,14 +130,14 @@ def _on_working_sets(shared: _Shared, count: int, one: Batch) -> Progress:
     def advance(sets: _Sets) -> _Sets:
         places = sets.rows.places(count, d)
         x, sign = take(places, shared.x), take(places, problem.sign)
-        coordinates = Coordinates.of(x, sign != 0, problem.fit_intercept, goal)
+        coordinates = Units.of(x, sign != 0, problem.fit_intercept, goal)
         first = sets.progress._replace(found=Finding.blank(goal, sign))
         end = verdict.settle(coordinates, sign, problem.fit_intercept, goal, task.max_steps, first)
         theta, apart, rounding, dual = end.found
         m = xp.where(kept, support.priced(task, theta, no) + 1, xp.inf)
         lowest, violators = least(m), xp.sum(m < 0.5, dtype=m.dtype)
         idle = xp.where(violators < sets.fewest, 0, sets.idle + 1)
-        again = apart & (lowest < xp.clip(rounding, 0.02, 0.5))
+        again = apart & (lowest < xp.clip(rounding, verdict.LEAST_MARGIN, 0.5))
         status = xp.where(idle < _PATIENCE, xp.int32(RUNNING), int(Status.STALLED))
         status = xp.where(end.steps < task.max_steps, status, int(Status.MAX_STEPS))
         dual = dual._replace(witness=put(places, xp.zeros_like(m), dual.witness))
@@ -165,26 +167,29 @@ def _conclude(shared: _Shared, generated: int | None, own: tuple[Batch, Progress
     task, finding = _posed(shared, one)[0], decided.found
     problem, goal, valid = task.problem, task.goal, one.status == 0
     found, steps = bounds.blank(problem, goal, finding.dual), decided.steps
-    closed = xp.bool_(False)
+    converged = xp.bool_(False)
     if one.rtol is not None:
         status = xp.where(finding.apart & valid, xp.int32(RUNNING), int(Status.STALLED))
         start = Progress(finding.theta, found, steps, status, xp.zeros_like(problem.cost))
         end = _maximise(shared, generated, task, start)
-        found, steps, closed = end.found, end.steps, end.status == int(Status.CONVERGED)
+        found, steps, converged = end.found, end.steps, end.status == int(Status.CONVERGED)
 
     def with_first_plane() -> bounds.Primal:
         return bounds.wider(bounds.of_plane(problem, goal, finding.theta), found.primal)
 
+    # The verdict's plane has margin 1/‖w‖. It is measured unless the maximum has bettered it.
     beaten = found.primal.separates & (found.primal.lower * length(finding.theta[:-1]) > 1)
-    primal = xp.when(~(closed | beaten), with_first_plane, found.primal)
+    primal = xp.when(~(converged | beaten), with_first_plane, found.primal)
     overlaps = finding.dual.overlaps & ~primal.separates
-    first = overlaps | ~(found.dual.upper < finding.dual.upper)
-    witness, upper, _ = xp.select(first, finding.dual, found.dual)
-    closed = closed if one.rtol is not None else primal.separates
+    tighter = ~overlaps & (found.dual.upper < finding.dual.upper)
+    witness, upper, _ = xp.select(tighter, found.dual, finding.dual)
+    converged = converged if one.rtol is not None else primal.separates
     answer = xp.where(overlaps, int(Verdict.NOT_SEPARABLE), xp.int32(Verdict.UNDECIDED))
     answer = xp.where(primal.separates & valid, int(Verdict.SEPARABLE), answer)
     status = xp.where(steps >= task.max_steps, int(Status.MAX_STEPS), xp.int32(Status.STALLED))
-    status = xp.where(valid, xp.where(closed | overlaps, int(Status.CONVERGED), status), one.status)
+    status = xp.where(
+        valid, xp.where(converged | overlaps, int(Status.CONVERGED), status), one.status
+    )
     lower = xp.where(overlaps, xp.minimum(primal.lower, 0), primal.lower)
     numbers = primal.w, primal.b, lower, (1 + goal.eps) * upper, witness
     w, b, lower, upper, witness = with_status(job, one.status, numbers)
@@ -199,7 +204,7 @@ def _maximise(shared: _Shared, generated: int | None, task: Task, start: Progres
     chosen: method.Method
     if stages.has_room(size):
         rows = generated or costs.working_rows(size)
-        chosen = SupportPoints(rows if rows < size.n else None, 1, bounds.certify)
+        chosen = SupportPoints(rows if rows < size.n else None, 1, hard=True)
     else:
         chosen = Multipliers(stages.final_stage(size, True, kinked=True), None, bounds.certify)
     return method.run(chosen, task._replace(problem=problem), start)

@@ -23,7 +23,13 @@ from jaxdisc._solvers.certificate import Assessment, Candidate, certify, length
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
-from jaxdisc._solvers.problem import Binary, Point, fenchel_young, null_plane
+from jaxdisc._solvers.problem import (
+    Binary,
+    fenchel_young,
+    hinge_point,
+    null_plane,
+    score_scale,
+)
 from jaxdisc._status import RUNNING
 
 # With no Hessian, a row of usual length starts with this many times the penalty's curvature.
@@ -34,7 +40,7 @@ _SOLVED = 0.2
 _GROWTH = 3.0
 # If the free rows hug the margin, κ jumps until they move α this far, by at most this factor.
 _STRIDE, _LONGEST_JUMP = 0.1, 300.0
-# Against the scores, κ stops growing here. Rows that are still free then tie on the margin.
+# κ stops growing once κ · `score_scale` reaches this. Free rows then tie on the margin.
 _SHARPEST = 1000.0
 # Narrowing ends after so many iterations, and a solve has stalled after so many that gain nothing.
 _NARROWINGS, _PATIENCE = 8, 12
@@ -122,15 +128,16 @@ class Multipliers(smooth.Newton):
         level = _is_vanishing(problem, state, aim)
         if self.rows is None:
             growth = xp.where(move / kappa > memory.move / 2, _GROWTH, xp.ones_like(kappa))
-            done = level | _is_done(problem, state, inverse, aim)
+            done, spent = level | _is_done(problem, state, inverse, aim), idle >= _PATIENCE
         else:
             stride = _STRIDE / positive_or_one(kappa * weighted_mean(xp.abs(e), free))
             growth = xp.clip(stride, _GROWTH, _LONGEST_JUMP)
-            few = (xp.sum(free > 0) <= self.rows) | (memory.iterations + 1 >= _NARROWINGS)
+            spent = memory.iterations + 1 >= _NARROWINGS
+            few = (xp.sum(free > 0) <= self.rows) | spent
             usual = xp.sum(problem.cost) / xp.sum(problem.cost > 0, dtype=e.dtype)
             done = level | few & (xp.abs(state.residual[-1]) <= _IMBALANCE * self.rows * usual)
-        scale = weighted_mean(xp.abs(problem.sign * (e + problem.kink) - state.theta[-1]), alpha)
-        sharper = xp.where(kappa * xp.minimum(scale, 1) < _SHARPEST, growth * kappa, kappa)
+        scale = score_scale(problem, state.theta, alpha, e)
+        sharper = xp.where(kappa * scale < _SHARPEST, growth * kappa, kappa)
         least = xp.where(idle == 0, gap, memory.least)
         envelope = Envelope(share, sharper)
         memory = _Memory(
@@ -144,7 +151,7 @@ class Multipliers(smooth.Newton):
             new = state._replace(point=staged.at(fresh), memory=memory)
             return newton.restarted(newton.refined(staged, new, None))
 
-        stalled = (idle >= _PATIENCE) & ~done
+        stalled = spent & ~done
         last = memory._replace(envelope=state.memory.envelope, idle=xp.int32(0))
         return xp.when(
             ~(done | stalled), restarted, state._replace(met=done, stalled=stalled, memory=last)
@@ -159,7 +166,7 @@ class Multipliers(smooth.Newton):
         problem = task.problem
         alpha = problem.cost * self.shares(state).astype(problem.cost.dtype)
         theta, e = xp.select(state.memory.level, null_plane(problem), (state.theta, state.point.e))
-        point = Point(e, alpha, xp.minimum(alpha, problem.cost - alpha))
+        point = hinge_point(problem, alpha, e)
         distance = functools.partial(gap_bound, task, theta, alpha)
         return Candidate(theta, point, distance, exact=xp.bool_(False))
 
@@ -178,10 +185,11 @@ def gap_bound(task: Task, theta: Array, alpha: Array, sums: Sums) -> Array:
     # The plane may do better once its support points clear the margin.
     gaps = (xp.sum(fenchel_young(problem, alpha, a)) for a in (e, e + clearance * (e + 1)))
     bound = length(r) + xp.sqrt(2 * xp.minimum(*gaps))
-    return xp.where(_strays(alpha, e, task.goal.rtol), xp.inf, bound)
+    return xp.where(_holds_far_row(alpha, e, task.goal.rtol), xp.inf, bound)
 
 
-def _strays(alpha: Array, e: Array, rtol: Array) -> Array:
+def _holds_far_row(alpha: Array, e: Array, rtol: Array) -> Array:
+    """Return whether a row that is clearly beyond the margin has α > 0."""
     return xp.any((alpha > 0) & (e > xp.sqrt(rtol) / 2))
 
 
@@ -196,7 +204,7 @@ def _is_done(problem: Binary, state: State, inverse: Any, aim: Array) -> Array:
     (e, alpha, _), w = state.point, state.theta[:-1]
     square, gain = newton.reduced_gradient(state, inverse)
     error = xp.sqrt(square) + xp.sqrt(2 * (xp.sum(fenchel_young(problem, alpha, e)) + gain))
-    return (xp.square(error) <= aim * xp.vdot(w, w)) & ~_strays(alpha, e, aim)
+    return (xp.square(error) <= aim * xp.vdot(w, w)) & ~_holds_far_row(alpha, e, aim)
 
 
 def _is_vanishing(problem: Binary, state: State, aim: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import epsilon, kept_sum, matmul, positive_or_one
+from jaxdisc._runtime.numerics import epsilon, kept_sum, matmul, positive_or_one, weighted_mean
 from jaxdisc._runtime.shards import take
 from jaxdisc._solvers.curves import CrossEntropy, curve_of
 
@@ -326,9 +326,19 @@ def stationarity(problem: Problem, theta: Array, v: Array) -> Array:
     return -least_subgradient(theta, problem.penalty * theta - v, problem.l1)
 
 
+def hinge_point(hinge: Binary, alpha: Array, e: Array) -> Point:
+    """Return the point of any multipliers. A free one may move, as if the loss curved there."""
+    return Point(e, alpha, xp.minimum(alpha, hinge.cost - alpha))
+
+
 def fenchel_young(hinge: Binary, alpha: Array, e: Array) -> Array:
     """Return each row's part of the hinge's gap, which is 0 where α and e are complementary."""
     return xp.where(e > 0, alpha, alpha - hinge.cost) * e
+
+
+def score_scale(hinge: Binary, theta: Array, alpha: Array, e: Array) -> Array:
+    """Return the size of the differences between margins that matter: 1, unless w is small."""
+    return xp.minimum(weighted_mean(xp.abs(hinge.sign * (e + hinge.kink) - theta[-1]), alpha), 1)
 
 
 def margins(problem: Problem, step: Array) -> Array:

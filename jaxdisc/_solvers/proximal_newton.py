@@ -57,7 +57,7 @@ class _Last(NamedTuple):
     """The last step: its length in w, the subgradient's before it, and P's slope along it."""
 
     length: Array
-    cause: Array
+    subgradient: Array
     slope: Array
 
 
@@ -99,14 +99,17 @@ class ProximalNewton(smooth.Newton):
         inf = state.least
         sampled = quadratic.gram_rows(self.size._replace(d=1)) < self.size.n
         leverage = state.leverage if sampled else None
-        return task, state._replace(memory=_Last(inf, inf, -inf), leverage=leverage)
+        # With no L1 weight, only a certificate can tell that w* is 0 to rounding.
+        met = state.level & (task.problem.l1[0] == 0)
+        return task, state._replace(memory=_Last(inf, inf, -inf), leverage=leverage, met=met)
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
         problem, size = task.problem, self.size
         theta, wanted = state.theta[..., :-1], (xp.abs(state.residual) - problem.l1)[..., :-1]
         priority = xp.max(xp.where(theta != 0, xp.inf, wanted).reshape(-1, size.d), axis=0)
         used, wanted = (xp.sum(a, dtype=xp.int32) for a in (priority == xp.inf, priority > 0))
-        # Features that all but violate optimality come along, since the steps may tip them.
+        # The set at most doubles. Beside each violator comes a feature that nearly is one, and an
+        # eighth more, since the steps may tip them.
         count = used + xp.minimum(used, 2 * (wanted - used) + used // 8) + _FEWEST_CANDIDATES
 
         def on(sizes: tuple[int, ...], factored: bool) -> State:
@@ -201,7 +204,7 @@ class ProximalNewton(smooth.Newton):
         stiffness = xp.vdot(problem.penalty * step, step)
         ends = [problem.at(point.e + t * de) for t in (0.5, 1.0)]
         rise = xp.vdot(2 * point.alpha - ends[0].alpha - ends[1].alpha, de) + 1.5 * stiffness
-        # Only the whole step makes zeros. P is convex, so these two slopes bound its change.
+        # Only the whole step makes zeros. By convexity P(1) − P(0) ≤ (P′(½) + P′(1)) / 2.
         whole = (2 * slope + rise < 0) | newton.is_rounding(-slope, scale)
         search = line_search(
             problem, point, de, xp.where(whole, 0, slope), stiffness, scale, whole, 1.0
@@ -210,8 +213,8 @@ class ProximalNewton(smooth.Newton):
 
         after = newton.moved(problem, state, theta + t * step, reached, de)
         after = newton.judged(after, -slope, -t * slope, scale, _PATIENCE)
-        cause = length(least_subgradient(theta, gradient, l1)[..., :-1])
-        last = _Last(xp.where(solved, length(step[..., :-1], 0), xp.inf), cause, slope)
+        before = length(least_subgradient(theta, gradient, l1)[..., :-1])
+        last = _Last(xp.where(solved, length(step[..., :-1], 0), xp.inf), before, slope)
         if explicit:
             hessian = hessian.updated(t * step, _pull(problem, state) - _pull(problem, after))
         return after._replace(steps=state.steps + 1, memory=last), hessian
@@ -233,7 +236,7 @@ class ProximalNewton(smooth.Newton):
         tight = xp.max(xp.abs(r)) * mass <= aim / 2 * value
         near = (2 * _SAFETY * state.memory.length <= allowed) & ~self._enters(problem, theta, v)
         proved = length(r, 0) <= problem.penalty[0] * allowed / 2
-        return (tight | proved) & near & ~_strays(problem, theta, v)
+        return (tight | proved) & near & ~_should_vanish(problem, theta, v)
 
     def candidate(self, task: Task, state: State) -> Candidate:
         problem, theta = task.problem, state.theta
@@ -242,7 +245,7 @@ class ProximalNewton(smooth.Newton):
         def distance(sums: Sums) -> Array:
             v = sums.total - excused(stationarity(problem, theta, sums.total), sums)
             r, last = length(stationarity(problem, theta, v)[..., :-1], 0), state.memory
-            estimate = _SAFETY * last.length * xp.maximum(r / last.cause, 1)
+            estimate = _SAFETY * last.length * xp.maximum(r / last.subgradient, 1)
             estimate = xp.where(self._enters(problem, theta, v), xp.inf, estimate)
             # An L2 part makes P strongly convex, as in `smooth`.
             shift, l2 = problem.excess(sums.scores) - point.e, problem.penalty[0]
@@ -250,7 +253,7 @@ class ProximalNewton(smooth.Newton):
             bound = raw / l2 + xp.sqrt(problem.bend(point, shift) / l2) / 2
             null = xp.all(theta[..., :-1] == 0) & ~self._enters(problem, theta, v)
             found = xp.where(null, 0, xp.fmin(estimate, bound))
-            found = xp.where(_strays(problem, theta, v), xp.inf, found)
+            found = xp.where(_should_vanish(problem, theta, v), xp.inf, found)
             return smooth.unless_drifted(task, state, sums, found.astype(theta.dtype))
 
         return Candidate(theta, point, distance)
@@ -264,7 +267,7 @@ def _pull(problem: Problem, state: State) -> Array:
     return state.residual + problem.penalty * state.theta
 
 
-def _strays(problem: Problem, theta: Array, v: Array) -> Array:
+def _should_vanish(problem: Problem, theta: Array, v: Array) -> Array:
     """Return whether some coefficient that is not 0 clearly should be."""
     assert problem.l1 is not None
     return xp.any((theta != 0) & (xp.abs(v) < _CLEARLY * problem.l1))

@@ -23,6 +23,13 @@ _NUDGE = 15
 _PLAIN_SCORE = 16
 
 
+class Apart(NamedTuple):
+    """A `middle` of one problem's rows, measured from the centre, and a design of `x` about 0."""
+
+    middle: Array
+    x: Any
+
+
 class Goal(NamedTuple):
     """What the user gets.
 
@@ -31,6 +38,7 @@ class Goal(NamedTuple):
         dtype: That of the results.
         x_eps: The rounding of x as it was given.
         wants_e: Whether a derivative will need e.
+        apart: For a problem with a mask of its own, whose rows may lie far from the centre.
     """
 
     centre: Array
@@ -38,6 +46,7 @@ class Goal(NamedTuple):
     dtype: Any
     x_eps: float
     wants_e: bool
+    apart: Apart | None = None
 
     @property
     def eps(self) -> float:
@@ -67,8 +76,10 @@ class Rounded(NamedTuple):
 def rounded(
     problem: Problem, goal: Goal, theta: Array, scale: Any = 1.0, nudge: bool = False
 ) -> Rounded:
-    """Round w, and then the b that keeps the score at the centre. A `nudge` helps b round well."""
+    """Round w, and then the b that keeps the score amid the rows. A `nudge` helps b round well."""
     w, c = goal.rounded(scale * theta[..., :-1]), scale * (theta[..., -1:] + problem.base)
+    if goal.apart is not None:
+        c = c + matmul(scale * theta[..., :-1] - w, goal.apart.middle)[..., None]
     b = problem.centred(c - matmul(w, goal.centre)[..., None])
     if nudge and problem.fit_intercept and goal.dtype != theta.dtype:
         far = xp.max(xp.abs(b)) > _NUDGE
@@ -146,14 +157,15 @@ def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
     Beside a column of dates or ids b is in the millions, and its rounding moves every score. Each
     ulp of that column's coefficient gives it another rounding, and costs the scores only an eps.
     """
-    eps, terms = goal.eps, xp.abs(w * goal.centre)
+    centre = goal.centre if goal.apart is None else goal.centre + goal.apart.middle
+    eps, terms = goal.eps, xp.abs(w * centre)
     largest = (terms == xp.max(terms, axis=-1)[..., None]) & (terms > 0)
     ulp = xp.where(largest, eps * power_of_two(xp.abs(w)), 0)
     ulps = xp.arange(-_NUDGE, _NUDGE + 1, dtype=w.dtype)
-    choices = b - ulps * matmul(ulp, goal.centre)[..., None]
+    choices = b - ulps * matmul(ulp, centre)[..., None]
     miss = xp.abs(goal.rounded(choices) - choices) + eps * xp.abs(ulps)
     # The intercepts of a softmax must still sum to 0, to their rounding.
     near = xp.abs(choices - b) <= _NUDGE * eps * xp.abs(b)
     best = xp.argmax(xp.where(near, -miss, -xp.inf), axis=-1)
     new = goal.rounded(w + (best - _NUDGE).astype(w.dtype)[..., None] * ulp)
-    return new, b - matmul(new - w, goal.centre)[..., None]
+    return new, b - matmul(new - w, centre)[..., None]

@@ -19,6 +19,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import positive_or_one
 from jaxdisc._solvers import stages
+from jaxdisc._solvers.design import Shrunk
 from jaxdisc._solvers.existence import Unpenalised
 from jaxdisc._solvers.job import Batch, Job
 from jaxdisc._solvers.method import Method
@@ -48,15 +49,17 @@ class Given(NamedTuple):
 
 
 class Quick(NamedTuple):
-    """The methods in float32 and their design, which may be that of a `span`.
+    """The methods in float32 and their design, which has `width` columns besides the intercept's.
 
     Attributes:
+        coordinates: What can `lift` the design's planes to those of x and `project` them, or None.
         settles: Whether their plane is worth a certificate, or only a start for the last method.
     """
 
     methods: tuple[Newton, ...]
     design: Any
-    span: RoughSpan | None = None
+    width: int
+    coordinates: RoughSpan | Shrunk | None = None
     eigenbasis: Eigenbasis | None = None
     settles: bool = True
 
@@ -76,7 +79,7 @@ def choose(given: Given) -> Route:
     return _smooth_route(given, size) if given.job.loss.smooth else _hinge_route(given, size)
 
 
-def in_span(size: Size, span: Any) -> Size:
+def _in_span(size: Size, span: Any) -> Size:
     """Return the size of the rows in the coordinates of their span, if there is one."""
     return size if span is None else size._replace(d=size.n)
 
@@ -92,9 +95,10 @@ def _smooth_route(given: Given, size: Size) -> Route:
     if stages.takes_row_space(size, count):
         span = RoughSpan.of(given.x, given.centre, float(job.fit_intercept))
     narrow = given.design.narrowed() if span is None else span.design
-    quick = stages.quick_stages(in_span(size, span), count, quadratic=job.loss is losses.squared)
+    size = _in_span(size, span)
+    quick = stages.quick_stages(size, count, quadratic=job.loss is losses.squared)
     eigenbasis = _eigenbasis(quick[0], narrow, given.batch)
-    return Route(Newton(last), Quick(tuple(map(Newton, quick)), narrow, span, eigenbasis))
+    return Route(Newton(last), Quick(tuple(map(Newton, quick)), narrow, size.d, span, eigenbasis))
 
 
 def _l1_route(given: Given, size: Size) -> Route:
@@ -102,7 +106,8 @@ def _l1_route(given: Given, size: Size) -> Route:
     final = ProximalNewton.of(size, eps, quick=False)
     if stages.is_small(size, given.problems * given.copies):
         return Route(final)
-    return Route(final, Quick((ProximalNewton.of(size, eps, quick=True),), given.design.narrowed()))
+    first = ProximalNewton.of(size, eps, quick=True)
+    return Route(final, Quick((first,), given.design.narrowed(), size.d))
 
 
 def _hinge_route(given: Given, size: Size) -> Route:
@@ -111,8 +116,11 @@ def _hinge_route(given: Given, size: Size) -> Route:
 
     def first(narrow: Any, rows: int | None, settles: bool) -> Quick:
         narrow = given.design.narrowed() if narrow is None else narrow
+        shrunk = None if rows is None else Shrunk.of(narrow, given.x, given.used, given.centre)
+        design = narrow if shrunk is None else shrunk
         methods = tuple(Multipliers(stage, rows) for stage in quick)
-        return Quick(methods, narrow, None, _eigenbasis(quick[0], narrow, given.batch), settles)
+        eigenbasis = _eigenbasis(quick[0], design, given.batch)
+        return Quick(methods, design, size.d, shrunk, eigenbasis, settles)
 
     if not stages.has_room(size):
         last = Multipliers(stages.final_stage(size, penalised=True, kinked=True))
@@ -120,7 +128,7 @@ def _hinge_route(given: Given, size: Size) -> Route:
 
     rows = size.n if small else costs.working_rows(size)
     views = Views.of(*given[:5], spanned=True, priced=rows < size.n)
-    lanes = plan.dense_lanes(in_span(size, views.span), rows)
+    lanes = plan.dense_lanes(_in_span(size, views.span), rows)
     final = SupportPoints(rows if rows < size.n else None, lanes)
     if not small and not quick[0].factored:
         # Steps with no Hessian may spare us a costly one. A derivative needs it in any case.

@@ -7,7 +7,6 @@ violates optimality. Small or wide x is one set, and wide x is solved in the spa
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -15,15 +14,15 @@ from jax import Array
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, positive_or_one
 from jaxdisc._runtime.shards import put, take
-from jaxdisc._solvers import crossover, interior_point, multipliers, stages
+from jaxdisc._solvers import bounds, crossover, interior_point, multipliers, stages
 from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length
 from jaxdisc._solvers.crossover import Vertex
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.job import Job
-from jaxdisc._solvers.kkt import Rows
+from jaxdisc._solvers.kkt import Subproblem
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import best_start
-from jaxdisc._solvers.problem import Binary, Point, pull
+from jaxdisc._solvers.problem import Binary, hinge_point, pull
 from jaxdisc._solvers.row_space import Span
 from jaxdisc._solvers.working_set import WorkingSet
 from jaxdisc._status import RUNNING, Status
@@ -85,11 +84,14 @@ class _Solved(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SupportPoints:
-    """A `Method` on working sets of so many `rows`, or on all if that is None."""
+    """A `Method` on working sets of so many `rows`, or on all if that is None.
+
+    With `hard`, no multiplier reaches its bound, and the certificate is that of the largest margin.
+    """
 
     rows: int | None
     lanes: int
-    certify: Callable[..., Assessment] = certify
+    hard: bool = False
 
     def start(self, task: Task, progress: Progress) -> tuple[Task, _State]:
         problem, span, theta = _in_span(task), task.shared.span, progress.theta
@@ -116,9 +118,9 @@ class SupportPoints:
         rows = problem.rows(places)
         alpha = _or_even(rows, state.theta, take(places, state.alpha))
         budget, span = task.max_steps - state.steps, task.shared.span
-        goal = task.goal if span is None else task.goal._replace(centre=span.sizes)
+        offset = xp.abs(task.goal.centre) if span is None else span.sizes
         vertex, steps = interior_point.minimise(
-            Rows(rows, held), goal, state.theta, alpha, state.warm, budget
+            Subproblem(rows, held, offset), task.goal, state.theta, alpha, state.warm, budget
         )
         alpha, steps = put(places, state.alpha, vertex.alpha), state.steps + steps
         if search is None or places is None:
@@ -132,7 +134,7 @@ class SupportPoints:
         dual = xp.sum(alpha) - xp.vdot(vertex.theta[:-1], vertex.theta[:-1]) / 2
         gained = (count < search.fewest) | (dual > (1 + epsilon(e) ** 0.75) * search.highest)
         idle = xp.where(gained & vertex.optimal, 0, search.idle + 1)
-        # Free rows are worth most, by their room, and then the nearest.
+        # Free rows stay first, by min(α, cost − α), and then those of least |e|.
         room = xp.minimum(vertex.alpha, rows.cost - vertex.alpha)
         worth = xp.where(rows.cost > 0, xp.where(vertex.e == 0, room, -xp.abs(vertex.e)), -xp.inf)
         search = _Search(
@@ -149,12 +151,12 @@ class SupportPoints:
     def assess(self, task: Task, state: _State, built: _Solved) -> tuple[Assessment, Any]:
         (places, vertex, e), problem, span = built, task.problem, task.shared.span
         theta, alpha = state.theta if span is None else span.lift(state.theta), state.alpha
-        if self.certify is certify:  # A hard margin's w is never 0.
+        if not self.hard:
             theta, alpha, e = crossover.or_level(problem, task.goal, theta, alpha, e)
         exact = vertex.optimal & state.met
         # Rows outside the working set may be free too, as copies often are.
         e = xp.where(exact, crossover.marked(problem, alpha, e), e)
-        point = Point(e, alpha, xp.minimum(alpha, problem.cost - alpha))
+        point = hinge_point(problem, alpha, e)
         near = problem if places is None else problem.rows(places), take(places, alpha)
         holds = functools.partial(_holds_outside, task, built, alpha)
 
@@ -165,7 +167,7 @@ class SupportPoints:
             return xp.either(exact, lambda: xp.where(holds(sums), estimate, xp.inf), bound)
 
         candidate = Candidate(theta, point, distance, near, exact)
-        assessment = self.certify(problem, task.goal, candidate)
+        assessment = (bounds.certify if self.hard else certify)(problem, task.goal, candidate)
         # If this is the optimum, only the result's dtype can have failed it.
         final = exact & holds(assessment.sums)
         return assessment, xp.where(final, int(Status.STALLED), xp.int32(RUNNING))

@@ -24,12 +24,12 @@ from jaxdisc._solvers.row_space import Span
 _FAR = 1e4
 
 
-class Coordinates(NamedTuple):
+class Units(NamedTuple):
     """The rows `z = (x − centre) / unit`, their `Span` if they are wide, and each one's cost.
 
     Attributes:
-        spread: About that of each column of the design. It is under 1 for a column so far from 0
-            that using it would cost b its digits, so that the penalty prefers other columns.
+        spread: Each column's spread in its unit, which scales its penalty. A column so far from 0
+            that using it would cost b its digits gets a greater unit, so others are used first.
     """
 
     x: Any
@@ -41,7 +41,7 @@ class Coordinates(NamedTuple):
     span: Span | None
 
     @classmethod
-    def of(cls, x: Any, kept: Array, fit_intercept: bool, goal: Goal) -> "Coordinates":
+    def of(cls, x: Any, kept: Array, fit_intercept: bool, goal: Goal) -> "Units":
         """Return the coordinates of all the problems that keep these rows."""
         dtype, span = goal.centre.dtype, None
         if isinstance(x, Sparse):

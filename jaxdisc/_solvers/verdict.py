@@ -3,13 +3,18 @@
 If the classes can be separated, the minimum is 0 and the plane separates. If not, the gradient
 still vanishes at the minimum, so the shortfalls α satisfy Σαy = 0 and Σαyx = 0: they are a witness.
 No change of units affects this problem, so each column gets a unit of its own. Nor does scaling a
-row change the verdict, so a far row costs less, and aims at a margin as much greater than 1.
+row change the verdict, so a row r times the usual length gets cost 1/r² and aims at margin r.
 A tiny penalty keeps the plane from following the rounding of x, and where the margin is that thin,
 leaves class means that agree to it.
 
 Rows that belong to no witness keep tiny shortfalls, which would spoil a feature that only they
 have. So a witness leaves them out. If that leaves its class means apart, the steps go on without
-those rows for two rounds, from the exact difference of the means.
+those rows for two rounds, from the exact difference of the means. Three rounds are an attempt:
+
+    attempt   penalty follows the eps of   far rows        left out, of the greatest shortfall
+    0         the result                   cost less       under 1e-6
+    1         x                            count in full   under 1e-4
+    2, 3      x                            cost less       under 1e-9, and 1e-12
 """
 
 import dataclasses
@@ -34,14 +39,14 @@ from jaxdisc._runtime.numerics import (
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._solvers import method, newton, preconditioners, stages
 from jaxdisc._solvers.certificate import Assessment
-from jaxdisc._solvers.design import about
+from jaxdisc._solvers.design import Sums, about
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.problem import Binary, posed, pull
 from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.smooth import Newton
 from jaxdisc._solvers.stages import Stage
-from jaxdisc._solvers.units import Coordinates
+from jaxdisc._solvers.units import Units
 from jaxdisc._solvers.witness import Dual, weighed
 from jaxdisc._status import RUNNING, Status
 
@@ -50,8 +55,8 @@ _DAMPING = 64
 # The penalty is the square of this many eps: the result's in the first round, and then x's. On
 # all rows it is at least this power of the arithmetic's eps, or the plane could lose every digit.
 _PENALTY, _LEAST_PENALTY = 4, 1.3
-# The steps stop once every margin is this share of its aim, and more than its rounding.
-_LEAST_MARGIN = 0.02
+#: The steps stop once every margin is this share of its aim, and more than its rounding.
+LEAST_MARGIN = 0.02
 # A witness is first tried once the gradient is under eps^_FLAT · Σα, or with no Hessian this share.
 _FLAT, _ROUGH_AIM = 0.9, 1e-3
 # Each attempt leaves out the rows with under its share of the greatest shortfall. The first line is
@@ -99,9 +104,18 @@ class _Memory(NamedTuple):
     rounds: Array
     end: Array
 
+    @property
+    def attempt(self) -> Array:
+        return self.rounds // _ROUNDS
+
+    @property
+    def refining(self) -> Array:
+        """Whether this round is on the rows of a witness alone."""
+        return self.rounds % _ROUNDS > 0
+
 
 def settle(
-    coordinates: Coordinates,
+    coordinates: Units,
     sign: Array,
     fit_intercept: bool,
     goal: Goal,
@@ -173,7 +187,7 @@ class _Shortfalls(Newton):
         return self.descend(task, problem, state, is_met)[0]
 
     def prepared(self, task: Task, problem: Any, state: State) -> tuple[Any, newton.Pace]:
-        rounds, eps = state.memory.rounds, epsilon(task.aim)
+        memory, eps = state.memory, epsilon(task.aim)
         squares = xp.square(task.shared.spread).astype(task.aim.dtype)
         damping = (_DAMPING * eps if self.stage.factored else 1) * squares
         inverse, pace = super().prepared(
@@ -183,10 +197,10 @@ class _Shortfalls(Newton):
             return inverse, pace
         # From the second attempt on, nearly dependent columns may be what holds the steps back.
         sharper = functools.partial(preconditioners.refactored, problem, state.point, inverse)
-        inverse = xp.when((rounds > 0) & (rounds % _ROUNDS == 0), sharper, inverse)
+        inverse = xp.when((memory.attempt > 0) & ~memory.refining, sharper, inverse)
         # The exact difference of the means has rounding in directions that no row can mend, along
         # which a line search would never end.
-        longest = xp.where(rounds % _ROUNDS > 0, 1, xp.full_like(task.aim, xp.inf))
+        longest = xp.where(memory.refining, 1, xp.full_like(task.aim, xp.inf))
         return inverse, pace._replace(longest=longest)
 
     def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
@@ -203,33 +217,35 @@ class _Shortfalls(Newton):
         found = Finding(theta, lowest > 0, _rounding(task, theta), dual)
         met = dual.overlaps | _is_apart(task, problem._replace(cost=task.problem.cost), state)
         # A plane that is too thin may widen once the far rows aim at no more than the others.
-        widens = (rounds < _ROUNDS) & (xp.max(problem.kink) > 1)
+        widens = (state.memory.attempt == 0) & (xp.max(problem.kink) > 1)
         over = (found.apart & ~widens) | (rounds + 1 >= _ROUNDS * self.attempts)
-        return Assessment(found, met, v), xp.where(over, int(Status.STALLED), xp.int32(RUNNING))
+        sums = Sums(problem.signed(state.point.e + problem.kink), v)
+        return Assessment(found, met, sums), xp.where(over, int(Status.STALLED), xp.int32(RUNNING))
 
-    def resumed(self, task: Task, state: State, sums: Any) -> State:
-        """Go on without the negligible rows, or after two such rounds with all rows again."""
+    def resumed(self, task: Task, state: State, sums: Sums) -> State:
+        """Go on without the negligible rows, or begin the next attempt with all rows again."""
         coordinates, last = task.shared, state.memory
         rounds = xp.where(_least_margin(task, state) > 0, _ROUNDS, last.rounds + 1)
-        without, plain = rounds % _ROUNDS > 0, rounds // _ROUNDS == _PLAIN
+        following = last._replace(rounds=rounds)
+        refining, plain = following.refining, following.attempt == _PLAIN
         cost = xp.where(plain, xp.sign(task.problem.cost), task.problem.cost)
-        cost = xp.where(self._counts(state) | ~without, cost, 0)
+        cost = xp.where(self._counts(state) | ~refining, cost, 0)
         kink = xp.where(plain, 1, task.problem.kink)
-        end = state.steps + xp.where(without, _REFINEMENTS, xp.int32(_RETRIES))
+        end = state.steps + xp.where(refining, _REFINEMENTS, xp.int32(_RETRIES))
         end = end if self.stage.factored else task.max_steps
         state = state._replace(memory=_Memory(cost, kink, rounds, end))
 
         problem = _in_round(task, state)
-        v = sums / xp.concatenate([coordinates.unit, xp.ones(1, sums.dtype)])
+        v = sums.total / xp.concatenate([coordinates.unit, xp.ones(1, sums.total.dtype)])
         v = (v if coordinates.span is None else coordinates.span.project(v)).astype(cost.dtype)
         point = problem.at(state.point.e + (last.kink - kink))
-        v = xp.either(without, lambda: v, lambda: pull(problem, point.alpha))
+        v = xp.either(refining, lambda: v, lambda: pull(problem, point.alpha))
         return newton.anchored_at(problem, state, point, v)
 
     def _counts(self, state: State) -> Array:
         """Flag the rows whose shortfall, as a share of their aim, is not negligible."""
         shares = _NEGLIGIBLE if self.stage.factored else _ROUGH_NEGLIGIBLE
-        attempt = state.memory.rounds[None] // _ROUNDS
+        attempt = state.memory.attempt[None]
         share = xp.take(xp.asarray(np.array(shares, state.theta.dtype)), attempt)[0]
         shortfall = state.point.alpha * state.memory.kink
         return shortfall > share * xp.max(shortfall)
@@ -238,7 +254,7 @@ class _Shortfalls(Newton):
 def _in_round(task: Task, state: State) -> Binary:
     """Return the problem of this round. Rows that are left out keep their e up to date."""
     (cost, kink, rounds, _), aim, last = state.memory, task.aim, len(state.theta) - 1
-    least = xp.where(rounds % _ROUNDS > 0, 0, xp.full_like(aim, epsilon(aim) ** _LEAST_PENALTY))
+    least = xp.where(state.memory.refining, 0, xp.full_like(aim, epsilon(aim) ** _LEAST_PENALTY))
     later = xp.maximum((_PENALTY * task.goal.x_eps) ** 2, least) * xp.square(task.shared.spread)
     penalty = xp.where(rounds > 0, later.astype(aim.dtype), (_PENALTY * task.goal.eps) ** 2)
     penalty = xp.where(xp.arange(last + 1) < last, penalty, 0)
@@ -275,6 +291,6 @@ def _is_apart(task: Task, problem: Binary, state: State) -> Array:
 
     def clears() -> Array:
         theta = task.shared.lift(state.theta.astype(task.goal.centre.dtype), task.goal.centre)
-        return lowest > xp.maximum(_rounding(task, theta), _LEAST_MARGIN)
+        return lowest > xp.maximum(_rounding(task, theta), LEAST_MARGIN)
 
-    return xp.only_if(lowest > _LEAST_MARGIN, clears, lambda: lowest > _LEAST_MARGIN)
+    return xp.only_if(lowest > LEAST_MARGIN, clears, lambda: lowest > LEAST_MARGIN)

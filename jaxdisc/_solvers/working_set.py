@@ -19,27 +19,27 @@ _FEWEST_PER_COLUMN = 3
 
 
 class WorkingSet(NamedTuple):
-    """Each row's claim to a place, and the luck that scales a violator's claim.
+    """Each row's priority, and a pseudorandom factor that scales a violator's.
 
-    Without the luck, copies of a few rows could fill every place.
+    That factor breaks ties, or copies of a few rows could fill every place.
     """
 
     priority: Array
-    luck: Array
+    jitter: Array
 
     @classmethod
     def first(cls, violation: Array, sign: Array) -> "WorkingSet":
         """Start with the greatest violations, and a row of each class. A removed row has sign 0."""
-        luck = 1 / lots(len(sign), xp.int32(0), xp.float32)
-        priority = _priority(xp.where(sign == 0, -xp.inf, violation), luck)
+        jitter = 1 / lots(len(sign), xp.int32(0), xp.float32)
+        priority = _priority(xp.where(sign == 0, -xp.inf, violation), jitter)
         best = [at_greatest(xp.where(sign == y, priority, -xp.inf)) for y in (1, -1)]
-        return cls(xp.where((best[0] | best[1]) & (sign != 0), xp.inf, priority), luck)
+        return cls(xp.where((best[0] | best[1]) & (sign != 0), xp.inf, priority), jitter)
 
     def places(self, rows: int, d: int) -> Array:
         """Return the places of about so many rows."""
-        count = shards(len(self.luck))
+        count = shards(len(self.jitter))
         each = max(-(-rows // count), _FEWEST_PER_COLUMN * (d + 1))
-        return greatest(self.priority, min(each, len(self.luck) // count))
+        return greatest(self.priority, min(each, len(self.jitter) // count))
 
     def after(self, places: Array, worth: Array, violation: Array) -> "WorkingSet":
         """Return the next set. The half of these places that is of most `worth` stays."""
@@ -47,9 +47,9 @@ class WorkingSet(NamedTuple):
         stays = put(half, xp.zeros(worth.size, bool), xp.ones(half.size, bool))
         own = xp.minimum(take(places, violation), 0).astype(xp.float32)
         own = xp.where(stays & (worth > -xp.inf), xp.inf, own)
-        return self._replace(priority=put(places, _priority(violation, self.luck), own))
+        return self._replace(priority=put(places, _priority(violation, self.jitter), own))
 
 
-def _priority(violation: Array, luck: Array) -> Array:
+def _priority(violation: Array, jitter: Array) -> Array:
     violation = violation.astype(xp.float32)
-    return xp.maximum(violation * luck, violation)
+    return xp.maximum(violation * jitter, violation)
