@@ -179,7 +179,9 @@ def is_level(goal: Goal, sums: Sums, offset: Array) -> Array:
     also be negligible beside its column's spread, unless that is itself only rounding.
     """
     v, spread = xp.abs(sums.total - excused(sums.total, sums))[..., :-1], sums.spread[..., :-1]
-    rounding = _LEVEL_ULPS * goal.x_eps * (spread + sums.spread[..., -1:] * offset)
+    # A float64 sum of many like terms, as in a one-hot column, has more error than float64 x does.
+    eps = max(_LEVEL_ULPS * goal.x_eps, sums.scores.shape[-1] ** 0.5 * float(np.finfo(float).eps))
+    rounding = eps * (spread + sums.spread[..., -1:] * offset)
     return xp.all(
         (v <= rounding) & ((v <= _LEVEL_SHARE * spread) | (_LEVEL_ULPS * spread <= rounding))
     )
