@@ -102,7 +102,7 @@ def certify(problem: Problem, goal: Goal, candidate: Candidate, sized: bool = Tr
         alpha, v = share * alpha, share * v
 
     dual = problem.conjugate(alpha) - _penalty_conjugate(problem, plane.theta, v)
-    balanced = xp.max(xp.abs(v[..., -1:])) <= goal.eps * xp.sum(xp.abs(alpha))
+    balanced = xp.max(xp.abs(v[..., -1:])) <= max(goal.eps, _long_sum(sums)) * xp.sum(xp.abs(alpha))
     useful = balanced & (dual >= 0)  # Otherwise α = 0 is feasible, and proves that P ≥ 0.
     alpha, dual = xp.where(useful, alpha, 0), xp.where(useful, dual, 0)
     gap = xp.maximum(value - dual + slack, 0)
@@ -179,8 +179,7 @@ def is_level(goal: Goal, sums: Sums, offset: Array) -> Array:
     also be negligible beside its column's spread, unless that is itself only rounding.
     """
     v, spread = xp.abs(sums.total - excused(sums.total, sums))[..., :-1], sums.spread[..., :-1]
-    # A float64 sum of many like terms, as in a one-hot column, has more error than float64 x does.
-    eps = max(_LEVEL_ULPS * goal.x_eps, sums.scores.shape[-1] ** 0.5 * float(np.finfo(float).eps))
+    eps = max(_LEVEL_ULPS * goal.x_eps, _long_sum(sums))
     rounding = eps * (spread + sums.spread[..., -1:] * offset)
     return xp.all(
         (v <= rounding) & ((v <= _LEVEL_SHARE * spread) | (_LEVEL_ULPS * spread <= rounding))
@@ -190,6 +189,11 @@ def is_level(goal: Goal, sums: Sums, offset: Array) -> Array:
 def length(a: Array, least: float = 1) -> Array:
     """Return ‖a‖. `least` is 1 to count squares that underflow at their most, and 0 at nothing."""
     return xp.sqrt(xp.vdot(a, a) + least * a.size * np.finfo(a.dtype).tiny)
+
+
+def _long_sum(sums: Sums) -> float:
+    """Return the error of a float64 sum over the rows, if many terms are alike, as a share."""
+    return sums.scores.shape[-1] ** 0.5 * float(np.finfo(float).eps)
 
 
 def _rounded(problem: Problem, goal: Goal, theta: Array, alpha: Array, near: Any) -> Rounded:

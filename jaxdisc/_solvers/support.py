@@ -163,8 +163,8 @@ class SupportPoints:
         def distance(sums: Sums) -> Array:
             r = sums.total - problem.penalty * theta
             estimate = vertex.distance + length((r - excused(r, sums))[:-1])
-            bound = functools.partial(multipliers.gap_bound, task, theta, alpha, sums)
-            return xp.either(exact, lambda: xp.where(holds(sums), estimate, xp.inf), bound)
+            bound = multipliers.gap_bound(task, theta, alpha, sums)
+            return xp.where(exact, xp.where(holds(sums), xp.fmin(estimate, bound), xp.inf), bound)
 
         candidate = Candidate(theta, point, distance, near, exact)
         assessment = (bounds.certify if self.hard else certify)(problem, task.goal, candidate)

@@ -63,6 +63,8 @@ _FLAT, _ROUGH_AIM = 0.9, 1e-3
 # for steps with a Hessian.
 _NEGLIGIBLE = 1e-6, 1e-4, 1e-9, 1e-12
 _ROUGH_NEGLIGIBLE = 2e-2, 2e-5, 2e-8, 2e-11
+# It also leaves out rows that lie this many spreads out in a feature whose means are far apart.
+_SPOILING = 100
 # An attempt has three rounds: one on all rows, and two on those of its witness.
 _ROUNDS, _ATTEMPTS = 3, len(_NEGLIGIBLE)
 # In this attempt far rows count as the others do.
@@ -208,7 +210,7 @@ class _Shortfalls(Newton):
         dtype, rounds = goal.centre.dtype, state.memory.rounds
         alpha = xp.where(self._counts(state), state.point.alpha, 0).astype(dtype)
         sign, x_eps = problem.sign.astype(dtype), max(goal.x_eps, goal.eps**2)
-        dual, difference = weighed(coordinates.x, sign, alpha, problem.fit_intercept, x_eps)
+        dual, difference, sizes = weighed(coordinates.x, sign, alpha, problem.fit_intercept, x_eps)
         v = xp.concatenate([difference * xp.sum(alpha) / xp.sum(dual.witness), xp.zeros(1, dtype)])
 
         lowest = _least_margin(task, state)
@@ -219,7 +221,7 @@ class _Shortfalls(Newton):
         # A plane that is too thin may widen once the far rows aim at no more than the others.
         widens = (state.memory.attempt == 0) & (xp.max(problem.kink) > 1)
         over = (found.apart & ~widens) | (rounds + 1 >= _ROUNDS * self.attempts)
-        sums = Sums(problem.signed(state.point.e + problem.kink), v)
+        sums = Sums(problem.signed(state.point.e + problem.kink), v, sizes)
         return Assessment(found, met, sums), xp.where(over, int(Status.STALLED), xp.int32(RUNNING))
 
     def resumed(self, task: Task, state: State, sums: Sums) -> State:
@@ -229,7 +231,9 @@ class _Shortfalls(Newton):
         following = last._replace(rounds=rounds)
         refining, plain = following.refining, following.attempt == _PLAIN
         cost = xp.where(plain, xp.sign(task.problem.cost), task.problem.cost)
-        cost = xp.where(self._counts(state) | ~refining, cost, 0)
+        counts = self._counts(state)
+        spoils = counts & (sums.sizes > _SPOILING)
+        cost = xp.where((counts & ~spoils) | ~refining, cost, 0)
         kink = xp.where(plain, 1, task.problem.kink)
         end = state.steps + xp.where(refining, _REFINEMENTS, xp.int32(_RETRIES))
         end = end if self.stage.factored else task.max_steps
@@ -239,7 +243,7 @@ class _Shortfalls(Newton):
         v = sums.total / xp.concatenate([coordinates.unit, xp.ones(1, sums.total.dtype)])
         v = (v if coordinates.span is None else coordinates.span.project(v)).astype(cost.dtype)
         point = problem.at(state.point.e + (last.kink - kink))
-        v = xp.either(refining, lambda: v, lambda: pull(problem, point.alpha))
+        v = xp.either(refining & ~xp.any(spoils), lambda: v, lambda: pull(problem, point.alpha))
         return newton.anchored_at(problem, state, point, v)
 
     def _counts(self, state: State) -> Array:

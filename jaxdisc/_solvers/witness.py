@@ -1,5 +1,6 @@
 """What weights on the rows prove: a bound on the margin, and perhaps that the classes overlap."""
 
+import functools
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -12,6 +13,8 @@ from jaxdisc._solvers.design import about, centred
 
 # Class means agree to rounding if they differ by this many of x's eps of the weighted rows' spread.
 _AGREEMENT = 16
+# They are far apart if they differ by this share of it.
+_APART = 0.1
 # The difference of the means is itself right to this many eps of its terms.
 _ULPS = 4
 
@@ -35,41 +38,50 @@ def as_witness(alpha: Array, sign: Array, fit_intercept: bool) -> Array:
 
 def weighed(
     x: Any, sign: Array, alpha: Array, fit_intercept: bool, x_eps: float
-) -> tuple[Dual, Array]:
-    """Return what any weights α ≥ 0 prove, and the difference of their class means.
+) -> tuple[Dual, Array, Array]:
+    """Return what any weights α ≥ 0 prove, the difference of their class means, and row sizes.
+
+    Those count only the features in which the means are far apart, in units of their spread.
 
     Each feature is measured against the spread of the weighted rows about their own mean, so that
     neither a unit nor an unweighted outlier can fake an overlap.
     """
     witness, classes = as_witness(alpha, sign, fit_intercept), 1 + fit_intercept
     sums = _sparse_sums if isinstance(x, Sparse) else _dense_sums
-    difference, terms, spread = sums(x, sign, witness, fit_intercept)
+    difference, terms, spread, sizes = sums(x, sign, witness, fit_intercept)
     whole = xp.sum(witness) > classes - 0.5
     overlaps = whole & xp.all(
         (xp.abs(difference) <= _AGREEMENT * x_eps * spread) & (spread < xp.inf)
     )
     upper = length(xp.abs(difference) + _ULPS * epsilon(terms) * terms, 0) / classes
-    return Dual(witness, xp.where(whole & (upper >= 0), upper, xp.inf), overlaps), difference
+    dual = Dual(witness, xp.where(whole & (upper >= 0), upper, xp.inf), overlaps)
+    return dual, difference, sizes(xp.where(xp.abs(difference) > _APART * spread, 1 / spread, 0))
 
 
-def _dense_sums(x: Array, sign: Array, witness: Array, fit_intercept: bool) -> tuple[Array, ...]:
-    """Return the difference of the class means, the size of its terms, and the rows' spread."""
+def _dense_sums(x: Array, sign: Array, witness: Array, fit_intercept: bool) -> tuple[Any, ...]:
+    """Return the means' difference, its terms' size, the spread, and w ↦ |x − mean| w."""
     mean = xp.zeros(x.shape[1], witness.dtype)
     if fit_intercept:
         # Measured from one of the rows, a feature in which they all agree has exactly no spread.
         row = about(x, mean, 0.0).rmatvec(at_greatest(witness).astype(mean.dtype))[:-1]
         mean = row + about(x, row, 0.0).rmatvec(witness / 2)[:-1]
-    sums = about(x, mean, 0.0).sums(xp.zeros(len(mean) + 1, mean.dtype), sign * witness, sized=True)
-    return sums.total[:-1], sums.spread[:-1], sums.spread[:-1]
+    design, zero = about(x, mean, 0.0), xp.zeros(len(mean) + 1, mean.dtype)
+    sums = design.sums(zero, sign * witness, sized=True)
+
+    def sizes(w: Array) -> Array:
+        return design.sums(xp.concatenate([w, zero[-1:]]), witness, sized=True).sizes
+
+    return sums.total[:-1], sums.spread[:-1], sums.spread[:-1], sizes
 
 
-def _sparse_sums(x: Sparse, sign: Array, witness: Array, fit_intercept: bool) -> tuple[Array, ...]:
+def _sparse_sums(x: Sparse, sign: Array, witness: Array, fit_intercept: bool) -> tuple[Any, ...]:
     """Return the same. Only the columns that every weighted row stores can be centred first."""
     z = centred(kept_rows(x, witness > 0), witness > 0, fit_intercept, witness.dtype)[0].x
     difference, terms = xp.row_sum(sign * witness, z), xp.row_sum(witness, abs(z))
+    sizes = functools.partial(xp.products, x=abs(z))
     if not fit_intercept:
-        return difference, terms, terms
+        return difference, terms, terms, sizes
     mean, stored = xp.row_sum(witness / 2, z), (z.values != 0).astype(z.dtype)
     deviations = z.with_values(stored * xp.abs(z.values - xp.take(mean, z.columns)))
     absent = xp.maximum(2 - xp.row_sum(witness, z.with_values(stored)), 0)
-    return difference, terms, xp.row_sum(witness, deviations) + absent * xp.abs(mean)
+    return difference, terms, xp.row_sum(witness, deviations) + absent * xp.abs(mean), sizes
