@@ -104,7 +104,6 @@ JOBS = {
     "logistic, small, vmap over 1024 x": own_x(jd.solve, 1024, *SMALL),
     "logistic gradient, small, 4096 labelings": dense(solve_gradient, *SMALL, 4096),
     "hinge, tall": dense(hinge, *TALL),
-    "hinge, 8,000 × 8,000": dense(hinge, 8_000, 8_000),
     "hinge, 11,000 × 11,000": dense(hinge, 11_000, 11_000),
     "hinge, 100,000 × 300, 256 labelings": dense(hinge, 100_000, 300, 256),
     "hinge, sparse, 64 labelings": on_sparse(hinge, *TEXT, 64),
