@@ -71,7 +71,7 @@ def barrier(tree: Any) -> Any:
     """Return the arrays as stored numbers, computed once.
 
     The compiler may otherwise compute a value again for each use, with or without a fused
-    multiply-add, and a proof must be about the very numbers that it returns.
+    multiply-add, and each use must see the same numbers.
     The compiler can't look through a loop, here one that runs only if all is lost to a NaN.
     """
     broken = jnp.isnan(jax.tree.leaves(tree)[0].ravel()[0])

@@ -22,7 +22,7 @@ class Plan(NamedTuple):
         queue: How many groups may wait in a queue. Only its last few run part empty.
         coordinates: How many problems may each hold x in coordinates of their own.
         overhead: The time that a step takes however small z is, in multiplications.
-        trials: How many step lengths a line search tries at once, or 0 to try them in turn.
+        accelerated: Whether only large groups keep the device busy, and float64 may be slow.
         per_nonzero: The values that a problem's products hold for each nonzero of sparse x.
         small: Up to this many multiplications for the exact Hessians of all its problems, a job
             takes no step in float32.
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     queue: int
     coordinates: int
     overhead: float
-    trials: int
+    accelerated: bool
     per_nonzero: int
     small: int
     path: int
@@ -62,7 +62,7 @@ CPU = Plan(
     queue=256,
     coordinates=_ANY,
     overhead=2e5,
-    trials=0,
+    accelerated=False,
     per_nonzero=2,
     small=2**22,
     path=_ANY,
@@ -75,7 +75,7 @@ ACCELERATOR = CPU._replace(
     lanes=_ANY,
     cache=0,
     shared_lanes=_ANY,
-    trials=8,
+    accelerated=True,
     per_nonzero=1,
     path=1,
 )

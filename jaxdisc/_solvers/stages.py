@@ -71,7 +71,7 @@ def is_small(size: Size, problems: int) -> bool:
     """Return whether float32 steps would save too little to be worth their setting up."""
     work = size.classes**2 * size.stored * (size.k if size.factored else _ROUGH_WORK)
     # A GPU may be 64 times slower in float64, which only a single small problem doesn't notice.
-    alone = problems == 1 or not xp.current_plan().trials
+    alone = problems == 1 or not xp.current_plan().accelerated
     return alone and problems * work <= xp.current_plan().small
 
 
@@ -142,7 +142,9 @@ def final_stage(size: Size, penalised: bool, kinked: bool = False) -> Stage:
     fits = has_room(size) and (size.d <= size.n or size.stored <= xp.current_plan().memory)
     stage = own_stage(size._replace(factored=size.factored and (fits or not penalised)), penalised)
     # Few problems get this far, and unless they are tiny a CPU gains nothing from a group.
-    return stage if xp.current_plan().trials or size.stored < 2**12 else stage._replace(lanes=1)
+    return (
+        stage if xp.current_plan().accelerated or size.stored < 2**12 else stage._replace(lanes=1)
+    )
 
 
 def own_stage(size: Size, penalised: bool = True) -> Stage:
