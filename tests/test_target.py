@@ -39,11 +39,11 @@ def test_the_caches_tell_the_plans_apart():
 
 def test_a_rule_that_runs_after_tracing_keeps_the_target():
     @jax.jit
-    def trials(a):
+    def longest_path(a):
         with jd.plan_for("tpu"):
-            return xp.grouped(lambda _, a: a + xp.current_plan().trials, 2)(None, a)
+            return xp.grouped(lambda _, a: a + xp.current_plan().path, 2)(None, a)
 
-    assert np.all(jax.vmap(trials)(np.zeros(4)) == plan.ACCELERATOR.trials)
+    assert np.all(jax.vmap(longest_path)(np.zeros(4)) == plan.ACCELERATOR.path)
 
 
 @pytest.mark.parametrize(("platform", "devices"), [("h100", 1), ("cuda", 0), ("tpu", 2.0)])
