@@ -22,6 +22,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:The least populated class"),
 ]
 
+VERSION = tuple(map(int, sklearn.__version__.split(".")[:2]))
 CS = [1e-2, 1.0, 1e2]
 X, Y = map(f64, overlapping(120, 5))
 GROUPS, WEIGHT = np.arange(120) % 7, 1.0 + np.arange(120) % 4
@@ -60,6 +61,9 @@ def routing():
 def test_every_scorer_that_scikit_learn_copes_with_scores_a_fold_that_lacks_a_class(y):
     coped = []
     for name in get_scorer_names():
+        # From version 1.10 on, their regression scores read the classes' codes in place of strings.
+        if y.dtype.kind == "U" and get_scorer(name)._score_func.__module__.endswith("_regression"):
+            continue
         with warnings.catch_warnings(action="ignore"):  # Many scores are undefined on such a fold.
             try:
                 theirs(scoring=name, Cs=[1.0], tol=1e-2).fit(RARE_X, y)
@@ -73,7 +77,7 @@ def test_every_scorer_that_scikit_learn_copes_with_scores_a_fold_that_lacks_a_cl
 
 @pytest.mark.parametrize("scoring", ["neg_brier_score", "d2_log_loss_score", "top_k_accuracy"])
 def test_the_scores_of_a_fold_that_lacks_a_class(scoring):
-    if scoring not in get_scorer_names() or sklearn.__version__ < "1.7":
+    if scoring not in get_scorer_names() or VERSION < (1, 7):
         pytest.skip("this scikit-learn has no such score of three classes")
     model = ours(scoring=scoring).fit(RARE_X, RARE)
     splits = list(StratifiedKFold(3).split(RARE_X, RARE))
@@ -130,8 +134,9 @@ def test_the_scorer_gets_the_weights_it_requests(routing, request_):
 
 @pytest.mark.parametrize("make", [ours, theirs])
 def test_metadata_that_nothing_requests_is_an_error(routing, make):
-    with pytest.raises(UnsetMetadataPassedError, match="sample_weight"):
-        make(scoring="accuracy").fit(X, Y, sample_weight=WEIGHT)
+    if VERSION < (1, 10):  # Later scorers request the weights by themselves.
+        with pytest.raises(UnsetMetadataPassedError, match="sample_weight"):
+            make(scoring="accuracy").fit(X, Y, sample_weight=WEIGHT)
     with pytest.raises(TypeError, match="groups"):
         make(scoring="accuracy").fit(X, Y, groups=GROUPS)
     model = make(scoring=get_scorer("accuracy").set_score_request(sample_weight=False)).fit(X, Y)
