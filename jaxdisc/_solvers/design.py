@@ -270,8 +270,8 @@ class Shrunk(NamedTuple):
 
     @classmethod
     def of(cls, design: Any, x: Any, used: Array | None, centre: Array) -> "Shrunk":
-        spread = xp.max(xp.abs(x[spread_rows(len(x), used)] - centre), axis=0)
-        scale = xp.where((spread > _HUGE) & (spread < xp.inf), _HUGE / spread, 1)
+        spread = rough_spread(x, used, centre)
+        scale = xp.where(spread > _HUGE, _HUGE / spread, 1)
         return cls(design, xp.concatenate([scale, xp.ones(1, scale.dtype)]).astype(xp.float32))
 
     def lift(self, theta: Array) -> Array:
@@ -312,12 +312,18 @@ def centred(x: Any, used: Array | None, fit_intercept: bool, dtype: Any) -> tupl
     if isinstance(x, Sparse):
         x, centre = _centred_sparse(x.astype(dtype), used, fit_intercept)
         return Implicit(x, xp.zeros_like(centre), one), centre
-    centre, sample = sample_centre(xp.stop_gradient(x), used, fit_intercept, dtype)
+    centre, _ = sample_centre(xp.stop_gradient(x), used, fit_intercept, dtype)
     if x.size <= COPIED:
         return Dense.of(x, centre, one), centre
-    spread = xp.max(xp.abs(sample - centre), axis=0)
+    spread = rough_spread(xp.stop_gradient(x), used, centre)
     far = xp.any(xp.abs(centre) > _NEAR_ORIGIN * spread) | (x.dtype != dtype)
     return Blocks(x, centre, one, far), centre
+
+
+def rough_spread(x: Any, used: Array | None, centre: Array) -> Array:
+    """Return how far a few of the `used` rows lie from the centre, in each column."""
+    distance = xp.abs(xp.take(x, spread_rows(len(x), used)) - centre)
+    return xp.max(xp.where(xp.isfinite(distance), distance, 0), axis=0)
 
 
 def about(x: Any, centre: Array, one: float) -> Any:

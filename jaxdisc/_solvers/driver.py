@@ -23,7 +23,7 @@ from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.shards import shards
 from jaxdisc._solvers import certificate, method
 from jaxdisc._solvers.certificate import Anchor
-from jaxdisc._solvers.design import centred
+from jaxdisc._solvers.design import centred, rough_spread
 from jaxdisc._solvers.job import Batch, Job, initial_plane, map_problems, with_status
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.multipliers import Multipliers
@@ -56,6 +56,7 @@ class _Shared(NamedTuple):
     size: Size
     design: Any
     centre: Array
+    spread: Any
     route: Route
 
 
@@ -66,7 +67,8 @@ def minimise_all(
     size, count = job.size(x), math.prod(shape)
     design, centre = centred(x, used, job.fit_intercept, batch.C.dtype)
     route = choose(Given(job, x, used, design, centre, batch, count, copies))
-    shared = _Shared(job, x, batch.has_folds, size, design, centre, route)
+    spread = 0.0 if size.nonzeros is not None else rough_spread(x, used, centre)
+    shared = _Shared(job, x, batch.has_folds, size, design, centre, spread, route)
     most = route.final.lanes if route.quick is None else plan.queue_capacity(size)
     if batch.l1_ratio is not None or not job.penalised:  # Each holds columns or a basis of its own.
         most = min(most, xp.current_plan().coordinates)
@@ -108,6 +110,7 @@ def _minimise(shared: _Shared, one: Batch) -> Outcome:
     job = shared.job
     problem = job.posed(shared.design, shared.size.d, one.labels, one.C * one.weight, one.l1_ratio)
     goal = job.goal(shared.centre, one.rtol, shared.x, one.weight > 0 if shared.folds else None)
+    goal = goal._replace(spread=shared.spread)
     aim = (
         xp.minimum(one.rtol, goal.eps**_POLISHED) if job.polished and job.loss.smooth else one.rtol
     )

@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import at_greatest
+from jaxdisc._runtime.numerics import at_greatest, epsilon
 from jaxdisc._solvers.problem import Binary, Point, Problem
 
 # The costs balance if they do so to this many of the result's eps, as rounded class weights do.
 _ULPS = 2
+# A multiplier under this many eps of their sum is only rounding.
+_TRACE = 16
 
 
 class Interval(NamedTuple):
@@ -48,4 +50,8 @@ def midway(problem: Problem, theta: Array, point: Point, dtype: Any) -> tuple[Ar
     if (interval := of(problem, point, dtype)) is None:
         return theta, point
     theta = xp.concatenate([theta[:-1], theta[-1:] + interval.shift])
-    return theta, point._replace(e=point.e + problem.signed(interval.shift))
+    e, alpha = point.e + problem.signed(interval.shift), point.alpha
+    if not problem.is_smooth:  # A row that ended the interval may have kept a trace of α.
+        trace = alpha <= _TRACE * epsilon(alpha) * xp.sum(alpha)
+        alpha = xp.where(interval.exists & trace & (e > 0), 0, alpha)
+    return theta, point._replace(e=e, alpha=alpha)

@@ -46,7 +46,7 @@ class Job(NamedTuple):
         if kept is not None and self.fit_intercept and not isinstance(x, Sparse):
             middle = sample_centre(x, kept, True, centre.dtype)[0] - centre
             apart = Apart(middle, Blocks(x, xp.zeros_like(centre), 1.0, xp.bool_(True)))
-        return Goal(centre, rtol, self.dtype, self.x_eps, self.polished, apart)
+        return Goal(centre, rtol, self.dtype, self.x_eps, self.polished, apart=apart)
 
     def posed(
         self, design: Any, width: int, labels: Array, cost: Array, l1_ratio: Any = None

@@ -30,7 +30,7 @@ from jaxdisc._solvers.working_set import WorkingSet
 from jaxdisc._status import RUNNING, Status, Verdict
 
 # The search for a verdict has stalled after so many working sets that leave no fewer violators.
-_PATIENCE = 8
+_PATIENCE = 30
 
 
 class Bracket(NamedTuple):

@@ -38,6 +38,7 @@ class Goal(NamedTuple):
         dtype: That of the results.
         x_eps: The rounding of x as it was given.
         wants_e: Whether a derivative will need e.
+        spread: About that of each column, or 0.
         apart: For a problem with a mask of its own, whose rows may lie far from the centre.
     """
 
@@ -46,6 +47,7 @@ class Goal(NamedTuple):
     dtype: Any
     x_eps: float
     wants_e: bool
+    spread: Any = 0.0
     apart: Apart | None = None
 
     @property
@@ -155,7 +157,7 @@ def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
     """Return a plane a few ulps of w away, with the same score at the centre, whose b rounds best.
 
     Beside a column of dates or ids b is in the millions, and its rounding moves every score. Each
-    ulp of that column's coefficient gives it another rounding, and costs the scores only an eps.
+    ulp of that column's coefficient gives it another rounding, and moves the scores far less.
     """
     centre = goal.centre if goal.apart is None else goal.centre + goal.apart.middle
     eps, terms = goal.eps, xp.abs(w * centre)
@@ -163,7 +165,8 @@ def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
     ulp = xp.where(largest, eps * power_of_two(xp.abs(w)), 0)
     ulps = xp.arange(-_NUDGE, _NUDGE + 1, dtype=w.dtype)
     choices = b - ulps * matmul(ulp, centre)[..., None]
-    miss = xp.abs(goal.rounded(choices) - choices) + eps * xp.abs(ulps)
+    moved = eps + xp.sum(ulp * goal.spread, axis=-1)[..., None]
+    miss = xp.abs(goal.rounded(choices) - choices) + moved * xp.abs(ulps)
     # The intercepts of a softmax must still sum to 0, to their rounding.
     near = xp.abs(choices - b) <= _NUDGE * eps * xp.abs(b)
     best = xp.argmax(xp.where(near, -miss, -xp.inf), axis=-1)

@@ -57,6 +57,8 @@ _DAMPING = 64
 _PENALTY, _LEAST_PENALTY = 4, 1.3
 #: The steps stop once every margin is this share of its aim, and more than its rounding.
 LEAST_MARGIN = 0.02
+# The farthest ordinary row has about this many times the terms of a usual one.
+_FARTHEST = 8
 # A witness is first tried once the gradient is under eps^_FLAT · Σα, or with no Hessian this share.
 _FLAT, _ROUGH_AIM = 0.9, 1e-3
 # Each attempt leaves out the rows with under its share of the greatest shortfall. The first line is
@@ -286,7 +288,11 @@ def _to_scale(problem: Binary, theta: Array) -> Array:
 def _rounding(task: Task, theta: Array) -> Array:
     """Return about how far rounding moves the margins of ordinary rows, for a θ of x."""
     terms = matmul(xp.abs(theta[:-1]), task.shared.unit + xp.abs(task.shared.centre))
-    return 2 * dot_rounding(xp.zeros((), task.goal.dtype), len(theta)) * (terms + xp.abs(theta[-1]))
+    return (
+        _FARTHEST
+        * dot_rounding(xp.zeros((), task.goal.dtype), len(theta))
+        * (terms + xp.abs(theta[-1]))
+    )
 
 
 def _is_apart(task: Task, problem: Binary, state: State) -> Array:

@@ -168,12 +168,7 @@ def check_l1(x, y, cost, loss_name, ratio, fit_intercept, result, allowance=ALLO
     require(gap - rounding - lost <= claimed, "gap understated", claimed=claimed, true=gap)
     require(abs(objective - primal) <= rounding, "objective wrong", claimed=objective, true=primal)
     zero = model.objective(model.zero())
-    require(
-        objective <= zero * (1 + _ROUNDING * eps),
-        "worse than w = 0",
-        objective=objective,
-        zero=zero,
-    )
+    require(primal <= zero * (1 + _ROUNDING * eps), "worse than w = 0", objective=primal, zero=zero)
 
     best = model.theta(*l1_optimum(x, term, ratio, fit_intercept, (w, b), _ROUNDING * eps))
     least, r, best_w = objective_of(best), term.pull(best @ z.T), best[:, :-1]
