@@ -54,7 +54,12 @@ def of_plane(problem: Binary, goal: Goal, theta: Array) -> Primal:
 def certify(problem: Binary, goal: Goal, candidate: Candidate) -> Assessment:
     """Return the bounds that a solution of the hinge gives, if none of its rows is on its bound."""
     (e, alpha, _), exact = candidate.point, candidate.exact
-    lowest = xp.where(exact, 1, positive_or_one(1 + least(e, problem.cost > 0)))
+    lowest = 1 + least(e, problem.cost > 0)
+    if candidate.near is not None:  # An exact e is 0 on the support points, whatever the rounding.
+        rows = candidate.near[0]
+        measured = least(rows.signed(rows.design.matvec(candidate.theta)), rows.cost > 0)
+        lowest = xp.where(exact, measured, lowest)
+    lowest = positive_or_one(lowest)
     theta, classes = xp.divide(candidate.theta, lowest), 1 + problem.fit_intercept
     plane = _rounded(problem, goal, theta, candidate.near)
     witness = as_witness(alpha, problem.sign, problem.fit_intercept)

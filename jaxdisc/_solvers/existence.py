@@ -13,8 +13,8 @@ from jax import Array
 from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one
-from jaxdisc._solvers.certificate import Assessment, Candidate, certify
-from jaxdisc._solvers.design import Turned
+from jaxdisc._solvers.certificate import Assessment, Candidate, certify, length, noise
+from jaxdisc._solvers.design import Sums, Turned
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.preconditioners import solve_hessian
@@ -78,9 +78,17 @@ def _examine(
     # Newton's decrement speaks for the gap.
     level = xp.all(design.lift(state.theta)[..., :-1] == 0)
     alpha = xp.where(trusted, point.alpha - xp.where(level, 0, change), 0)
-    distance = xp.where(trusted, _SAFETY * xp.sqrt(xp.vdot(dw, dw)), xp.inf)
+
+    def distance(sums: Sums) -> Array:
+        error = length(dw, 0)
+        if dw.dtype == xp.float32:  # The step can't see what the gradient's own rounding hides.
+            rounding = turned.centred(matmul(noise(sums), design.basis))
+            doubt = solve_hessian(turned, point, inverse.solve, rounding, eps**0.5)
+            error = error + length(design.lift(doubt)[..., :-1], 0)
+        return xp.where(trusted, _SAFETY * error, xp.inf)
+
     problem = turned._replace(design=design.design)
-    candidate = Candidate(design.lift(state.theta), point._replace(alpha=alpha), lambda _: distance)
+    candidate = Candidate(design.lift(state.theta), point._replace(alpha=alpha), distance)
     found, met, sums = certify(problem, goal, candidate)
     decrement = xp.where(level & trusted, xp.vdot(state.residual, step), 0)
     found = found._replace(gap=xp.maximum(found.gap, xp.minimum(decrement, found.objective)))

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import at_greatest, epsilon
-from jaxdisc._solvers.problem import Binary, Point, Problem
+from jaxdisc._solvers.problem import Binary, Point, Problem, hinge_point
 
 # The costs balance if they do so to this many of the result's eps, as rounded class weights do.
 _ULPS = 2
@@ -51,7 +51,8 @@ def midway(problem: Problem, theta: Array, point: Point, dtype: Any) -> tuple[Ar
         return theta, point
     theta = xp.concatenate([theta[:-1], theta[-1:] + interval.shift])
     e, alpha = point.e + problem.signed(interval.shift), point.alpha
-    if not problem.is_smooth:  # A row that ended the interval may have kept a trace of α.
-        trace = alpha <= _TRACE * epsilon(alpha) * xp.sum(alpha)
-        alpha = xp.where(interval.exists & trace & (e > 0), 0, alpha)
-    return theta, point._replace(e=e, alpha=alpha)
+    if problem.is_smooth or not isinstance(problem, Binary):
+        return theta, point._replace(e=e)
+    # A row that ended the interval may have kept a trace of α.
+    trace = interval.exists & (e > 0) & (alpha <= _TRACE * epsilon(alpha) * xp.sum(alpha))
+    return theta, hinge_point(problem, xp.where(trace, 0, alpha), e)

@@ -102,7 +102,7 @@ def _check_lower(rows, w, b, lower, separable):
     require(holds, "lower above the plane's margin", lower=lower, margin=margin)
     if separable:
         require(margin > 0 and lower > 0, "SEPARABLE without a separating plane", margin=margin)
-        rounding = rows.score_rounding(w, b)
+        rounding = rows.score_rounding(w, b) + rows.allowance * rows.sizes(w, b)
         tight = lower >= (1 - rows.rtol) * (m - rounding).min() / length
         require(tight, "lower short of the plane's margin", lower=lower, margin=margin)
         unit = (m - rounding).min() <= 1 + _UNIT_MARGIN and (m + rounding).min() >= 1 - _UNIT_MARGIN
