@@ -343,3 +343,10 @@ def test_no_claim_of_a_slice_of_the_soak_is_false():
     records = soak.run(program, batches=1, direct=True)
     assert {r.name: r.false or r.unchecked for r in records if r.false or r.unchecked} == {}
     assert sum(r.short for r in records) <= len(records) / 20
+
+
+def test_a_large_job_with_no_support_gets_the_exact_intercept(x64):
+    x, y = f64(normal(0, 12_000, 40)), np.arange(12_000) % 7 == 0
+    result = jd.solve(x, y, C=1e-9, l1_ratio=1.0)
+    assert result.status == Status.CONVERGED and not result.plane.w.any()
+    assert_close(result.plane.b, np.log(y.sum() / (~y).sum()), 1e-12, 0)

@@ -27,6 +27,7 @@ from jaxdisc._solvers.design import centred, rough_spread
 from jaxdisc._solvers.job import Batch, Job, initial_plane, map_problems, with_status
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.multipliers import Multipliers
+from jaxdisc._solvers.problem import null_plane
 from jaxdisc._solvers.route import Given, Route, choose
 from jaxdisc._status import RUNNING, Status
 
@@ -168,7 +169,10 @@ def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> 
     reached = Progress(theta, start.found, state.steps, start.status, share)
     if not settles:
         return reached
-    state = state._replace(theta=theta, point=state.point._replace(e=state.point.e.astype(wide)))
+    e = state.point.e.astype(wide)
+    if problem.l1 is not None:  # Where that leaves w = 0, the best intercept is known exactly.
+        theta, e = xp.select(xp.all(theta[..., :-1] == 0), null_plane(problem), (theta, e))
+    state = state._replace(theta=theta, point=state.point._replace(e=e))
     candidate = methods[-1].candidate(task, state)
     found, met, _ = certificate.certify(problem, task.goal, candidate, sized=wide == narrow)
     # A derivative needs the aim itself, which is lower than the tolerance.
