@@ -64,7 +64,8 @@ class Worker(contextlib.AbstractContextManager):
 
     def least_time(self, setting, count, cap, first):
         """Return the least of a run's `first` time and its repeats."""
-        from timing import least_time  # It imports JAX, which the peers' process must not.
+        # It imports JAX, which the peers' process must not.
+        from benchmarks.timing import least_time
 
         return least_time(first, lambda: (self.run(setting, count, cap) or (cap,))[0])
 
