@@ -4,6 +4,7 @@ A result is false if its gap, bounds, witness, verdict or w is not what it says.
 ended STALLED or MAX_STEPS, and unchecked if the reference solver could not certify itself.
 A short ending is needless if the reference optimum meets the tolerance once w is
 rounded to the result's dtype and b is refitted and rounded, or if C = inf is clearly unbounded.
+A closed form is false if it differs from the exact one, and short if it is refused or NaN.
 The exit status is 1 if any result is false, or if over 0.1% of a model's are needless.
 
 A problem is named program-family-seed-index, and `problem_named` draws it again from that name.
@@ -23,6 +24,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxdisc as jd
@@ -30,6 +32,7 @@ from jaxdisc._runtime.sparse import Sparse
 
 from oracles import exact
 from oracles.claims import SHORT, FalseClaim
+from oracles.closed_forms import Outcome, check_eraser, check_plane
 from oracles.families import FAMILIES, Problem, draw
 from oracles.hinge import check_solution
 from oracles.l1 import check_l1
@@ -53,12 +56,15 @@ L1 = {
     "net_squared_hinge": ("squared_hinge", 0.9),
     "net_softmax": ("softmax", 0.5),
 }
+CLOSED = "mean_difference", "fisher", "fisher_unshrunk", "fisher_shrunk", "eraser"
 #: The jobs behind each column of the table.
 GROUPS = {"smooth": SMOOTH, **{job: (job,) for job in ("hinge", "max_margin", "separability")}}
 GROUPS |= {"l1": tuple(L1), "softmax": ("softmax",), "ridge": ("squared",), "C=inf": tuple(INF)}
+GROUPS |= {"closed forms": CLOSED}
 JOBS = [job for jobs in GROUPS.values() for job in jobs]
 #: Names that `--jobs` takes for several jobs.
 SHORTHANDS = {"smooth": SMOOTH_MODELS, "unpenalised": tuple(INF), "l1": tuple(L1)}
+SHORTHANDS |= {"closed": CLOSED, "solvers": [job for job in JOBS if job not in CLOSED]}
 #: The greatest share of a model's problems that may end short needlessly.
 MOST_NEEDLESS = 1e-3
 # Problems in one call. Few, since all wait for the slowest.
@@ -148,6 +154,7 @@ PROGRAMS = [
     Program("inf_softmax", 200, 4, 0.5),
     Program("inf_squared", 60, 6, 0.5),
     Program("inf", 150, 6, 0.5, sparse=True),
+    *(Program(job, n, d, 0.5) for job in CLOSED for n, d in [(60, 8), (14, 32)]),
 ]
 
 
@@ -190,8 +197,40 @@ def as_sparse(x):
     return Sparse(x.ravel(), rows, columns, d * np.arange(n + 1, dtype=np.int32), d)
 
 
+def shrinkage_of(job, problem):
+    """Return a closed form's shrinkage, or None if it has none. That of C runs from 1e-10 to 1."""
+    shrunk = problem.C / (1 + problem.C)
+    return {"fisher": "auto", "fisher_unshrunk": 0.0, "fisher_shrunk": shrunk}.get(job)
+
+
+def concepts_of(problem):
+    return jnp.stack([problem.y > 0, np.arange(len(problem.y)) % 3 == 0])
+
+
+def closed_form(job, problem):
+    """Return a closed form as a solver's result, with NaN and `STALLED` if it is refused."""
+
+    def run(x):
+        if job == "eraser":
+            return jd.eraser(x, concepts_of(problem), where=problem.where)
+        options = {"sample_weight": problem.weight, "where": problem.where}
+        if job == "mean_difference":
+            return jd.mean_difference(x, problem.y, **options)
+        return jd.fisher(x, problem.y, shrinkage=shrinkage_of(job, problem), **options)
+
+    try:
+        value = run(problem.x)
+    except ValueError as error:
+        if "lost in float" not in str(error):
+            raise
+        value = jax.tree.map(lambda a: np.nan * a, run(np.zeros_like(problem.x)))
+    return Outcome(value, jd.Status.STALLED * jnp.isnan(value[0][0]))
+
+
 def call(job, fit_intercept, problem, sparse=False):
     """Run a job on a problem, or on a batch that shares x."""
+    if job in CLOSED:
+        return closed_form(job, problem)
     x, y, where, weight, C = problem
     x = as_sparse(x) if sparse else x
     options = {"where": where, "fit_intercept": fit_intercept}
@@ -211,7 +250,11 @@ def check(job, fit_intercept, problem, result, tpu=False):
     x, y, allowance = problem.x, labels_of(job, problem), TPU_ALLOWANCE if tpu else ALLOWANCE
     weight = np.where(problem.where, problem.weight, 0).astype(float)
     cost = float(problem.C) * weight
-    if job in INF:
+    if job == "eraser":
+        needless = check_eraser(x, np.asarray(concepts_of(problem)), problem.where, result.value)
+    elif job in CLOSED:
+        needless = check_plane(x, y, weight, shrinkage_of(job, problem), result.value)
+    elif job in INF:
         needless = check_unpenalised(x, y, weight, result, INF[job], allowance)
     elif job in SMOOTH_MODELS:
         needless = check_smooth(x, y, cost, job, fit_intercept, result, allowance)

@@ -1,34 +1,53 @@
-"""What the closed forms share: the way they run, and what becomes of bad input."""
+"""What the closed forms share: they decide in float64, round once, and mark bad input alike."""
 
+import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from jax import Array
 
-from jaxdisc._inputs.arguments import batch_shape, refuse_bad_input, refuse_sparse
+from jaxdisc._inputs.arguments import (
+    as_rows,
+    as_table,
+    batch_shape,
+    refuse_bad_input,
+    refuse_sparse,
+)
 from jaxdisc._inputs.data import (
-    as_data,
+    as_exact_floats,
     batch_rows,
-    cleaned,
+    finite_rows,
     input_status,
     kept_weights,
     refuse_large_square,
     with_shape,
 )
+from jaxdisc._inputs.narrowing import refuse_lost_result
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.direct import is_direct, run_directly
+from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.mesh import on_mesh
-from jaxdisc._runtime.numerics import float_dtype, poison
-from jaxdisc._runtime.programs import bounded_jit
+from jaxdisc._runtime.numerics import float_dtype, given_rounding, matmul, poison
+from jaxdisc._runtime.plan import group_size
+from jaxdisc._runtime.programs import HEAVY, bounded_jit
+from jaxdisc._runtime.scope import in_float64
+from jaxdisc._runtime.sparse import kept_rows
 from jaxdisc._runtime.tangents import kinked
-from jaxdisc._status import ADVICE, Status
+from jaxdisc._solving import dispatch
+from jaxdisc._status import ADVICE, Status, gathered, name_problem
 
+#: A problem's centred rows, their factorisation and their derivatives hold about this many x.
+COPIES = 8
+# Rounding a result has spoiled it if most scores move by this share of their spread.
+_SPOILED = 1e-2
 _ADVICE = ADVICE | {
     Status.NOT_FINITE: (
-        "x holds NaN or inf, or values whose squares overflow; mend the rows or mask them with "
-        "where="
+        "x holds NaN or inf, or values so large that the result overflows; mend the rows or mask "
+        "them with where="
     ),
     Status.BAD_C: "shrinkage must lie in [0, 1]",
     Status.ONE_CLASS: (
@@ -38,57 +57,122 @@ _ADVICE = ADVICE | {
 }
 
 
-def direct_or_compiled(
-    layout: Callable[..., Any], maps: int
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make a function of arrays run in NumPy in a direct call, and as one program otherwise."""
+class Job(NamedTuple):
+    """The dtype of the results, and the rounding of x as it was given."""
 
-    def decorate(run: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = bounded_jit(maps=maps)(on_mesh(layout)(run))
-        return lambda *arrays: (
-            run_directly(run, *arrays) if is_direct(arrays) else compiled(*arrays)
-        )
+    dtype: Any
+    x_eps: float
 
-    return decorate
+    def narrows(self, x: Any) -> bool:
+        """Return whether the results have fewer digits than x, so that rounding may spoil them."""
+        return bool(x.dtype == np.float64 and self.dtype != np.float64)
 
 
-def as_data_to_factor(
-    name: str, x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
-) -> tuple[Array, Rows]:
-    """Return checked data for a function that factors its covariance."""
-    refuse_sparse(x, name)
-    x = with_shape(x)
-    refuse_large_square(x, "use fewer features, or mean_difference", "a covariance")
-    return as_data(x, y, sample_weight, where)
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """A closed form.
 
-
-def prepared(x: Array, rows: Rows, rank: int) -> tuple[Array, Array, Array, Array]:
-    """Return x as `cleaned`, and for a batch of this rank the positive rows, weights and statuses.
-
-    Removed rows have weight 0, and an axis that an array shares has length 1.
+    Attributes:
+        run: `run(job, x, rows, *operands)` returns a vector and a status for each problem. The
+            status is `STALLED` if rounding has spoiled the vector.
+        shapes: `shapes(x, rows, *operands)` returns those of the vectors and the statuses. One
+            vector may have several.
+        record: `record(vectors, d)` is the user's result.
+        layout: As in `on_mesh`, for the arguments of `shapes`.
+        for_classes: How to do its job with more than two classes.
     """
-    dtype = float_dtype(x)
-    rows = batch_rows(rows, rank, dtype)
-    x, finite, _ = cleaned(x, rows)
-    check = xp.broadcast_map(lambda rows: input_status(rows, finite, None, True), batch_shape(rows))
-    weight = kept_weights(rows, xp.broadcast_to_rank(finite, rank + 1), dtype)
-    return x, rows.signs(dtype) > 0, weight, check(rows)
+
+    run: Callable[..., tuple[Array, Array]]
+    shapes: Callable[..., tuple[tuple[int, ...], ...]]
+    record: Callable[[Array, int], Any]
+    layout: Callable[..., Any]
+    for_classes: str
 
 
-def unless_bad(vectors: Array, status: Array) -> tuple[Array, Array]:
-    """Return `[*B, d]` results, or NaN for bad input, and the status with any overflow noted.
+def as_data(
+    x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike, factors: str = ""
+) -> tuple[Any, Rows]:
+    """Return checked data, unrounded. A function that `factors` its covariance gives its name."""
+    if factors:
+        refuse_sparse(x, factors)
+        x = with_shape(x)
+        refuse_large_square(x, "use fewer features, or mean_difference", "a covariance")
+    x = as_table(x)
+    rows = as_rows(x, y, sample_weight, where)
+    batch_shape(rows)
+    return x, rows
 
-    Such a NaN spoils only the gradients that use it.
-    """
+
+def computed(form: Form, x: Any, rows: Rows, *operands: Any) -> Any:
+    """Return a closed form of checked arguments. In a direct call, raise if there is none."""
+    dtype = jax.dtypes.canonicalize_dtype(float_dtype(x))
+    result, status = dispatch(_result, _compiled, (form, dtype), x, (rows, *operands))
+    if not is_traced(status) and (codes := gathered(status)).any():
+        refuse_bad_input(codes, rows, x, _ADVICE, form.for_classes)
+        refuse_lost_result(x, rows, dtype, name_problem(codes != 0))
+    return result
+
+
+def _result(options: tuple[Form, Any], x: Any, *arrays: Any) -> tuple[Any, Array]:
+    form, job = options[0], Job(options[1], given_rounding(x))
+    if xp.has_derivatives:
+        vectors, status = _in_scope(form, job, x, arrays)
+    else:
+        vectors, status = form.run(job, x, *arrays)
+    vectors = vectors.astype(job.dtype)
     overflowed = ~xp.all(xp.isfinite(vectors), axis=-1)
-    status = xp.where((status == 0) & overflowed, int(Status.NOT_FINITE), status)
-    bad = (status != 0)[..., None]
+    sound = xp.all(status.reshape(*overflowed.shape, -1) == 0, axis=-1)
+    status = xp.where(sound & overflowed, int(Status.NOT_FINITE), status)
+    # The NaN of a bad problem spoils only the gradients that use it.
+    bad = (~sound | overflowed)[..., None]
     value = poison(vectors, bad)
     if xp.has_derivatives:
         value = xp.straight_through(value, kinked(vectors, bad))
-    return value, status
+    return form.record(value, x.shape[1]), status
 
 
-def refuse(status: Array, x: Array, rows: Rows) -> None:
-    """In a direct call, raise for bad input."""
-    refuse_bad_input(status, rows, x, _ADVICE)
+_compiled = bounded_jit("options", maps=HEAVY)(
+    on_mesh(lambda options, *arrays: options[0].layout(*arrays))(_result)
+)
+
+
+def _in_scope(form: Form, job: Job, x: Any, arrays: Any) -> tuple[Array, Array]:
+    """Run a form in the float64 scope, and any `vmap` of it in groups of bounded size."""
+    shapes = form.shapes(x, *arrays)
+    most = group_size(COPIES * x.size * math.prod(shapes[0][:-1]))
+
+    def run(mapped: tuple[int, ...], *operands: Any) -> tuple[Array, Array]:
+        vectors, status = xp.map_axes(
+            lambda own: form.run(job, *own), operands, mapped, range(len(mapped)), most
+        )
+        return vectors, status.astype(vectors.dtype)  # Only floats may be differentiated.
+
+    results = [jax.ShapeDtypeStruct(shape, job.dtype) for shape in shapes]
+    vectors, status = in_float64(run, results, x, *arrays)
+    return vectors, xp.stop_gradient(status).astype(xp.int32)
+
+
+def prepared(x: Array, rows: Rows, rank: int) -> tuple[Array, Array, Array, Array]:
+    """Return x as finite floats, and for a batch of this rank its labels, weights and statuses.
+
+    Removed rows have weight 0, and an axis that an array shares has length 1.
+    """
+    x, dtype = as_exact_floats(x), xp.widest_float()
+    rows, finite = batch_rows(rows, rank, dtype), finite_rows(xp.stop_gradient(x))
+    # A row of weight 0 stays, since it has a derivative in that weight.
+    used = finite if rows.where is None else finite & xp.any(rows.where, axis=tuple(range(rank)))
+    check = xp.broadcast_map(lambda rows: input_status(rows, finite, None, True), batch_shape(rows))
+    weight = kept_weights(rows, xp.broadcast_to_rank(finite, rank + 1), dtype)
+    return kept_rows(x, used), rows.y.astype(dtype) > 0, weight, check(rows)
+
+
+def keeps_scores(
+    x: Any, share: Array, centre: Array, w: Array, error: Array, shift: Array
+) -> Array:
+    """Return whether most rows keep their scores, given an error in w and in the centre's score.
+
+    A few far rows may not. Their terms cancel beyond the digits of any plane.
+    """
+    scores, errors = (xp.products(v, x) - matmul(v, centre) for v in (w, error))
+    allowed = _SPOILED * matmul(share, xp.abs(scores))
+    return xp.sum(xp.where(xp.abs(errors + shift) <= allowed, 0, share)) <= 0.5

@@ -8,15 +8,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxdisc._closed_form import as_data_to_factor, direct_or_compiled, prepared, refuse, unless_bad
+from jaxdisc._closed_form import COPIES, Form, Job, as_data, computed, keeps_scores, prepared
 from jaxdisc._inputs.arguments import as_parameter, batch_shape
-from jaxdisc._inputs.data import as_data, shares
+from jaxdisc._inputs.columns import names_columns
+from jaxdisc._inputs.data import shares
 from jaxdisc._linalg.coordinates import centre_for_means
 from jaxdisc._linalg.covariance import pooled_covariance
 from jaxdisc._linalg.least_norm_solve import least_norm_solve
-from jaxdisc._linalg.moments import mean_from
-from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced, without_null_noise
-from jaxdisc._linalg.shrinkage import automatically_shrunk
+from jaxdisc._linalg.moments import class_means
+from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced
+from jaxdisc._linalg.shrinkage import best_shrinkage, row_count
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime import plan
@@ -25,13 +26,14 @@ from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.mesh import joined, leading
 from jaxdisc._runtime.numerics import matmul, positive_or_one
-from jaxdisc._runtime.programs import HEAVY, MEDIUM
+from jaxdisc._solvers.rounding import Goal, nudged
 from jaxdisc._status import Status
 
-# A problem's centred rows, their factorisation and their derivatives hold about this many x.
-_COPIES = 8
+# A coefficient moves by at most this many ulps, so that b rounds well.
+_NUDGE = 255
 
 
+@names_columns
 def mean_difference(
     x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike = None, where: ArrayLike = None
 ) -> Hyperplane:
@@ -50,12 +52,10 @@ def mean_difference(
     >>> jd.mean_difference([[0.0, 0.0], [2.0, 0.0], [3.0, 1.0]], [0, 0, 1])
     Hyperplane(w=Array([2., 1.], dtype=float32), b=Array(-4.5, dtype=float32))
     """
-    x, rows = as_data(x, y, sample_weight, where)
-    plane, status = _mean_difference(x, rows)
-    refuse(status, x, rows)
-    return plane
+    return computed(_MEAN_DIFFERENCE, *as_data(x, y, sample_weight, where))
 
 
+@names_columns
 def fisher(
     x: ArrayLike,
     y: ArrayLike,
@@ -69,7 +69,7 @@ def fisher(
     `S = (1 − a)·Σ + a·(tr Σ / d)·I`, where Σ is the covariance within the classes, and the priors
     are the classes' shares. This is scikit-learn's `LinearDiscriminantAnalysis(solver="lsqr")`.
     If S is singular, w has the least norm, and derivatives hold the rank fixed. A direction counts
-    as singular if its spread is only rounding: in float32, under about 1e-5 of its features' own.
+    as singular if its spread is only rounding: for float32 x, under 1e-6 of its features' own.
 
     Leading axes of `y`, `sample_weight`, `where` and `shrinkage` make a batch of problems that
     share `x`. The plane is differentiable in `x`. A problem holds a few copies of `x`, and factors
@@ -78,19 +78,17 @@ def fisher(
     Args:
         x: `[n, d]` dense features, scaled or not.
         y: `[*B, n]` labels: bool, {0, 1} or {-1, +1}.
-        shrinkage: a in [0, 1], or "auto". That shrinks the average feature as far as the OAS rule
-            would shrink the correlations, so that large features don't drown small ones. With few
-            rows and very unequal units, standardising the features first still helps.
+        shrinkage: a in [0, 1], or "auto". That shrinks towards the diagonal of Σ in place of I, so
+            no score depends on a column's unit. It takes the a of a grid that best separates new
+            rows, by generalised cross-validation, and derivatives hold that a fixed.
         sample_weight: `[*B, n]` weights, which act as repeats. A weight of 0 removes the row.
         where: `[*B, n]` mask of the rows to use.
 
     >>> jd.fisher([[0.0], [2.0], [4.0], [6.0]], [0, 0, 1, 1], shrinkage=0).w.round(3)
     Array([4.], dtype=float32)
     """
-    x, rows = as_data_to_factor("fisher", x, y, sample_weight, where)
-    plane, status = _fisher(x, rows, _as_shrinkage(shrinkage, rows))
-    refuse(status, x, rows)
-    return plane
+    x, rows = as_data(x, y, sample_weight, where, factors="fisher")
+    return computed(_FISHER, x, rows, _as_shrinkage(shrinkage, rows))
 
 
 def _as_shrinkage(shrinkage: ArrayLike, rows: Rows) -> Any:
@@ -109,76 +107,86 @@ def _as_shrinkage(shrinkage: ArrayLike, rows: Rows) -> Any:
     return shrinkage
 
 
-def _layout(x: Array, rows: Rows, shrinkage: Array | None = None) -> Any:
-    return joined(leading(rows, scalars=shrinkage))
-
-
-@direct_or_compiled(_layout, MEDIUM)
-def _mean_difference(x: Array, rows: Rows) -> tuple[Hyperplane, Array]:
+def _mean_difference(job: Job, x: Array, rows: Rows) -> tuple[Array, Array]:
     shape = batch_shape(rows)
     x, positive, weight, status = prepared(x, rows, len(shape))
 
-    def with_weight(weight: Array) -> Callable[[Array], Array]:
+    def with_weight(weight: Array) -> Callable[[Array], Any]:
         share = shares(weight)[0]
-        centre = centre_for_means(x, share > 0)
+        centre = centre_for_means(x, share > 0).astype(share.dtype)
 
-        def plane(positive: Array) -> Array:
-            low, high = (
-                mean_from(x, centre, xp.where(group, share, 0)) for group in (~positive, positive)
-            )
-            return _through(high - low, centre + (high + low) / 2, 0)
+        def plane(positive: Array) -> tuple[Array, Array]:
+            low, high = class_means(x, centre, share, positive)[0]
+            return _rounded(job, x, share, centre, high - low, -matmul(high - low, high + low) / 2)
 
         return plane
 
     nonzeros = xp.current_plan().per_nonzero * (Size.of(x).nonzeros or 0)
-    values = _COPIES * x.size, _COPIES * sum(x.shape) + nonzeros
-    planes = _map_in_stages(with_weight, weight, positive, shape, values, inner_lanes=True)
-    return _result(planes, status)
+    values = COPIES * x.size, COPIES * sum(x.shape) + nonzeros
+    planes, held = _map_in_stages(with_weight, weight, positive, shape, values, inner_lanes=True)
+    return planes, xp.where((status == 0) & ~held, int(Status.STALLED), status)
 
 
-@direct_or_compiled(_layout, HEAVY)
-def _fisher(x: Array, rows: Rows, shrinkage: Array | None) -> tuple[Hyperplane, Array]:
+def _fisher(job: Job, x: Array, rows: Rows, shrinkage: Array | None) -> tuple[Array, Array]:
     shape = batch_shape(rows, shrinkage=shrinkage)
     x, positive, weight, status = prepared(x, rows, len(shape))
     status = xp.broadcast_to(status, shape)
     if shrinkage is not None:
-        shrinkage = xp.broadcast_to_rank(shrinkage.astype(x.dtype), len(shape))
+        shrinkage = xp.broadcast_to_rank(shrinkage.astype(weight.dtype), len(shape))
         valid = (shrinkage >= 0) & (shrinkage <= 1)
         status = xp.where((status == 0) & ~valid, int(Status.BAD_C), status)
         shrinkage = xp.where(valid, shrinkage, 1)
 
-    def with_rows(own: tuple[Array, Array]) -> Callable[[Array | None], Array]:
-        positive, (share, total) = own[0], shares(own[1])
-        covariance, (centres, shifts, unit) = pooled_covariance(x, share, positive)
-        factored = reduced(covariance)
-        difference = ((centres[1] - centres[0]) + (shifts[1] - shifts[0])) / unit
-        midpoint = (centres[0] + centres[1]) / 2 + (shifts[0] + shifts[1]) / 2
-        low, high = (positive_or_one(xp.sum(xp.where(g, share, 0))) for g in (~positive, positive))
+    def with_rows(own: tuple[Array, Array]) -> Callable[[Array | None], Any]:
+        return _discriminant(job, x, *own, automatic=shrinkage is None)
 
-        def plane(a: Array | None) -> Array:
-            if a is None:
-                shrunk = automatically_shrunk(covariance, difference, total)
-            else:
-                shrunk = Shrunk(covariance, 1 - a, a * covariance.mean_variance)
-            w = least_norm_solve(shrunk, factored, difference[None])[0]
-            w = without_null_noise(shrunk, factored, difference, w) / unit
-            return _through(w, midpoint, xp.log(high) - xp.log(low))
+    values = COPIES * x.size, COPIES * min(x.shape) ** 2 + COPIES * sum(x.shape)
+    planes, held = _map_in_stages(with_rows, (positive, weight), shrinkage, shape, values)
+    return planes, xp.where((status == 0) & ~held, int(Status.STALLED), status)
 
-        return plane
 
-    values = _COPIES * x.size, _COPIES * min(x.shape) ** 2 + _COPIES * sum(x.shape)
-    planes = _map_in_stages(with_rows, (positive, weight), shrinkage, shape, values)
-    return _result(planes, status)
+def _discriminant(
+    job: Job, x: Array, positive: Array, weight: Array, automatic: bool
+) -> Callable[[Array | None], tuple[Array, Array]]:
+    """Factor one problem's covariance, and return its plane as a function of the shrinkage."""
+    share, total = shares(weight)
+    centre = centre_for_means(x, share > 0).astype(share.dtype)
+    shifts, priors = class_means(x, centre, share, positive)
+    classes = xp.stack([~positive, positive])
+    covariance = pooled_covariance(x, job.x_eps, share, centre, shifts, classes)
+    difference = (shifts[1] - shifts[0]) * covariance.gain
+    overall = covariance.variances + priors[0] * priors[1] * xp.square(difference)
+    varies = overall > xp.square(covariance.rounding)
+    difference = xp.straight_through(xp.where(varies, difference, 0), difference)
+    if automatic:  # In deviations, the diagonal of Σ is I.
+        diagonal = xp.maximum(covariance.variances, float(np.finfo(job.dtype).eps) * overall)
+        gain = xp.where(varies, xp.rsqrt(positive_or_one(diagonal)), 0)
+        covariance, difference = covariance.scaled(gain), difference * gain
+    factored = reduced(covariance)
+
+    def plane(a: Array | None) -> tuple[Array, Array]:
+        if a is None:
+            a = ridge = best_shrinkage(factored, difference, priors, row_count(share, total))
+        else:
+            ridge = a * covariance.mean_variance
+        shrunk = Shrunk(covariance, 1 - a, ridge)
+        w, resolved = least_norm_solve(shrunk, factored, difference[None], job.dtype)
+        w = w[0] * covariance.gain
+        score = xp.log(priors[1]) - xp.log(priors[0]) - matmul(w, shifts[0] + shifts[1]) / 2
+        augmented, held = _rounded(job, x, share, centre, w, score)
+        return augmented, held & resolved
+
+    return plane
 
 
 def _map_in_stages(
-    prepare: Callable[[Any], Callable[[Any], Array]],
+    prepare: Callable[[Any], Callable[[Any], Any]],
     first: Any,
     second: Any,
     shape: tuple[int, ...],
     values: tuple[int, int],
     inner_lanes: bool = False,
-) -> Array:
+) -> Any:
     """Return `prepare(first)(second)` over a batch, and prepare once for problems that share it.
 
     Each stage holds so many `values` for a problem. Only with `inner_lanes` can NumPy run the
@@ -190,10 +198,10 @@ def _map_in_stages(
     lanes = min(plan.group_size(values[1]), math.prod(inner))
     lanes = lanes if inner_lanes else min(lanes, in_turn)
 
-    def run(operands: tuple[Any, Any]) -> Array:
+    def run(operands: tuple[Any, Any]) -> Any:
         finish = prepare(jax.tree.map(lambda a: a[(0,) * len(inner)], operands[0]))
         if operands[1] is None:
-            return xp.broadcast_to_rank(finish(None), len(inner) + 1)
+            return jax.tree.map(lambda a: a[(None,) * len(inner)], finish(None))
         finish = xp.checkpoint(finish) if lanes < math.prod(inner) else finish
         return xp.map_axes(finish, operands[1], inner, range(len(inner)), lanes)
 
@@ -203,11 +211,38 @@ def _map_in_stages(
     return xp.map_axes(xp.checkpoint(run) if many else run, (first, second), shape, outer, most)
 
 
-def _through(w: Array, point: Array, score: Any) -> Array:
-    """Return the augmented vector of the plane that gives a point this score."""
-    return xp.concatenate([w, (score - matmul(point, w))[None]])
+def _rounded(
+    job: Job, x: Array, share: Array, centre: Array, w: Array, score: Array
+) -> tuple[Array, Array]:
+    """Return (w, b) as one vector, given the centre's score, and whether the result can hold it."""
+    exact = xp.concatenate([w, (score - matmul(centre, w))[None]])
+    if not job.narrows(x):
+        return exact, xp.ones((), bool)
+    x, share, centre, w, score = xp.stop_gradient((x, share, centre, w, score))
+    goal = Goal(centre, xp.zeros_like(score), job.dtype, job.x_eps, wants_e=False)
+    new = goal.rounded(w)
+    new, b = nudged(goal, new, (score - matmul(centre, new))[None], _NUDGE)
+    # The score itself can be held no closer than its own rounding.
+    shift = goal.rounded(b[0]) - b[0]
+    shift = xp.where(xp.abs(shift) > goal.eps * xp.abs(score), shift, 0)
+    held = keeps_scores(x, share, centre, w, new - w, shift) | ~xp.isfinite(shift)
+    return xp.straight_through(xp.concatenate([new, b]), exact), held
 
 
-def _result(augmented: Array, status: Array) -> tuple[Hyperplane, Array]:
-    augmented, status = unless_bad(augmented, status)
-    return Hyperplane(augmented[..., :-1], augmented[..., -1]), status
+def _shapes(x: Array, rows: Rows, shrinkage: Any = None) -> tuple[tuple[int, ...], ...]:
+    batch = batch_shape(rows, shrinkage=shrinkage)
+    return (*batch, x.shape[1] + 1), batch
+
+
+def _planes(run: Callable[..., tuple[Array, Array]]) -> Form:
+    """Return the closed form that gives a batch of planes by `run`."""
+    return Form(
+        run,
+        shapes=_shapes,
+        record=lambda augmented, d: Hyperplane(augmented[..., :d], augmented[..., d]),
+        layout=lambda x, rows, a=None: joined(leading(rows, scalars=a)),
+        for_classes="for all such planes at once y == np.unique(y)[:, None]",
+    )
+
+
+_MEAN_DIFFERENCE, _FISHER = _planes(_mean_difference), _planes(_fisher)

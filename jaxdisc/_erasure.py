@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxdisc._closed_form import as_data_to_factor, direct_or_compiled, prepared, refuse, unless_bad
-from jaxdisc._inputs.arguments import as_points, refuse_sparse
+from jaxdisc._closed_form import Form, Job, as_data, computed, keeps_scores, prepared
+from jaxdisc._inputs.arguments import as_points, as_unrounded, refuse_sparse
+from jaxdisc._inputs.columns import names_columns
 from jaxdisc._inputs.data import finite_rows, shares
+from jaxdisc._linalg.coordinates import centre_for_means
 from jaxdisc._linalg.covariance import Covariance, pooled_covariance
 from jaxdisc._linalg.gram_schmidt import biorthonormal
 from jaxdisc._linalg.least_norm_solve import least_norm_solve
@@ -17,22 +19,17 @@ from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.convert import as_array
+from jaxdisc._runtime.door import direct_or_compiled
 from jaxdisc._runtime.mesh import joined, leading
 from jaxdisc._runtime.numerics import (
     dot_rounding,
-    epsilon,
-    float_dtype,
     matmul,
     norm,
     positive_or_one,
 )
-from jaxdisc._runtime.programs import HEAVY, LIGHT
 from jaxdisc._runtime.sparse import kept_rows
 from jaxdisc._status import Status
 
-# A feature's correlation with a concept is real only if it exceeds this many roundings.
-_ROUNDINGS = 8
 # Scores have a spread of 1. If the mean's terms in one are larger than this, points are centred.
 _FAR = 16
 
@@ -53,6 +50,7 @@ class Eraser(NamedTuple):
     directions: Array
 
 
+@names_columns
 def eraser(x: ArrayLike, y: ArrayLike, *, where: ArrayLike = None) -> Eraser:
     """Return the affine map of least mean squared change after which the class means coincide.
 
@@ -74,16 +72,14 @@ def eraser(x: ArrayLike, y: ArrayLike, *, where: ArrayLike = None) -> Eraser:
     >>> jd.eraser(x, [0, 0, 1, 1]).directions.round(3)
     Array([[2., 0.]], dtype=float32)
     """
-    x, rows = as_data_to_factor("eraser", x, y, None, where)
+    x, rows = as_data(x, y, None, where, factors="eraser")
     if rows.y.ndim > 2 or (rows.where is not None and rows.where.ndim > 1):
         name, shape = ("y", rows.y.shape) if rows.y.ndim > 2 else ("where", rows.where.shape)
         raise ValueError(
             f"{name} has shape {shape}, but x has shape {x.shape}: y must be [n] or [k, n], "
             "and where [n]; use jax.vmap for many erasers"
         )
-    result, status = _eraser(x, rows)
-    refuse(status, x, rows)
-    return result
+    return computed(_ERASER, x, rows)
 
 
 def erase(eraser: Eraser, x: ArrayLike) -> Array:
@@ -107,7 +103,7 @@ def _arguments(eraser: Any, x: ArrayLike) -> tuple[Eraser, Array]:
         raise TypeError(f"eraser must be the result of jd.eraser, not {type(eraser).__name__}")
     refuse_sparse(x, "erase")
     x = as_points(x)
-    mean, probes, directions = map(as_array, Eraser._fields, eraser)
+    mean, probes, directions = map(as_unrounded, Eraser._fields, eraser)
     if mean.ndim != 1 or probes.shape[1:] != mean.shape or directions.shape != probes.shape:
         raise ValueError(
             f"the eraser's fields have shapes {mean.shape}, {probes.shape} and {directions.shape}, "
@@ -121,51 +117,115 @@ def _arguments(eraser: Any, x: ArrayLike) -> tuple[Eraser, Array]:
     return Eraser(mean, probes, directions), x
 
 
-@direct_or_compiled(lambda x, rows: PartitionSpec(), HEAVY)
-def _eraser(x: Array, rows: Rows) -> tuple[Eraser, Array]:
+def _eraser(job: Job, x: Array, rows: Rows) -> tuple[Array, Array]:
     x, positive, weight, status = prepared(x, rows, 1)
     # A constant concept is only redundant, unless there is no other.
     status = xp.where((status == int(Status.ONE_CLASS)) & xp.any(status == 0), 0, status)
-    covariance, ((centre,), (shift,), unit) = pooled_covariance(x, shares(weight[0])[0])
+    share = shares(weight[0])[0]
+    centre, labels = (
+        centre_for_means(x, share > 0).astype(share.dtype),
+        positive.astype(share.dtype),
+    )
+    centred = (labels - matmul(labels, share)[:, None]) * share[None]
+    sums = row_sums(xp.concatenate([share[None], centred]), x, centre)
+    everything = xp.ones((1, len(x)), bool)
+    covariance = pooled_covariance(x, job.x_eps, share, centre, sums[:1], everything)
 
     # With C the covariance of x and the labels, and B = Σ⁺C the coefficients of their regression
     # on x, LEACE subtracts C (BᵀC)⁺ Bᵀ(x − mean). That erases exactly, whatever the error in B.
-    directions = _cross_covariance(covariance, positive.astype(x.dtype))
-    one = xp.ones((), x.dtype)
-    probes = least_norm_solve(Shrunk(covariance, one, 0 * one), reduced(covariance), directions)
+    directions, one = _independent(covariance, centre, centred, sums[1:]), xp.ones((), share.dtype)
+    whole = Shrunk(covariance, one, 0 * one)
+    probes, held = least_norm_solve(whole, reduced(covariance), directions, job.dtype)
     directions, probes = biorthonormal(directions, probes)
-    fields = xp.concatenate([(centre + shift)[None], probes / unit, directions * unit])
-    flat, worst = unless_bad(fields.ravel(), xp.max(status))
-    fields, status = flat.reshape(fields.shape), xp.where(xp.any(status != 0), status, worst)
-    result = Eraser(fields[0], fields[1 : 1 + len(probes)], fields[1 + len(probes) :])
-    return result, status if rows.y.ndim > 1 else status[0]
+    gain = covariance.gain[None]
+    result = Eraser(centre + sums[0], probes * gain, directions / gain)
+    if job.narrows(x):
+        mean, kept = _rounded_mean(job, *xp.stop_gradient((x, share, result)))
+        result, held = result._replace(mean=xp.straight_through(mean, result.mean)), held & kept
+    status = xp.where(xp.any(status != 0) | held, status, int(Status.STALLED))
+    fields = xp.concatenate([result.mean[None], result.probes, result.directions])
+    return fields.ravel(), status if rows.y.ndim > 1 else status[0]
 
 
-def _cross_covariance(covariance: Covariance, labels: Array) -> Array:
-    """Return rows that span the covariances of x with the labels, with 0 for a redundant one."""
-    z, share, variances, rounding, *_ = covariance
-    centred = labels - xp.sum(labels * share[None], axis=1)[:, None]
-    cross = row_sums(centred * share[None], z, xp.zeros_like(variances))
-    summing = dot_rounding(z, len(z)) * math.sqrt(len(labels)) * xp.max(xp.abs(cross), axis=0)
-    noise = _ROUNDINGS * epsilon(z) * xp.sqrt(variances) + rounding * xp.sqrt(xp.max(share))
-    noise = xp.stop_gradient(positive_or_one(noise + summing))[None]
-    scaled = cross / noise
-    basis = biorthonormal(scaled, scaled, lambda rest: xp.any(xp.abs(rest) > 1))[0]
-    return basis * (noise / epsilon(z))
+def _rounded_mean(job: Job, x: Array, share: Array, exact: Eraser) -> tuple[Array, Array]:
+    """Return a mean in the result's dtype, and whether the rounded eraser keeps its scores.
+
+    Rounding the mean of a far column shifts every score, which the other columns then make up for.
+    """
+    probes, mean = xp.rounded_to(exact.probes, job.dtype), xp.rounded_to(exact.mean, job.dtype)
+    shifts = matmul(probes, exact.mean - mean)
+    mean = xp.rounded_to(mean + matmul(shifts, exact.directions), job.dtype)
+
+    def keeps(probe: Array, rounded: Array) -> Array:
+        # A shift undoes no erasure, and adds only its square to the mean squared change.
+        shift = xp.square(matmul(rounded, exact.mean - mean))
+        return keeps_scores(x, share, exact.mean, probe, rounded - probe, shift)
+
+    return mean, xp.all(xp.vmap(keeps)(exact.probes, probes))
 
 
-@direct_or_compiled(lambda eraser, x: joined(leading(x)), LIGHT)
+def _record(vector: Array, d: int) -> Eraser:
+    fields = vector.reshape(-1, d)
+    return Eraser(fields[0], fields[1 : 1 + len(fields) // 2], fields[1 + len(fields) // 2 :])
+
+
+_ERASER = Form(
+    _eraser,
+    shapes=lambda x, rows: (
+        ((1 + 2 * math.prod(rows.y.shape[:-1])) * x.shape[1],),
+        rows.y.shape[:-1],
+    ),
+    record=_record,
+    layout=lambda x, rows: PartitionSpec(),
+    for_classes="to erase them all y == np.unique(y)[:, None]",
+)
+
+
+def _independent(covariance: Covariance, centre: Array, weights: Array, cross: Array) -> Array:
+    """Return rows that span `cross = weights (x − centre)`, with 0 for a redundant concept.
+
+    That is one whose covariance with x the earlier concepts explain, up to rounding.
+    """
+    x, gain, slack, (k, d) = covariance.x, covariance.gain, covariance.slack, cross.shape
+    cross = xp.where(covariance.variances[None] > 0, cross * gain[None], 0)
+    summing = dot_rounding(cross, len(x)) * math.sqrt(k) * xp.max(xp.abs(cross), axis=0)
+    least = covariance.rounding * xp.sqrt(xp.max(covariance.share)) + summing
+    unit = xp.stop_gradient(positive_or_one(slack * xp.sqrt(covariance.variances) + least))
+
+    def is_real(rest: Array) -> Array:
+        rest = xp.stop_gradient(rest)
+        clear = xp.any(xp.abs(rest[:d]) > 1)
+
+        # The variances overstate the rounding of a combination in which a far row cancels.
+        def closely() -> Array:
+            fixed, middle, own = xp.stop_gradient((x, centre[None], matmul(rest[d:], weights)))
+            sizes = xp.sum_rows(lambda x, r: matmul(r, xp.abs(x - middle)), fixed, xp.abs(own))
+            return clear | xp.any(xp.abs(rest[:d]) * unit > slack * sizes * gain + least)
+
+        return xp.only_if(~clear, closely, lambda: clear)
+
+    # The last k entries of a row say which combination of the concepts it is.
+    scaled, identity = cross / unit[None], xp.eye(k, dtype=cross.dtype)
+    left, right = (xp.concatenate([scaled, a], axis=1) for a in (identity, 0 * identity))
+    return biorthonormal(left, right, is_real)[0][:, :d] * (unit / slack)[None]
+
+
+@direct_or_compiled(lambda eraser, x: joined(leading(x)))
 def _erase(eraser: Eraser, x: Array) -> Array:
-    dtype = float_dtype(*eraser, x)
-    mean, probes, directions = (a.astype(dtype) for a in eraser)
-    points = xp.asarray(x, dtype).reshape(-1, x.shape[-1])
-    finite = finite_rows(xp.stop_gradient(points))
-    # A NaN in one point must not reach the gradient of the others.
-    points = kept_rows(points, finite)
-    scores = xp.only_if(
-        xp.any(norm(probes * mean[None]) > _FAR),
-        lambda: xp.products(probes, points - mean[None]),
-        lambda: xp.products(probes, points) - matmul(probes, mean)[:, None],
-    )
-    erased = xp.plus_product(points, scores.T, -directions)
-    return xp.where(finite[:, None], erased, xp.nan).reshape(x.shape)
+    mean, probes, directions = eraser
+    far = xp.any(norm(probes * mean[None]) > _FAR)
+
+    def erased(x: Array) -> Array:
+        points = xp.asarray(x, mean.dtype).reshape(-1, x.shape[-1])
+        finite = finite_rows(xp.stop_gradient(points))
+        # A NaN in one point must not reach the gradient of the others.
+        points = kept_rows(points, finite)
+        scores = xp.only_if(
+            far,
+            lambda: xp.products(probes, points - mean[None]),
+            lambda: xp.products(probes, points) - matmul(probes, mean)[:, None],
+        )
+        change = scores.T * directions if len(probes) == 1 else matmul(scores.T, directions)
+        return xp.where(finite[:, None], points - change, xp.nan).reshape(x.shape)
+
+    return xp.blockwise(erased, x, 0, len(probes))

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxdisc import losses
 from jaxdisc._descent import History
-from jaxdisc._descent.loop import SPOILED, FitProblem, Settings, descend
+from jaxdisc._descent.loop import SPOILED, FitProblem, Settings, descend, loss_of, margin_of
 from jaxdisc._descent.whitening import Plain
 from jaxdisc._inputs.arguments import (
     as_count,
@@ -21,6 +21,7 @@ from jaxdisc._inputs.arguments import (
     as_scalar,
     batch_shape,
 )
+from jaxdisc._inputs.columns import names_columns
 from jaxdisc._inputs.data import (
     as_data,
     as_init,
@@ -44,10 +45,11 @@ from jaxdisc._linalg.coordinates import (
     projected,
 )
 from jaxdisc._linalg.gram import ROWS_PER_COLUMN
+from jaxdisc._linalg.sampling import spread_rows
 from jaxdisc._linalg.sparse_coordinates import centred_columns, column_peaks, sparse_coordinates
-from jaxdisc._measure.reductions import least_distance
 from jaxdisc._measure.rows import Rows
-from jaxdisc._objective import LossLike, mean_loss
+from jaxdisc._measure.scores import scores
+from jaxdisc._objective import LossLike
 from jaxdisc._optimizers import as_optimizer, held
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
@@ -62,7 +64,6 @@ from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.progress import require_tqdm
 from jaxdisc._runtime.sparse import Sparse, bucketed, is_sparse, kept_rows
 from jaxdisc._runtime.tangents import opaque
-from jaxdisc._solvers.curves import is_built_in
 from jaxdisc._status import Status, show_result
 
 
@@ -101,11 +102,12 @@ class _Operands(NamedTuple):
         return batch_shape(self.rows, None if self.init is None else self.init.w, self.C)
 
 
+@names_columns
 def fit(
     x: ArrayLike,
     y: ArrayLike,
     *,
-    loss: LossLike = losses.logistic,
+    loss: LossLike | str = losses.logistic,
     optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     C: ArrayLike = None,
     geometric: bool = False,
@@ -134,7 +136,7 @@ def fit(
     Args:
         x: `[n, d]` features, scaled or not, dense or sparse.
         y: `[*B, n]` labels: bool, {0, 1} or {-1, +1}.
-        loss: A loss of `jaxdisc.losses`, or any elementwise function of the margin.
+        loss: A loss of `jaxdisc.losses` or its name, or any elementwise function of the margin.
         optimizer: Any optax optimizer. The default is L-BFGS.
         C: If given, minimise `objective / (C Σs)` in place of `margin_loss`.
         geometric: Apply the loss to geometric margins. Not with `C`, which leaves no minimiser.
@@ -173,12 +175,15 @@ def fit(
     if whiten and not is_sparse(x):
         refuse_large_square(x)
     x, rows = as_data(x, y, sample_weight, where)
+    rtol = as_scalar("rtol", rtol, "at least 0", lambda v: v >= 0)
     settings = Settings(
         as_loss(loss, to_minimise=True),
         None if optimizer is None else as_optimizer(optimizer),
         bool(geometric),
         bool(fit_intercept),
         optimizer is None and _can_whiten(x) if whiten is None else bool(whiten),
+        is_traced(rtol) or bool(np.asarray(rtol) > 0),
+        target_margin is not None,
         as_count("max_steps", max_steps),
         bool(history),
         bool(progress),
@@ -188,13 +193,15 @@ def fit(
     if init and geometric and not is_traced(init.w) and not np.asarray(init.w).any(axis=-1).all():
         raise ValueError("init has w = 0, where geometric margins are undefined")
     batch_shape(rows, init and init.w, C)
-    rtol = as_scalar("rtol", rtol, "at least 0", lambda v: v >= 0)
+    target = 0.0 if C is None else None
     if target_margin is not None:
-        target_margin = as_scalar("target_margin", target_margin, "a number", lambda v: v == v)
+        target = as_scalar("target_margin", target_margin, "a number", lambda v: v == v)
+        # With no test of progress either, nothing would read the margin.
+        if not (settings.settles or is_traced(target)) and np.asarray(target) == np.inf:
+            target = None
 
-    result = _fit(settings, bucketed(x), _Operands(rows, C, init), target_margin, rtol)
-    silent = not is_traced(rtol) and rtol == 0
-    report(result, x, rows, None if silent else _advice(settings, x, target_margin is not None))
+    result = _fit(settings, bucketed(x), _Operands(rows, C, init), target, rtol)
+    report(result, x, rows, _advice(settings, x) if settings.settles else None)
     return result
 
 
@@ -202,13 +209,16 @@ def _can_whiten(x: Array) -> bool:
     return is_sparse(x) or can_factor(x)
 
 
-def _advice(settings: Settings, x: Array, has_target: bool) -> str:
+def _advice(settings: Settings, x: Array) -> str:
     hints = ["fit returned its best plane, which doesn't show that none is better."]
     if not settings.whiten and _can_whiten(x):
-        hints.append("On unscaled or correlated features, try whiten=True.")
+        hints.append(
+            "On unscaled or correlated features whiten=True may help, unless the optimizer has "
+            "constraints or weight decay, which would then act on other coordinates."
+        )
     if not getattr(settings.loss, "smooth", True):
         hints.append("A loss with a kink can stall an optimizer; solve minimises hinge exactly.")
-    if has_target:
+    if settings.needs_target:
         hints.append("target_margin was not reached; max_margin finds the largest margin.")
     return " ".join([*hints, "separability proves whether a plane separates."])
 
@@ -242,8 +252,7 @@ def _fit(settings: Settings, x: Array, operands: _Operands, target: Any, rtol: A
         return _fit_all(settings, *common, operands)
 
     # A user's optimizer or loss may close over a mapped value, which `grouped` couldn't see.
-    loss = settings.loss
-    ours = settings.optimizer is None and isinstance(loss, losses.Loss) and is_built_in(loss)
+    ours = settings.optimizer is None and losses.is_built_in(settings.loss)
     run_all = grouped(run, lanes, batches=True) if ours else run
     return _opaque(on_each_shard(run_all, (x, target, rtol), _Operands(rows, C, init)))
 
@@ -280,7 +289,8 @@ def _fit_all(settings: Settings, x: Array, target: Any, rtol: Array, operands: _
     def with_same_rows(operands: _Operands) -> Fit:
         first = jax.tree.map(lambda a: a[(0,) * len(inner)], operands)
         kept = kept_weights(first.rows, finite, dtype) > 0
-        arguments = x, kept, settings.fit_intercept, dtype
+        sample = spread_rows(len(x), None if rows.kept is None else kept)
+        arguments = x, kept, settings.fit_intercept, dtype, sample
         space: Coordinates | Plain
         if clean is not None:
             space = Plain(clean, _columns(*arguments))
@@ -298,10 +308,12 @@ def _peaks(x: Array | Sparse) -> Array:
     return column_peaks(x) if isinstance(x, Sparse) else jnp.max(jnp.abs(x), axis=0)
 
 
-def _columns(x: Array | Sparse, kept: Array, centred: bool, dtype: jnp.dtype) -> Columns:
+def _columns(
+    x: Array | Sparse, kept: Array, centred: bool, dtype: jnp.dtype, sample: Any
+) -> Columns:
     if isinstance(x, Sparse):
         return centred_columns(x, kept, centred, dtype)[1]
-    return describe_columns(x, kept, centred, dtype)
+    return describe_columns(x, kept, centred, dtype, sample)
 
 
 def _coordinates(
@@ -309,14 +321,15 @@ def _coordinates(
     kept: Array,
     centred: bool,
     dtype: jnp.dtype,
+    sample: Any,
     metric: bool,
     extra: Array | None,
 ) -> Coordinates:
     if isinstance(x, Sparse):
         return sparse_coordinates(x, kept, centred, dtype, metric)
     if metric:
-        return projected(metric_coordinates(x, kept, centred, dtype, extra), x, kept)
-    return projected(affine_coordinates(x, kept, centred, dtype), x, kept)
+        return projected(metric_coordinates(x, kept, centred, dtype, sample, extra), x, kept)
+    return projected(affine_coordinates(x, kept, centred, dtype, sample), x, kept)
 
 
 def _fit_one(
@@ -334,15 +347,13 @@ def _fit_one(
     if init is not None:
         finite = finite & jnp.all(jnp.isfinite(init.w)) & jnp.isfinite(init.b)
     status = input_status(rows, finite, C, settings.fit_intercept)
-    share, total = shares(kept_weights(rows, finite, dtype))
+    if rows.kept is None:  # Then a row that is not finite makes the problem bad anyway.
+        share, total = jnp.full(len(x), 1 / len(x), dtype), jnp.array(len(x), dtype)
+    else:
+        share, total = shares(kept_weights(rows, finite, dtype))
     l2 = None if C is None else 1 / (C * total)
-    needs_target = target is not None
-    if target is None and C is None:
-        target = jnp.zeros(())
     target = None if target is None else target.astype(dtype)
-    problem = FitProblem(
-        x, peak, rows.signs(dtype), share, l2, target, needs_target, rtol.astype(dtype)
-    )
+    problem = FitProblem(x, peak, rows.signs(dtype), share, l2, target, rtol.astype(dtype))
     if init is None:
         zero = Hyperplane(jnp.zeros(x.shape[1], dtype), jnp.zeros((), dtype))
         init = (
@@ -350,15 +361,16 @@ def _fit_one(
         )
     run = descend(settings, problem, space, held(init, settings.fit_intercept), status)
 
-    plane = jax.tree.map(lambda a: poison(a, status != 0), run.best)
-    weighted = Rows(problem.sign, share)
-    loss = mean_loss(plane, x, weighted, settings.loss, settings.geometric)
-    loss = loss if l2 is None else loss + jnp.sum(l2 * plane.w * plane.w) / 2
+    plane, loss, margin = jax.tree.map(lambda a: poison(a, status != 0), run.best)
+    if settings.is_measured:
+        return Fit(plane, margin, loss, run.steps, run.status, run.history)
+    f, length = scores(plane, x), norm(plane.w)
+    loss = poison(loss_of(settings, problem, plane, f), jnp.isnan(length))
     # Far from the origin, the rounding of b can undo what was reached in centred coordinates.
     spoiled = loss - run.point.value > jnp.maximum(10 * problem.rtol, SPOILED) * jnp.abs(loss)
     spoiled &= run.status == int(Status.CONVERGED)
     status = jnp.where(spoiled, int(Status.STALLED), run.status)
-    return Fit(plane, least_distance(plane, x, weighted), loss, run.steps, status, run.history)
+    return Fit(plane, margin_of(problem, f, length), loss, run.steps, status, run.history)
 
 
 def _between_means(problem: FitProblem, finite: Array, fit_intercept: bool) -> Hyperplane:

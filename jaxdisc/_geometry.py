@@ -3,12 +3,13 @@
 `w: [*P, d]` and `x: [*N, d]` give `[*P, *N]`: every plane against every point.
 """
 
-import inspect
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.lax import PrecisionLike
 
 from jaxdisc._inputs.arguments import (
@@ -18,39 +19,47 @@ from jaxdisc._inputs.arguments import (
     as_plane,
     as_points,
     as_scalar,
+    as_unrounded,
     float_plane,
     refuse_sparse,
 )
-from jaxdisc._measure.scores import rescaled, scores
+from jaxdisc._measure.scores import rescaled, scores, signed_distances
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
-from jaxdisc._runtime.convert import as_array
-from jaxdisc._runtime.mesh import Function, joined, leading, on_mesh
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.door import direct_or_compiled
+from jaxdisc._runtime.mesh import joined, leading
 from jaxdisc._runtime.numerics import (
     HIGHEST,
-    float_dtype,
     poison,
     same_rank,
     trailing,
 )
 from jaxdisc._runtime.programs import bounded_jit
-from jaxdisc._runtime.sparse import bucketed
 
 
-def _pairwise(function: Function) -> Function:
-    """Compile a function of a plane and x, whose result leads with `[*P, *N]`."""
-    sharded = on_mesh(lambda plane, x, *_: joined(leading(plane.w), leading(x)))(function)
-    static = {"ord", "precision"} & set(inspect.signature(function).parameters)
-    return bounded_jit(*static)(sharded)
+def _pairwise(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Return the way into a function of a plane and x, whose result leads with `[*P, *N]`."""
+
+    def run(plane: Hyperplane, x: Array, *arrays: Array, **options: Any) -> Array:
+        plane = float_plane(plane)
+
+        def of(x: Array) -> Array:
+            return function(plane, x, *arrays, **options)
+
+        if any(a.ndim for a in arrays):  # An offset for each point would have to be cut too.
+            return of(x)
+        return xp.blockwise(of, x, plane.b.ndim, plane.b.size)
+
+    run.__name__ = function.__name__
+    return direct_or_compiled(lambda plane, x, *_, **__: joined(leading(plane.w), leading(x)))(run)
 
 
-def _planewise(function: Function) -> Function:
-    """Compile a function of a plane alone."""
-    return bounded_jit()(on_mesh(lambda plane: joined(leading(plane.w)))(function))
+_planewise = direct_or_compiled(lambda plane: joined(leading(plane.w)))
 
 
 def _arguments(plane: PlaneLike, x: ArrayLike) -> tuple[Hyperplane, Array]:
     plane = as_plane(plane)
-    return plane, bucketed(as_points(x, plane))
+    return plane, as_points(x, plane)
 
 
 def decision(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
@@ -59,12 +68,10 @@ def decision(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHE
     >>> jd.decision(([3.0, 4.0], -5.0), [3.0, 4.0])
     Array(20., dtype=float32)
     """
-    return _decision(*_arguments(plane, x), precision)
+    return _decision(*_arguments(plane, x), precision=precision)
 
 
-@_pairwise
-def _decision(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
-    return scores(float_plane(plane, x), x, precision)
+_decision = _pairwise(scores)
 
 
 def side(
@@ -76,15 +83,15 @@ def side(
     Array([-1.,  0.,  1.], dtype=float32)
     """
     atol = as_scalar("atol", atol, "at least 0", lambda a: a >= 0)
-    return _side(*_arguments(plane, x), atol, precision)
+    return _side(*_arguments(plane, x), atol, precision=precision)
 
 
 @_pairwise
 def _side(plane: Hyperplane, x: Array, atol: Array, precision: PrecisionLike) -> Array:
-    plane, length = rescaled(float_plane(plane, x))
+    plane, length = rescaled(plane)
     f = scores(plane, x, precision)
-    band = trailing(jnp.where(atol == 0, 0, atol.astype(f.dtype) * length), f.ndim)
-    return poison(jnp.where(jnp.abs(f) <= band, 0, jnp.sign(f)), ~(band >= 0))
+    band = trailing(xp.where(atol == 0, 0, atol.astype(f.dtype) * length), f.ndim)
+    return poison(xp.where(xp.abs(f) <= band, 0, xp.sign(f)), ~(band >= 0))
 
 
 def predict(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
@@ -93,12 +100,12 @@ def predict(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHES
     >>> jd.predict(([1.0], -1.0), [[0.0], [1.0], [2.0]])
     Array([False, False,  True], dtype=bool)
     """
-    return _predict(*_arguments(plane, x), precision)
+    return _predict(*_arguments(plane, x), precision=precision)
 
 
 @_pairwise
 def _predict(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
-    return scores(rescaled(float_plane(plane, x))[0], x, precision) > 0
+    return scores(rescaled(plane)[0], x, precision) > 0
 
 
 def signed_distance(
@@ -112,15 +119,10 @@ def signed_distance(
     >>> jd.signed_distance(([1.0, 0.0], -2.0), [0.0, 0.0])
     Array(-2., dtype=float32)
     """
-    return signed_distances(*_arguments(plane, x), as_ord(ord), precision)
+    return _signed_distance(*_arguments(plane, x), ord=as_ord(ord), precision=precision)
 
 
-@_pairwise
-def signed_distances(plane: Hyperplane, x: Array, ord: float, precision: PrecisionLike) -> Array:
-    """Return `signed_distance` of checked arguments."""
-    plane, length = rescaled(float_plane(plane, x), ord)
-    f = scores(plane, x, precision)
-    return f / trailing(length, f.ndim)
+_signed_distance = _pairwise(signed_distances)
 
 
 def distance(
@@ -131,12 +133,12 @@ def distance(
     >>> jd.distance(([3.0, 4.0], -5.0), [3.0, 4.0])
     Array(4., dtype=float32)
     """
-    return _distance(*_arguments(plane, x), as_ord(ord), precision)
+    return _distance(*_arguments(plane, x), ord=as_ord(ord), precision=precision)
 
 
 @_pairwise
 def _distance(plane: Hyperplane, x: Array, ord: float, precision: PrecisionLike) -> Array:
-    return jnp.abs(signed_distances(plane, x, ord, precision))
+    return xp.abs(signed_distances(plane, x, ord, precision))
 
 
 def project(
@@ -156,17 +158,17 @@ def project(
     pairs = zip(given[::-1], shape[::-1], strict=False)
     if len(given) > len(shape) or any(a not in (1, b) for a, b in pairs):
         raise ValueError(f"offset has shape {given}, which doesn't broadcast to {shape}")
-    return _project(plane, x, offset, precision)
+    return _project(plane, x, offset, precision=precision)
 
 
 @_pairwise
 def _project(plane: Hyperplane, x: Array, offset: Array, precision: PrecisionLike) -> Array:
     height, normal, b, x = _heights(plane, x, precision)
-    offset = lax.broadcast_to_rank(offset.astype(x.dtype)[..., None], x.ndim)
+    offset = xp.broadcast_to_rank(offset.astype(x.dtype)[..., None], x.ndim)
     p = x - (height - offset) * normal
     # That leaves an error on the scale of x, which still tells where x was. A second step
     # leaves only the rounding of p.
-    return p - (jnp.vecdot(p, normal, precision=precision)[..., None] + b - offset) * normal
+    return p - (xp.row_products(p, normal, precision)[..., None] + b - offset) * normal
 
 
 def reflect(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHEST) -> Array:
@@ -176,7 +178,7 @@ def reflect(plane: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGHES
     Array([4., 7.], dtype=float32)
     """
     refuse_sparse(x, "reflect")
-    return _reflect(*_arguments(plane, x), precision)
+    return _reflect(*_arguments(plane, x), precision=precision)
 
 
 @_pairwise
@@ -188,9 +190,9 @@ def _reflect(plane: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
 def _heights(plane: Hyperplane, x: Array, precision: PrecisionLike) -> tuple[Array, ...]:
     """Return the signed distances, the unit plane and x, all with the axes of `[*P, *N, d]`."""
     height = signed_distances(plane, x, 2, precision)[..., None]
-    normal, b = _normalize(float_plane(plane, x))
+    normal, b = _unit_plane(plane)
     normal = normal.reshape(b.shape + (1,) * (x.ndim - 1) + x.shape[-1:])
-    x = lax.broadcast_to_rank(x.astype(height.dtype), height.ndim)
+    x = xp.broadcast_to_rank(x.astype(height.dtype, copy=False), height.ndim)
     return height, normal, trailing(b, height.ndim), x
 
 
@@ -203,10 +205,12 @@ def normalize(plane: PlaneLike) -> Hyperplane:
     return _normalize(as_plane(plane))
 
 
-@_planewise
-def _normalize(plane: Hyperplane) -> Hyperplane:
+def _unit_plane(plane: Hyperplane) -> Hyperplane:
     (w, b), length = rescaled(float_plane(plane))
     return Hyperplane(w / length[..., None], b / length)
+
+
+_normalize = _planewise(_unit_plane)
 
 
 def closest_to_origin(plane: PlaneLike) -> Array:
@@ -220,7 +224,7 @@ def closest_to_origin(plane: PlaneLike) -> Array:
 
 @_planewise
 def _closest_to_origin(plane: Hyperplane) -> Array:
-    w, b = _normalize(plane)
+    w, b = _unit_plane(plane)
     return -b[..., None] * w
 
 
@@ -237,13 +241,13 @@ def basis(plane: PlaneLike) -> Array:
 def _basis(plane: Hyperplane) -> Array:
     # The reflection that swaps the normal with ∓e₀ takes the other axes into the plane.
     # The sign keeps the divisor at 1 or more.
-    normal = _normalize(plane).w
+    normal = _unit_plane(plane).w
     first, rest = normal[..., :1], normal[..., 1:]
-    sign = jnp.where(first < 0, -1, jnp.ones_like(first))
-    mirror = jnp.concatenate([sign, rest / (1 + sign * first)], axis=-1)
+    sign = xp.where(first < 0, -1, xp.ones_like(first))
+    mirror = xp.concatenate([sign, rest / (1 + sign * first)], axis=-1)
     d = normal.shape[-1]
-    axes = jnp.eye(d - 1, d, k=1, dtype=normal.dtype)
-    return jnp.subtract(*same_rank((axes, rest[..., :, None] * mirror[..., None, :])))
+    axes = xp.eye(d - 1, d, k=1, dtype=normal.dtype)
+    return xp.subtract(*same_rank((axes, rest[..., :, None] * mirror[..., None, :])))
 
 
 def augment(x: ArrayLike) -> Array:
@@ -253,13 +257,13 @@ def augment(x: ArrayLike) -> Array:
     Array([3., 4., 1.], dtype=float32)
     """
     refuse_sparse(x, "augment")
-    return _augment(as_points(x))
+    return _augment(None, as_points(x))
 
 
-@bounded_jit()
-def _augment(x: Array) -> Array:
-    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float_dtype())
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)], constant_values=1)
+@direct_or_compiled(lambda _, x: joined(leading(x)))
+def _augment(_: None, x: Array) -> Array:
+    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(xp.widest_float())
+    return xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)], constant_values=1)
 
 
 def to_augmented(plane: PlaneLike) -> Array:
@@ -274,7 +278,7 @@ def to_augmented(plane: PlaneLike) -> Array:
 @_planewise
 def _to_augmented(plane: Hyperplane) -> Array:
     w, b = float_plane(plane)
-    return jnp.concatenate([w, b[..., None]], axis=-1)
+    return xp.concatenate([w, b[..., None]], axis=-1)
 
 
 def from_augmented(w_hat: ArrayLike) -> Hyperplane:
@@ -283,15 +287,15 @@ def from_augmented(w_hat: ArrayLike) -> Hyperplane:
     >>> jd.from_augmented([3.0, 4.0, -5.0])
     Hyperplane(w=Array([3., 4.], dtype=float32), b=Array(-5., dtype=float32))
     """
-    w_hat = as_array("w_hat", w_hat)
+    w_hat = as_unrounded("w_hat", w_hat)
     if w_hat.ndim == 0 or w_hat.shape[-1] < 2:
         raise ValueError(f"w_hat must have shape [..., d+1], d ≥ 1, but has shape {w_hat.shape}")
     return _from_augmented(w_hat)
 
 
-@bounded_jit()
+@direct_or_compiled(lambda w_hat: joined(leading(w_hat)))
 def _from_augmented(w_hat: Array) -> Hyperplane:
-    return float_plane(Hyperplane(w_hat[..., :-1], w_hat[..., -1]))
+    return Hyperplane(w_hat[..., :-1], w_hat[..., -1])
 
 
 def random_plane(key: Array, d: int, *, shape: int | tuple[int, ...] = ()) -> Hyperplane:
@@ -307,4 +311,4 @@ def random_plane(key: Array, d: int, *, shape: int | tuple[int, ...] = ()) -> Hy
 @bounded_jit("shape")
 def _random_plane(key: Array, shape: tuple[int, ...]) -> Hyperplane:
     w = jax.random.normal(key, shape)
-    return _normalize(Hyperplane(w, jnp.zeros(shape[:-1], w.dtype)))
+    return _unit_plane(Hyperplane(w, jnp.zeros(shape[:-1], w.dtype)))

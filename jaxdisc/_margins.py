@@ -6,12 +6,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.lax import PrecisionLike
 
-from jaxdisc._geometry import signed_distances
 from jaxdisc._inputs.arguments import (
     as_labelled,
     as_ord,
@@ -31,13 +29,16 @@ from jaxdisc._measure.reductions import (
     weighted_sum,
 )
 from jaxdisc._measure.rows import Rows
-from jaxdisc._measure.scores import rescaled, scores
+from jaxdisc._measure.scores import rescaled, scores, signed_distances
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import is_hidden
-from jaxdisc._runtime.mesh import joined, leading, on_mesh
+from jaxdisc._runtime.door import direct_or_compiled
+from jaxdisc._runtime.mesh import joined, leading
 from jaxdisc._runtime.numerics import HIGHEST, poison, same_rank
-from jaxdisc._runtime.programs import bounded_jit
 from jaxdisc._runtime.row_blocks import summed
+
+_FOR_CLASSES = "to score a plane for each class compare classify(planes, x) with y"
 
 
 def evaluate(
@@ -46,36 +47,35 @@ def evaluate(
     *operands: Any,
     **options: Any,
 ) -> Array:
-    """Run `measure(plane, x, rows, *operands, **options)` as one program that checks the rows.
+    """Return `measure(plane, x, rows, *operands, **options)`, and check the rows on the way.
 
     Bad labels or weights raise in a direct call, and give NaN (or False) in a traced one.
     """
-    value, status = _evaluate(measure, tuple(options.items()), *arguments, operands)
-    refuse_bad_input(status, arguments[2])
+    value, status = _evaluate(*arguments, operands, measure=measure, **options)
+    refuse_bad_input(status, arguments[2], for_classes=_FOR_CLASSES)
     return value
 
 
-def _layout(measure: Any, _: Any, plane: Hyperplane, x: Array, rows: Rows, operands: Any) -> Any:
+def _layout(plane: Hyperplane, x: Array, rows: Rows, operands: Any, measure: Any, **_: Any) -> Any:
     batch = leading(plane.w, rows, scalars=operands)
     return joined(batch, leading(x) if measure in _PER_ROW else ()), joined(leading(rows))
 
 
-@bounded_jit("measure", "options")
-@on_mesh(_layout)
+@direct_or_compiled(_layout)
 def _evaluate(
-    measure: Callable[..., Array],
-    options: tuple[tuple[str, Any], ...],
     plane: Hyperplane,
     x: Array,
     rows: Rows,
     operands: tuple[Array, ...],
+    measure: Callable[..., Array],
+    **options: Any,
 ) -> tuple[Array, Array]:
     status = rows_status(rows)
-    plane, rows = aligned(float_plane(plane, x), rows)
-    value = measure(plane, x, rows, *operands, **dict(options))
+    plane, rows = aligned(float_plane(plane), rows)
+    value = measure(plane, x, rows, *operands, **options)
     bad = (status != 0)[..., None] if measure in _PER_ROW else status != 0
     if value.dtype == bool:
-        return value & lax.broadcast_to_rank(~bad, value.ndim), status
+        return value & xp.broadcast_to_rank(~bad, value.ndim), status
     return poison(value, bad), status
 
 
@@ -91,7 +91,7 @@ def functional_margins(
 
 
 def _functional(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
-    return scores(plane, x, precision) * rows.signs(plane.w.dtype)
+    return scores(plane, x, precision, rows.signs(plane.w.dtype))
 
 
 def geometric_margins(
@@ -157,15 +157,14 @@ def clearance(
     >>> jd.clearance(([1.0], 0.0), [[-1.0], [2.0]])
     Array(1., dtype=float32)
     """
-    return _clearance(*as_unlabelled(plane, x, where), as_ord(ord), precision)
+    return _clearance(*as_unlabelled(plane, x, where), ord=as_ord(ord), precision=precision)
 
 
-@bounded_jit("ord", "precision")
-@on_mesh(lambda plane, x, rows, *_: joined(leading(plane.w, rows)))
+@direct_or_compiled(lambda plane, x, rows, **_: joined(leading(plane.w, rows)))
 def _clearance(
     plane: Hyperplane, x: Array, rows: Rows, ord: float, precision: PrecisionLike
 ) -> Array:
-    return least_distance(float_plane(plane, x), x, rows, ord, precision)
+    return least_distance(float_plane(plane), x, rows, ord, precision)
 
 
 def separates(
@@ -235,20 +234,20 @@ def _accuracy(
     def judged(f: Array, y: Array) -> tuple[Array, Array]:
         """Flag the rows that are right, and those that are undefined."""
         if radius is None:
-            return (f > 0) == (y > 0), jnp.isnan(f)
+            return (f > 0) == (y > 0), xp.isnan(f)
         distance = f / length
-        return y * distance > radius, jnp.isnan(distance) | ~(radius >= 0)
+        return y * distance > radius, xp.isnan(distance) | ~(radius >= 0)
 
     # Counts are integers, because float32 stops counting at 2²⁴.
     def step(counts: tuple[Array, ...], x: Array, rows: Rows) -> tuple[Array, ...]:
         right, undefined = judged(scores(plane, x, precision), rows.signs(dtype))
-        kept = jnp.ones(rows.y.shape, bool) if rows.where is None else rows.where
-        flags = kept & right, kept & undefined, kept
-        return tuple(c + jnp.sum(a, axis=-1) for c, a in zip(counts, flags, strict=True))
+        kept = xp.ones(rows.y.shape, bool) if rows.where is None else rows.where
+        flags = [a if rows.where is None else kept & a for a in (right, undefined, kept)]
+        return tuple(c + xp.count_nonzero(a, axis=-1) for c, a in zip(counts, flags, strict=True))
 
     sizes: Any = {"operands": (plane, radius), "planes": problem_count((plane.w, rows, radius))}
     right, undefined, total = fold_planes(step, summed, (0, 0, 0), plane, x, rows, **sizes)
-    share = jnp.where(right == total, 1, right.astype(dtype) / total.astype(dtype))
+    share = xp.where(right == total, 1, right.astype(dtype) / total.astype(dtype))
     return poison(share, (undefined > 0) | (total == 0))
 
 
@@ -266,7 +265,7 @@ def smooth_margin(
     >>> jd.smooth_margin(([1.0], 0.0), [[-1.0], [2.0]], [0, 1], temperature=0.01)
     Array(1., dtype=float32)
     """
-    t = as_scalar("temperature", temperature, "positive and finite", lambda t: 0 < t < jnp.inf)
+    t = as_scalar("temperature", temperature, "positive and finite", lambda t: 0 < t < np.inf)
     return evaluate(_smooth_margin, as_labelled(plane, x, y, where=where), t, precision=precision)
 
 
@@ -274,14 +273,14 @@ def _smooth_margin(
     plane: Hyperplane, x: Array, rows: Rows, t: Array, precision: PrecisionLike
 ) -> Array:
     t = poison(t.astype(plane.w.dtype), ~(t > 0))
-    lowest = least_distance(*lax.stop_gradient((plane, x)), rows, precision=precision)
+    lowest = least_distance(*xp.stop_gradient((plane, x)), rows, precision=precision)
     plane, length = rescaled(plane)
 
     def term(m: Array) -> Array:
         # The two passes may round differently, which a tiny t would blow up. So the value is
         # capped at the nearest row's, and the derivative is left as it is.
         excess = (m / length[..., None] - lowest[..., None]) / t
-        return jnp.exp(-(excess - lax.stop_gradient(jnp.minimum(excess, 0))))
+        return xp.exp(-(excess - xp.stop_gradient(xp.minimum(excess, 0))))
 
     total = weighted_sum(term, plane, x, rows, precision)[0]
-    return lowest - t * jnp.log(total + lax.stop_gradient(jnp.maximum(1 - total, 0)))
+    return lowest - t * xp.log(total + xp.stop_gradient(xp.maximum(1 - total, 0)))

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxdisc import _solving, losses
-from jaxdisc._inputs.arguments import as_count, as_given_table, as_rows, batch_shape
+from jaxdisc._inputs.arguments import as_count, as_rows, as_table, batch_shape
+from jaxdisc._inputs.columns import names_columns
 from jaxdisc._inputs.data import as_init, as_rtol, report
 from jaxdisc._inputs.narrowing import refuse_lost_overlap
 from jaxdisc._measure.rows import Rows
@@ -18,7 +19,7 @@ from jaxdisc._runtime.numerics import float_dtype
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._runtime.tangents import opaque
-from jaxdisc._solve import Options, dispatch
+from jaxdisc._solve import Options
 from jaxdisc._status import Status, Verdict, show_result
 
 
@@ -61,6 +62,7 @@ class MarginBounds(NamedTuple):
 _ADVICE = "The bounds still hold. A verdict of UNDECIDED says nothing about the data."
 
 
+@names_columns
 def max_margin(
     x: ArrayLike,
     y: ArrayLike,
@@ -93,12 +95,13 @@ def max_margin(
     """
     options, x, rows, start = _arguments(x, y, where, fit_intercept, init)
     limits = as_rtol(rtol, np.empty(0, options.dtype)), as_count("max_steps", max_steps)
-    result = dispatch(bracket, compiled, options, x, (rows, *limits, start))
+    result = _solving.dispatch(bracket, compiled, options, x, (rows, *limits, start))
     refuse_lost_overlap(x, result)
     report(result, x, rows, _ADVICE)
     return result
 
 
+@names_columns
 def separability(
     x: ArrayLike,
     y: ArrayLike,
@@ -120,7 +123,7 @@ def separability(
     """
     options, x, rows, start = _arguments(x, y, where, fit_intercept, init)
     arrays = rows, None, as_count("max_steps", max_steps), start
-    result = dispatch(bracket, compiled, options, x, arrays)
+    result = _solving.dispatch(bracket, compiled, options, x, arrays)
     refuse_lost_overlap(x, result)
     report(result, x, rows, _ADVICE)
     return result
@@ -129,7 +132,7 @@ def separability(
 def _arguments(
     x: ArrayLike, y: ArrayLike, where: ArrayLike, fit_intercept: bool, init: Any
 ) -> tuple[Options, Any, Rows, Hyperplane | None]:
-    x = as_given_table(x)
+    x = as_table(x)
     rows, start = as_rows(x, y, None, where), as_init(init, x)
     batch_shape(rows, start and start.w)
     dtype = jax.dtypes.canonicalize_dtype(float_dtype(x))

@@ -1,8 +1,8 @@
 """Losses of a plane on labelled data."""
 
 from collections.abc import Callable
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,6 +14,7 @@ from jaxdisc._measure.reductions import weighted_sum
 from jaxdisc._measure.rows import Rows
 from jaxdisc._measure.scores import rescaled
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.numerics import poison, same_rank
 
@@ -25,7 +26,7 @@ def margin_loss(
     x: ArrayLike,
     y: ArrayLike,
     *,
-    loss: LossLike = losses.logistic,
+    loss: LossLike | str = losses.logistic,
     geometric: bool = False,
     sample_weight: ArrayLike = None,
     where: ArrayLike = None,
@@ -39,16 +40,22 @@ def margin_loss(
     Array(0.25, dtype=float32)
     """
     arguments = as_labelled(plane, x, y, sample_weight, where)
-    return evaluate(mean_loss, arguments, loss=as_loss(loss), geometric=geometric)
+    return evaluate(mean_loss, arguments, geometric=geometric, **_loss_options(loss))
+
+
+def _loss_options(loss: LossLike | str) -> dict[str, Any]:
+    """Return the options of `evaluate` for a loss. A user's own is JAX code, so it must compile."""
+    loss = as_loss(loss)
+    return {"loss": loss.value} if losses.is_built_in(loss) else {"loss": loss, "compiled": True}
 
 
 def mean_loss(plane: Hyperplane, x: Array, rows: Rows, loss: LossLike, geometric: bool) -> Array:
     """Return `margin_loss` of an aligned plane of floats."""
     if not geometric:
-        return jnp.divide(*weighted_sum(loss, plane, x, rows))
+        return xp.divide(*weighted_sum(loss, plane, x, rows))
     plane, length = rescaled(plane)
     total, weight = weighted_sum(lambda m: loss(m / length[..., None]), plane, x, rows)
-    return poison(total / weight, jnp.isnan(length))
+    return poison(total / weight, xp.isnan(length))
 
 
 def objective(
@@ -56,7 +63,7 @@ def objective(
     x: ArrayLike,
     y: ArrayLike,
     *,
-    loss: LossLike = losses.logistic,
+    loss: LossLike | str = losses.logistic,
     C: ArrayLike = 1.0,
     l1_ratio: ArrayLike = None,
     sample_weight: ArrayLike = None,
@@ -75,17 +82,17 @@ def objective(
     ratios = () if l1_ratio is None else (as_l1_ratio(l1_ratio, shape),)
     if not is_traced(C) and not np.all(np.isfinite(C) & (np.asarray(C) >= 0)):
         raise ValueError(f"C must be finite and not negative, but is {C}")
-    return evaluate(_objective, (plane, x, rows), C, *ratios, loss=as_loss(loss))
+    return evaluate(_objective, (plane, x, rows), C, *ratios, **_loss_options(loss))
 
 
 def _objective(
     plane: Hyperplane, x: Array, rows: Rows, C: Array, ratio: Array | None = None, *, loss: LossLike
 ) -> Array:
     total = weighted_sum(loss, plane, x, rows)[0]
-    penalty = jnp.sum(plane.w**2, axis=-1) / 2
+    penalty = xp.sum(plane.w**2, axis=-1) / 2
     if ratio is not None:
-        l1 = jnp.sum(jnp.sign(plane.w) * plane.w, axis=-1)  # Unlike abs, this has slope 0 at 0.
+        l1 = xp.sum(xp.sign(plane.w) * plane.w, axis=-1)  # Unlike abs, this has slope 0 at 0.
         ratio, l1, l2 = same_rank((ratio.astype(total.dtype), l1, penalty))
         penalty = poison(ratio * l1 + (1 - ratio) * l2, (ratio < 0) | (ratio > 1))
     penalty, C, total = same_rank((penalty, C.astype(total.dtype), total))
-    return poison(penalty + C * total, ~(C >= 0) | jnp.isinf(C))
+    return poison(penalty + C * total, ~(C >= 0) | xp.isinf(C))

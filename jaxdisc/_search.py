@@ -32,6 +32,7 @@ from jaxdisc._optimizers import (
 )
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.batching import broadcast_map, select
+from jaxdisc._runtime.convert import for_compiling
 from jaxdisc._runtime.foreign import on_each_shard
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import poison
@@ -79,7 +80,7 @@ class Search(NamedTuple):
 def search(
     optimizer: optax.GradientTransformation | optax.MultiSteps,
     *,
-    loss: LossLike = losses.logistic,
+    loss: LossLike | str = losses.logistic,
     l2: ArrayLike = 0.0,
     geometric: bool = False,
     fit_intercept: bool = True,
@@ -105,7 +106,7 @@ def search(
 
     Args:
         optimizer: Any optax optimizer.
-        loss: A loss of `jaxdisc.losses`, or any elementwise function of the margin.
+        loss: A loss of `jaxdisc.losses` or its name, or any elementwise function of the margin.
         l2: The weight of the penalty. To match a given C, take `1 / (C Σs)` over all rows.
         geometric: Apply the loss to geometric margins.
         fit_intercept: If false, the plane goes through the origin.
@@ -142,7 +143,9 @@ def search(
                 f"y, sample_weight and where make a batch of shape {shape}, but w has shape "
                 f"{plane.w.shape}; pass init one plane for each problem"
             )
-        state, info, status = _step(state, x, rows, l2, optimizer, loss, geometric, fit_intercept)
+        state, info, status = _step(
+            state, for_compiling(x), rows, l2, optimizer, loss, geometric, fit_intercept
+        )
         refuse_bad_input(status, rows)
         return state, info
 

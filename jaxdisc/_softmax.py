@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdisc._inputs.arguments import as_count, as_given_table, as_rows, batch_shape
+from jaxdisc._inputs.arguments import as_count, as_rows, as_table, batch_shape
+from jaxdisc._inputs.columns import names_columns
 from jaxdisc._inputs.data import as_init, report
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike
@@ -18,6 +19,7 @@ from jaxdisc._status import name_problem
 _MOST_VALUES = 2**31
 
 
+@names_columns
 def solve_softmax(
     x: ArrayLike,
     y: ArrayLike,
@@ -48,7 +50,7 @@ def solve_softmax(
     >>> jd.decision(result.plane, [[-5.0], [1.0]]).argmax(axis=0)
     Array([0, 1], dtype=int32)
     """
-    x = as_given_table(x)
+    x = as_table(x)
     rows = as_rows(x, y, sample_weight, where)
     batch_shape(rows)
     classes, init = _count_classes(rows, n_classes, bool(fit_intercept)), as_init(init, x)

@@ -1,31 +1,28 @@
 """`solve`: check the input, and run the solver directly or compiled."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxdisc import _solving, losses
-from jaxdisc._inputs.arguments import as_count, as_given_table, as_loss, as_parameter, as_rows
+from jaxdisc._inputs.arguments import as_count, as_loss, as_parameter, as_rows, as_table
 from jaxdisc._inputs.batch import batch_axes, batch_of, drops_penalty
-from jaxdisc._inputs.data import as_init, as_rtol, report, rounded_unless_lost
+from jaxdisc._inputs.columns import names_columns
+from jaxdisc._inputs.data import as_init, as_rtol, report
 from jaxdisc._inputs.l1_ratio import as_l1_ratio, refuse_l1
 from jaxdisc._inputs.loss_check import check_solvable
-from jaxdisc._inputs.narrowing import refuse_lost_integers
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.direct import can_widen, is_direct, run_directly
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, trailing
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.sparse import Sparse
-from jaxdisc._solvers.curves import CrossEntropy, is_built_in
-from jaxdisc._solving import Problems
+from jaxdisc._solvers.curves import CrossEntropy
+from jaxdisc._solving import Problems, dispatch
 from jaxdisc._status import Status, show_result
 
 
@@ -74,11 +71,12 @@ class Options:
 ADVICE = "The objective is still within the gap of its optimum."
 
 
+@names_columns
 def solve(
     x: ArrayLike,
     y: ArrayLike,
     *,
-    loss: losses.Loss = losses.logistic,
+    loss: losses.Loss | str = losses.logistic,
     C: ArrayLike = 1.0,
     l1_ratio: ArrayLike = None,
     sample_weight: ArrayLike = None,
@@ -102,7 +100,8 @@ def solve(
     Args:
         x: `[n, d]` features, scaled or not, dense or sparse.
         y: `[*B, n]` labels: bool, {0, 1} or {-1, +1}.
-        loss: `hinge`, `squared_hinge`, `smooth_hinge`, `logistic`, `exponential` or `squared`.
+        loss: `hinge`, `squared_hinge`, `smooth_hinge`, `logistic`, `exponential` or `squared`,
+            from `jaxdisc.losses` or by name.
         C: The weight of the loss against the penalty, as in scikit-learn's `SVC`. With inf
             there is no penalty, and the status is `UNBOUNDED` if there is then no optimum.
         l1_ratio: ρ in [0, 1], which makes the penalty `½(1 − ρ)‖w‖² + ρ‖w‖₁` and sets
@@ -120,9 +119,9 @@ def solve(
     >>> jd.Status(result.status).name, round(float(result.plane.b))
     ('CONVERGED', -100)
     """
-    as_loss(loss)
+    loss = as_loss(loss)
     check_solvable(loss)
-    table = as_given_table(x)
+    table = as_table(x)
     rows = as_rows(table, y, sample_weight, where)
     arguments = C, rtol, max_steps, as_init(init, table), l1_ratio
     result = run_checked(loss, fit_intercept, table, rows, *arguments)
@@ -149,32 +148,8 @@ def run_checked(
         refuse_l1(loss, C)
         arrays = *arrays, as_l1_ratio(l1_ratio, shape)
     options = Options(loss, bool(fit_intercept), dtype, drops_penalty(loss, x, C))
-    numpy = isinstance(loss, CrossEntropy) or is_built_in(loss)
+    numpy = isinstance(loss, CrossEntropy) or losses.is_built_in(loss)
     return dispatch(minimise, compiled, options, x, arrays, numpy, getattr(loss, "classes", None))
-
-
-def dispatch(
-    run: Any,
-    program: Any,
-    options: Options,
-    x: Any,
-    arrays: Any,
-    numpy: bool = True,
-    classes: Any = None,
-) -> Any:
-    """Return `run(options, x, *arrays)` in NumPy where that may be, or else from its `program`.
-
-    Both read x as it was given, unless the call is traced or on a TPU. The arrays start with
-    the rows.
-    """
-    direct = is_direct((x, arrays))
-    if not (direct or can_widen((x, arrays))):
-        x = rounded_unless_lost(x, arrays[0], classes)
-    refuse_lost_integers(x, arrays[0])
-    if direct and numpy:
-        return run_directly(functools.partial(run, options), x, *arrays)
-    with jax.enable_x64(jnp.result_type(float).itemsize == 8 or x.dtype.itemsize == 8):
-        return program(options, x, *arrays)
 
 
 def minimise(options: Options, x: Any, rows: Rows, C: Any, *rest: Any) -> Solution:

@@ -16,12 +16,15 @@ from jax import Array, ShapeDtypeStruct
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxdisc._inputs.batch import as_batch, batch_axes, sound_rows
-from jaxdisc._inputs.data import finite_rows
+from jaxdisc._inputs.data import as_exact_floats, finite_rows, rounded_unless_lost
+from jaxdisc._inputs.narrowing import refuse_lost_integers
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.control_flow import varying_alike
+from jaxdisc._runtime.direct import can_widen, is_direct, run_directly
+from jaxdisc._runtime.numerics import given_rounding
 from jaxdisc._runtime.scope import in_float64
 from jaxdisc._runtime.sparse import Sparse, kept_rows
 from jaxdisc._solvers import derivatives, stages
@@ -60,9 +63,31 @@ class _Known(NamedTuple):
 
 def job_for(loss: Any, fit_intercept: bool, x: Any, dtype: Any) -> Job:
     """Return the job of x as it was given, with results in this dtype."""
-    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
-    x_eps = float(np.finfo(np.float32 if narrow else np.float64).eps)
-    return Job(loss, fit_intercept, True, np.dtype(dtype), x_eps)
+    return Job(loss, fit_intercept, True, np.dtype(dtype), given_rounding(x))
+
+
+def dispatch(
+    run: Any,
+    program: Any,
+    options: Any,
+    x: Any,
+    arrays: Any,
+    numpy: bool = True,
+    classes: Any = None,
+) -> Any:
+    """Return `run(options, x, *arrays)` in NumPy where that may be, or else from its `program`.
+
+    Both read x as it was given, unless the call is traced or on a TPU. The arrays start with
+    the rows.
+    """
+    direct = is_direct((x, arrays))
+    if not (direct or can_widen((x, arrays))):
+        x = rounded_unless_lost(x, arrays[0], classes)
+    refuse_lost_integers(x, arrays[0])
+    if direct and numpy:
+        return run_directly(functools.partial(run, options), x, *arrays)
+    with jax.enable_x64(jnp.result_type(float).itemsize == 8 or x.dtype.itemsize == 8):
+        return program(options, x, *arrays)
 
 
 def minimise(job: Job, x: Any, problems: Problems) -> Outcome:
@@ -96,7 +121,7 @@ def _run(solver: Any, job: Job, x: Any, problems: Problems) -> Any:
 
 def _solve(solver: Any, job: Job, shape: Shape, copies: int, x: Any, problems: Problems) -> Any:
     dtype = xp.widest_float()
-    x = _as_exact_floats(x, dtype)
+    x = as_exact_floats(x)
     finite = finite_rows(x)
     batch, used = _as_batch(job, problems, finite, dtype)
     # With no mask, a row that is not finite makes every problem bad, and only the rank of x is
@@ -117,12 +142,6 @@ def _as_batch(
         status = xp.where((status == 0) & ~valid, int(Status.BAD_C), status)
         ratio = xp.where(valid, ratio, 1)
     return Batch(labels, weight, C, status, rtol, max_steps.astype(xp.int32), init, ratio), used
-
-
-def _as_exact_floats(x: Any, widest: Any) -> Any:
-    """Return x in the narrower float that holds it, without copying it if it has that."""
-    dtype = np.float32 if x.dtype.itemsize < 4 or x.dtype == np.float32 else widest
-    return x if x.dtype == dtype else x.astype(dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -214,7 +233,7 @@ def _is_moving(tangent: Any) -> bool:
 
 def _tangents(job: Job, shape: Shape, copies: int, given: Any, own: Any) -> Optimum:
     (x, dx), (problems, (dC, dweight, dratio), known), dtype = given, own, xp.widest_float()
-    x = _as_exact_floats(x, dtype)
+    x = as_exact_floats(x)
     finite, size = finite_rows(jax.lax.stop_gradient(x)), job.size(x)
     batch, used = _as_batch(job, problems, finite, dtype)
     # A bad problem gets harmless inputs, so that it adds 0 to a gradient that doesn't use it.

@@ -3,23 +3,28 @@
 `solve` takes `logistic`, `hinge`, `squared_hinge`, `smooth_hinge`, `exponential` and `squared`.
 Those and `perceptron` are convex. `hinge`, `perceptron`, `ramp` and `zero_one` are not smooth.
 `margin_loss`, `objective`, `fit` and `search` also take any elementwise function of your own.
+Wherever a function takes one of these losses, it takes its name too, as in `loss="hinge"`.
 
 >>> jd.losses.hinge([-1.0, 0.5, 2.0])
 Array([2. , 0.5, 0. ], dtype=float32)
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdisc._plane import ArrayLike
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.convert import as_array
+from jaxdisc._runtime.convert import as_array, as_numbers
+from jaxdisc._runtime.direct import is_direct
+from jaxdisc._runtime.door import direct_or_compiled
+from jaxdisc._runtime.mesh import joined
 from jaxdisc._runtime.numerics import float_dtype
+from jaxdisc._runtime.tangents import custom_jvp
 
 __all__ = [
     "Loss",
@@ -83,6 +88,9 @@ class Loss:
     softness: float | None = None
 
     def __call__(self, m: ArrayLike) -> Array:
+        m = as_numbers("m", m)
+        if is_built_in(self) and is_direct(m):
+            return _evaluated(m, value=self.value)
         m = as_array("m", m)
         return self.value(jnp.asarray(m, float_dtype(m)))
 
@@ -91,56 +99,60 @@ class Loss:
 
     def __reduce__(self) -> str | tuple[type, tuple[Any, ...]]:
         # Lambdas don't pickle, and a copy would compile again, so these losses travel by name.
-        if globals().get(self.name) is self:
+        if is_built_in(self):
             return self.name
         return Loss, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
 
-@jax.custom_jvp
+def is_built_in(loss: Any) -> bool:
+    """Return whether a loss is one of this module's, and so holds no JAX code of a user's."""
+    return isinstance(loss, Loss) and BY_NAME.get(loss.name) is loss
+
+
+@direct_or_compiled(lambda m, value: joined())
+def _evaluated(m: Array, *, value: Elementwise) -> Array:
+    return value(m)
+
+
+@custom_jvp
 def _sigmoid(m: Array) -> Array:
-    return jax.nn.sigmoid(-m)
+    return xp.sigmoid(-m)
 
 
-@jax.custom_jvp
+@custom_jvp
 def _bell(m: Array) -> Array:
     """Return s(1 − s) for s = σ(m), which as written would cancel to 0 where s rounds to 1."""
-    tail = jnp.exp(-jnp.abs(m))
-    return tail / jnp.square(1 + tail)
+    tail = xp.plain_exp(-xp.abs(m))
+    return tail / xp.square(1 + tail)
 
 
 _sigmoid.defjvps(lambda dm, _, m: -_bell(m) * dm)
-_bell.defjvps(lambda dm, bell, m: -bell * jnp.tanh(m / 2) * dm)
+_bell.defjvps(lambda dm, bell, m: -bell * xp.tanh(m / 2) * dm)
 
 
-@jax.custom_jvp
+@custom_jvp
 def _logistic(m: Array) -> Array:
-    # log(1 + t) = 2 artanh(t / (2 + t)). Each term of that series adds three bits, and on a CPU
-    # the whole of it is three times as fast as `log1p`.
-    tail = jnp.exp(-jnp.abs(m))
-    s, series = tail / (2 + tail), jnp.zeros_like(m)
-    for k in range(jnp.finfo(m.dtype).nmant // 3, 0, -1):
-        series = s * s * (series + 2 / (2 * k + 1))
-    return jnp.where(m > 0, 0, -m) + (tail - s * (tail - series))
+    return xp.relu(-m) + xp.log1p_of_fraction(xp.plain_exp(-xp.abs(m)))
 
 
 _logistic.defjvps(lambda dm, _, m: -_sigmoid(m) * dm)
 
 
-# Each `where` below sends NaN to the branch that keeps it, and fixes the slope at a kink.
 def _hinge(m: Array) -> Array:
-    return jnp.where(m >= 1, 0, 1 - m)
+    return xp.relu(1 - m)
 
 
+# Each `where` below sends NaN to the branch that keeps it, and fixes the slope at a kink.
 def _ramp(m: Array) -> Array:
-    return jnp.where(m < 0, 1, _hinge(m))
+    return xp.where(m < 0, 1, _hinge(m))
 
 
 def _smooth_hinge(m: Array) -> Array:
-    return jnp.where(m < 0, 0.5 - m, 0.5 * jnp.square(_ramp(m)))
+    return xp.where(m < 0, 0.5 - m, 0.5 * xp.square(_ramp(m)))
 
 
 def _zero_one(m: Array) -> Array:
-    return jnp.where(jnp.isnan(m), m, (m <= 0).astype(m.dtype))
+    return xp.where(xp.isnan(m), m, (m <= 0).astype(m.dtype))
 
 
 def _u_log_u(u: Array) -> Array:
@@ -156,11 +168,11 @@ hinge = Loss("hinge", _hinge, convex=True, conjugate=lambda u: u, softness=0.0)
 #: max(0, 1 − m)².
 squared_hinge = Loss(
     "squared_hinge",
-    lambda m: jnp.square(_hinge(m)),
+    lambda m: xp.square(_hinge(m)),
     convex=True,
     smooth=True,
     conjugate=lambda u: u - u * u / 4,
-    dual_limit=jnp.inf,
+    dual_limit=math.inf,
     softness=0.5,
 )
 #: ½ − m up to 0, ½(1 − m)² up to 1, then 0.
@@ -177,28 +189,30 @@ logistic = Loss("logistic", _logistic, convex=True, smooth=True, conjugate=_entr
 #: e⁻ᵐ.
 exponential = Loss(
     "exponential",
-    lambda m: jnp.exp(-m),
+    lambda m: xp.plain_exp(-m),
     convex=True,
     smooth=True,
     conjugate=lambda u: u - _u_log_u(u),
-    dual_limit=jnp.inf,
+    dual_limit=math.inf,
 )
 #: (1 − m)², for the ridge classifier. It rises past m = 1, where its multipliers are negative.
 squared = Loss(
     "squared",
-    lambda m: jnp.square(1 - m),
+    lambda m: xp.square(1 - m),
     convex=True,
     smooth=True,
     conjugate=lambda u: u - u * u / 4,
-    dual_limit=jnp.inf,
+    dual_limit=math.inf,
 )
 #: max(0, −m), with slope −1 at 0, so that a search can leave the zero plane.
-perceptron = Loss("perceptron", lambda m: jnp.where(m > 0, 0, 0 - m), convex=True)
+perceptron = Loss("perceptron", lambda m: xp.where(m > 0, 0, 0 - m), convex=True)
 #: 1 − m, clipped to [0, 1].
 ramp = Loss("ramp", _ramp)
 #: 1 / (1 + eᵐ).
 sigmoid = Loss("sigmoid", _sigmoid, smooth=True)
 #: 1 / (1 + e²ᵐ)².
-savage = Loss("savage", lambda m: jnp.square(_sigmoid(2 * m)), smooth=True)
+savage = Loss("savage", lambda m: xp.square(_sigmoid(2 * m)), smooth=True)
 #: 1 if m ≤ 0, else 0. It evaluates a plane and can't be minimised.
 zero_one = Loss("zero_one", _zero_one, has_slope=False)
+
+BY_NAME = {name: loss for name, loss in list(globals().items()) if isinstance(loss, Loss)}

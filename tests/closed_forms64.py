@@ -1,9 +1,10 @@
 """The closed forms in float64 NumPy, and data that is hard for them in float32."""
 
 import numpy as np
-from scipy.optimize import brentq
+from scipy.stats import logistic
 
 from helpers import coins, f32, f64, normal, scores64, unscaled
+from oracles.closed_forms import GRID
 
 
 def midplane64(x, y):
@@ -14,31 +15,47 @@ def midplane64(x, y):
 def ridge_solve64(z, v, ridge=0.0):
     """Return `(zᵀz + ridge·I)⁺v`, and take what float32 leaves of a dependence for exact."""
     lengths = np.linalg.norm(z, axis=0)
-    rank = np.sum(np.linalg.svd(z / np.where(lengths > 0, lengths, 1))[1] > 1e-5)
+    rank = np.sum(np.linalg.svdvals(z / np.where(lengths > 0, lengths, 1)) > 1e-5)
     sizes, axes = (a[:rank] for a in np.linalg.svd(z, full_matrices=False)[1:])
     rest = v - v @ axes.T @ axes
     outside = (rest - rest @ axes.T @ axes) / ridge if ridge else 0
     return v @ axes.T / (sizes**2 + ridge) @ axes + outside
 
 
-def automatic_shrinkage64(z):
-    variances = np.sum(z * z, axis=0)
-    own = variances[variances > 0]
-    correlations = np.corrcoef(z[:, variances > 0].T)
-    error = (np.sum(correlations**2) + len(own) ** 2) / (len(z) - 1)
-    distance = np.sum(correlations**2) - len(own) + len(own) * np.var(np.log(own))
-    floor = 0.4 / (1 + (len(z) / len(own) / 1.5) ** 4)
-    intensity = max(error / max(distance, error / 0.99), floor)
-    log = brentq(lambda t: np.mean(1 / (1 + own / np.exp(t))) - intensity, -200, 200, xtol=1e-14)
-    return np.exp(log) / (np.exp(log) + variances.mean())
+def posterior64(z, difference, priors, a):
+    """Return what "auto" maximises, from the rows of a correlation matrix."""
+    sizes, axes = np.linalg.svd(z, full_matrices=False)[1:]
+    sizes, axes = sizes[sizes > 1e-5], axes[sizes > 1e-5]
+    fits_exactly = np.linalg.norm(difference - difference @ axes.T @ axes) > 1e-5
+    freedom = len(sizes) if fits_exactly else len(z) - 2
+    w, trace = ridge_solve64(np.sqrt(1 - a) * z, difference, a), np.sum(1 / (1 - a + a / sizes**2))
+    left_out = 1 / (1 - (1 - a) * trace / freedom)
+    distance = w @ difference - left_out * trace / (freedom * priors.prod())
+    separation = distance / (left_out * np.linalg.norm(sizes * (axes @ w)))
+    residual = np.r_[a / (a + (1 - a) * sizes**2), np.ones(freedom - len(sizes))]
+    rows = residual.sum() ** 2 / (residual @ residual)
+    prior = logistic.logpdf(np.log(a / (1 - a)), np.log(np.sum(sizes**2) / len(z)))
+    return np.sign(separation) * rows / 2 * np.log1p(priors.prod() * separation**2) + prior
+
+
+def automatic64(z, difference, priors):
+    deviations = np.linalg.norm(z, axis=0)
+    gain = np.divide(
+        1, deviations, out=np.zeros_like(deviations), where=deviations > 1e-14 * z.max()
+    )
+    z, difference, grid = z * gain, difference * gain, GRID[1:]
+    a = max(grid, key=lambda a: posterior64(z, difference, priors, a))
+    return gain * ridge_solve64(np.sqrt(1 - a) * z, difference, a)
 
 
 def fisher64(x, y, a):
     x, y = f64(x), f64(y) > 0
     low, high = x[~y].mean(axis=0), x[y].mean(axis=0)
     z = (x - np.where(y[:, None], high, low)) / np.sqrt(len(x))
-    a = automatic_shrinkage64(z) if isinstance(a, str) else float(a)
-    w = ridge_solve64(np.sqrt(1 - a) * z, high - low, a * np.sum(z * z) / x.shape[1])
+    if isinstance(a, str):
+        w = automatic64(z, high - low, np.array([np.mean(~y), np.mean(y)]))
+    else:
+        w = ridge_solve64(np.sqrt(1 - f64(a)) * z, high - low, a * np.sum(z * z) / x.shape[1])
     return w, np.log(y.sum() / (~y).sum()) - w @ (high + low) / 2
 
 

@@ -11,7 +11,7 @@ from hypothesis import settings
 import jaxdisc as jd
 from jaxdisc._inputs.arguments import as_rows
 from jaxdisc._inputs.data import report
-from jaxdisc._runtime import programs
+from jaxdisc._runtime import door, programs
 from jaxdisc._runtime.convert import as_matrix, as_numbers
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -135,3 +135,12 @@ def way(request):
                 patch.setattr(jd, name, under_jit(getattr(jd, name), advice))
         yield request.param
     jitted.cache_clear()
+
+
+@pytest.fixture(params=["numpy", "compiled"], scope="module")
+def measured(request):
+    """Run a file's direct calls that measure planes in NumPy, and then as an accelerator does."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "compiled":
+            patch.setattr(door, "is_direct", lambda _: False)
+        yield request.param

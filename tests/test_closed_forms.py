@@ -1,5 +1,8 @@
 """`mean_difference`, `fisher` and `eraser` in direct calls, against float64 and scikit-learn."""
 
+import functools
+
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -285,11 +288,11 @@ def test_bad_data_is_refused(fit, change, message):
 
 
 @pytest.mark.parametrize("fit", FITS)
-def test_an_overflow_is_refused(fit):
-    x, y = overlapping(300, 4)
-    x[3, 2] = 1e30
-    with pytest.raises(ValueError, match="squares overflow"):
-        fit(x, y)
+def test_a_result_beyond_the_range_of_float32_is_refused(fit):
+    with pytest.raises(ValueError, match="lost in float32; scale the columns"):
+        fit(f64(X) * [1, 1, 1e200, 1, 1], Y)
+    with pytest.raises(ValueError, match="the result overflows"):
+        jd.mean_difference(*KINDS["huge"])
 
 
 HUGE = np.broadcast_to(np.float32(0), (20_000, 20_000))
@@ -321,3 +324,137 @@ def test_bad_options_are_refused(call, message):
 def test_erase_wants_its_eraser_first():
     with pytest.raises(TypeError, match="eraser must be the result of jd.eraser, not ndarray"):
         jd.erase(X, jd.eraser(X, Y))
+
+
+def table_with(column, seed=0):
+    """Return 500 float64 rows with logistic labels, and one more column that is irrelevant."""
+    x, y = overlapping(500, 5, seed=seed)
+    return np.c_[f64(x), column], y > 0
+
+
+DAYS = np.random.default_rng(0).integers(90, size=500)
+RAW = {
+    "dates": 20240101 + 100 * (DAYS // 30) + DAYS % 30,
+    "ids": 123_456_789 + np.arange(500),
+    "an hour": 1.7e9 + 40.0 * DAYS,
+    "ns": 1.7e18 + 3e14 * DAYS,
+}
+
+
+@pytest.mark.parametrize("column", RAW)
+def test_an_irrelevant_raw_column_is_no_obstacle(column):
+    x, y = table_with(RAW[column])
+    near = x - x[0]
+    for fit in *PLANES, functools.partial(jd.fisher, shrinkage=0):
+        assert_near(scores64(fit(x, y), x), scores64(fit(near, y), near), 1e-2)
+    assert_close(
+        jd.erase(jd.eraser(x, y), x)[:, :5], leace64(near, y, near)[:, :5] + x[0, :5], 0, 2e-3
+    )
+
+
+@pytest.mark.parametrize("fit", FITS)
+def test_a_column_that_float32_planes_cannot_hold_is_named(fit):
+    x, y = table_with(0)
+    x = np.c_[x[:, :5], 1e12 + 3 * y + normal(0, 500)]
+    with pytest.raises(ValueError, match="column 5 of x .*centre the data.*x64"):
+        fit(x, y)
+    with jax.enable_x64(True):
+        assert np.isfinite(fit(x, y)[1]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["numpy", "compiled"])
+def test_sentinels_in_wide_x(run, dtype):
+    y = np.arange(50) % 2 == 1
+    x = np.where(coins(1, 50, 200, p=0.004), 99999999, f64(normal(0, 50, 200)) + y[:, None])
+    x = x.astype(dtype)
+    assert accuracy64(run(jd.fisher)(x, y), x, y) == 1
+    erased = f64(jd.erase(run(jd.eraser)(x, y), x))
+    assert np.all(np.abs(erased[y].mean(0) - erased[~y].mean(0)) < 0.02 * x.std(0))
+    with jax.enable_x64(True):
+        expected = jd.fisher(f64(f32(x)), y, shrinkage=0).w
+    assert_near(run(functools.partial(jd.fisher, shrinkage=0))(f32(x), y).w, expected, 1e-5)
+
+
+@pytest.mark.parametrize("size", [1e4, 1e9])
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["numpy", "compiled"])
+def test_repeated_columns_of_unequal_size_share_their_weight(run, size):
+    y = coins(0, 200)
+    x = f32((normal(1, 200, 6) + 0.7 * y[:, None]) * [size, 1 / size, 1, 1, 1, 1])
+    repeated, units = np.c_[x, x[:, :2]], f64(x).std(axis=0)
+    w = fisher64(x / units, y, 0)[0] / units / [2, 2, 1, 1, 1, 1]
+    assert_close(
+        run(functools.partial(jd.fisher, shrinkage=0))(repeated, y).w, np.r_[w, w[:2]], atol=0
+    )
+    erased = f64(jd.erase(run(jd.eraser)(repeated, y), repeated))[:, :6]
+    assert_close(erased / units, leace64(x / units, y, x / units), atol=1e-5)
+
+
+def test_rows_too_far_out_for_float64_are_refused():
+    x = f64(X) * np.where(np.arange(60) == 3, 1e25, 1)[:, None]
+    for fit in jd.eraser, functools.partial(jd.fisher, shrinkage=0):
+        with pytest.raises(ValueError, match="mask the far rows"):
+            fit(f32(x), Y)
+
+
+@each_shape
+@settings(max_examples=10)
+@given(seed=st.integers(0, 1000))
+def test_auto_gives_the_same_scores_in_any_units(x, seed):
+    moved = (f64(x) + normal(seed, x.shape[1])) * 10.0 ** (3 * normal(seed + 1, x.shape[1]))
+    assert_near(scores64(jd.fisher(moved, Y), moved), scores64(jd.fisher(x, Y), x), 1e-4)
+
+
+def test_auto_gives_a_constant_column_no_weight():
+    assert jd.fisher(np.c_[X, np.full(60, 0.1)], Y).w[-1] == 0
+
+
+def held_out(x, y, n, splits):
+    """Return the mean accuracy of "auto" after n rows, and that of the better of its peers."""
+    peers = LinearDiscriminantAnalysis(), LinearDiscriminantAnalysis("lsqr", shrinkage="auto")
+    rng, found = np.random.default_rng(0), []
+    while len(found) < splits:
+        train, test = np.split(rng.permutation(len(x)), [n])
+        if 2 <= y[train].sum() <= n - 2:
+            ours = accuracy64(jd.fisher(x[train], y[train]), x[test], y[test])
+            found.append(
+                [ours, *(p.fit(x[train], y[train]).score(x[test], y[test]) for p in peers)]
+            )
+    ours, *theirs = np.mean(found, axis=0)
+    return ours, max(theirs)
+
+
+def kind_of_data(kind):
+    y = coins(0, 2000)
+    if kind == "unequal units":
+        return (f64(normal(1, 2000, 300)) + 0.2 * y[:, None]) * np.tile([40, 1, 1], 100), y
+    if kind == "mixed channels":
+        x = (f64(normal(1, 2000, 32)) + 0.7 * y[:, None]) @ normal(2, 32, 32)
+        return x - x.mean(axis=1, keepdims=True), y
+    x, y = (load_digits if kind == "pixels" else load_breast_cancer)(return_X_y=True)
+    return x, y % 2 == 1
+
+
+@pytest.mark.filterwarnings("ignore:Variables are collinear")
+@pytest.mark.parametrize(
+    ("kind", "n", "splits"),
+    [
+        ("unequal units", 200, 3),
+        ("mixed channels", 600, 3),
+        ("pixels", 100, 10),
+        ("cancer", 10, 30),
+        ("cancer", 30, 20),
+    ],
+)
+def test_auto_is_within_two_points_of_the_better_peer(kind, n, splits):
+    ours, theirs = held_out(*kind_of_data(kind), n, splits)
+    assert ours > theirs - 0.02
+
+
+def test_auto_is_not_misled_by_the_repeats_of_a_bootstrap():
+    x, y = kind_of_data("unequal units")
+    counts = np.random.default_rng(0).poisson(size=200)
+    margins = scores64(jd.fisher(x[:200], y[:200], sample_weight=counts), x[200:]) * (
+        2 * y[200:] - 1
+    )
+    assert np.mean(np.logaddexp(0, -margins)) < np.log(2)

@@ -6,10 +6,11 @@ import pytest
 from scipy import sparse
 
 import jaxdisc as jd
-from jaxdisc._linalg.double_word import exact_sum
+from jaxdisc._linalg.double_word import exact_mean
 from jaxdisc._linalg.factor import rank_revealing_factor
 from jaxdisc._runtime import convert
 
+import closed_forms64
 from closed_forms64 import assert_near, midplane64
 from helpers import f32, f64, logistic_optimum, normal
 
@@ -36,7 +37,7 @@ def test_closed_forms(n, rtol):
     x = x.astype(jax.numpy.result_type(float))
     for a in (0, 1e-12, 1e-6, 0.1):
         assert_near(jd.fisher(x, y, shrinkage=a).w, fisher64(x, y, a), rtol)
-    assert abs(np.sum(jd.fisher(x, y).w[4:])) < 1e-4
+    assert_near(jd.fisher(x, y).w, closed_forms64.fisher64(x, y, "auto")[0], 1e-4)
     result = jd.solve(jd.erase(jd.eraser(x, y), x), y)
     assert result.status == jd.Status.CONVERGED and not result.plane.w.any()
 
@@ -69,7 +70,7 @@ def test_no_penalty_gives_the_least_w(n):
 def test_compiled_sums_and_factors_of_a_million_rows():
     x, _ = table(1_000_000)
     share, mean = np.full(len(x), 1e-6, np.float32), f32(f64(x).mean(0))
-    assert_near(jax.jit(exact_sum)(share), f64(share).sum(), 1e-7)
+    assert_near(jax.jit(exact_mean)(x, share), f64(x).mean(0), 2e-7)
     sizes = np.linalg.svd(f64(jax.jit(rank_revealing_factor)(x, share, mean)))[1]
     assert sizes[-1] < 5e-7 and sizes[-2] > 0.5
 

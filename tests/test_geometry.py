@@ -23,6 +23,8 @@ from helpers import (
     scores64,
 )
 
+pytestmark = pytest.mark.usefixtures("measured")
+
 PLANE, X = (normal(0, 3), f32(0.4)), normal(1, 5, 3)
 # No point of the grid is this far from a plane of the grid, so it bounds every rounding error.
 GRID_ERROR = 256 * EPS

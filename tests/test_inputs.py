@@ -135,7 +135,7 @@ def test_bad_options_raise_directly_and_give_nan_under_jit(f, name, value):
         (lambda: jd.side(PLANE, X, atol=Y), ValueError, "atol must be a scalar"),
         (lambda: jd.from_augmented([1.0]), ValueError, "w_hat must have shape"),
         (lambda: jd.random_plane(jax.random.key(0), 0), ValueError, "d must be at least 1"),
-        (lambda: jd.margin_loss(PLANE, X, Y, loss="hinge"), TypeError, "loss must be a function"),
+        (lambda: jd.margin_loss(PLANE, X, Y, loss=1), TypeError, "loss must be a function"),
     ],
 )
 def test_other_mistakes_are_named(call, error, message):

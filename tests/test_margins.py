@@ -28,6 +28,8 @@ from helpers import (
     signs,
 )
 
+pytestmark = pytest.mark.usefixtures("measured")
+
 PLANE, X, Y = (normal(0, 3), f32(0.4)), normal(1, 6, 3), f32([0, 1, 1, 0, 1, 0])
 LINE = [1.0], 0.0
 LABELS = st.lists(st.booleans(), min_size=6, max_size=6).map(f32)

@@ -19,6 +19,8 @@ from helpers import (
     signs,
 )
 
+pytestmark = pytest.mark.usefixtures("measured")
+
 PLANES, X, Y = (normal(0, 2, 3), normal(1, 2)), normal(2, 40, 3), coins(3, 40)
 DUAL = {1: np.inf, 2: 2, np.inf: 1}
 LINE = [1.0], 0.0

@@ -20,6 +20,8 @@ from helpers import (
     signs,
 )
 
+pytestmark = pytest.mark.usefixtures("measured")
+
 PLANE, X, Y = (normal(0, 3), f32(0.4)), normal(1, 6, 3), f32([0, 1, 1, 0, 1, 0])
 WEIGHT = f32([1, 2, 0, 3, 1, 0.5])
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdisc as jd
+from jaxdisc._runtime import door
 from jaxdisc._runtime import programs as _programs
 from jaxdisc._runtime.programs import LIGHT, bounded_jit
 
@@ -19,6 +20,7 @@ PLANE = np.float32([3.0, 4.0]), -5.0
 
 @pytest.fixture(autouse=True)
 def room_for_three(monkeypatch):
+    monkeypatch.setattr(door, "is_direct", lambda _: False)  # As on an accelerator.
     monkeypatch.setattr(_programs, "_programs", {})
     monkeypatch.setattr(_programs, "BUDGET", 3 * LIGHT)
     monkeypatch.setattr(_programs, "SLACK", 0)

@@ -29,6 +29,8 @@ from helpers import (
     working_memory,
 )
 
+pytestmark = pytest.mark.usefixtures("measured")
+
 N, MB = 3001, 2**20
 PLANES = np.round(4 * normal(0, 2, 20, 4)), np.round(normal(1, 2, 20))
 X, Y = np.round(3 * normal(2, N, 4)), coins(3, N)

@@ -144,6 +144,13 @@ def test_metadata_that_nothing_requests_is_an_error(routing, make):
         model.score(X, Y, sample_weight=WEIGHT)
 
 
+@pytest.mark.skipif(VERSION < (1, 10), reason="earlier versions pass on only what is requested")
+@pytest.mark.parametrize("model", [MarginClassifier(), ours()], ids=["plain", "cross-validated"])
+def test_a_pipeline_passes_the_weights_unasked(routing, model):
+    pipeline = make_pipeline(FunctionTransformer(), clone(model)).fit(X, Y, sample_weight=WEIGHT)
+    assert_close(pipeline[-1].coef_, clone(model).fit(X, Y, sample_weight=WEIGHT).coef_)
+
+
 def test_other_metadata_needs_routing():
     with pytest.raises(ValueError, match="score_weight.*enable_metadata_routing=True"):
         ours().fit(X, Y, score_weight=WEIGHT)

@@ -45,6 +45,10 @@ def test_no_claim_is_false(name, direct):
         "inf_softmax.200x4",
         "separability.90x9",
         "l1_logistic.120x10",
+        "mean_difference.60x8",
+        "fisher.60x8",
+        "fisher_unshrunk.14x32",
+        "eraser.60x8",
     ],
 )
 def test_no_claim_of_the_other_models_is_false_in_numpy(name):
@@ -102,6 +106,19 @@ def test_the_soak_fails_on_a_false_claim_or_too_many_needless_endings():
     assert not soak.fails([needless] + 999 * [good])
     assert soak.fails([needless] + 998 * [good] + 1000 * [good._replace(job="hinge")])
     assert soak.fails([good._replace(false="w off")] + 9999 * [good])
+
+
+@pytest.mark.parametrize("job", soak.CLOSED)
+def test_a_spoiled_closed_form_is_a_false_claim(job):
+    _, problem = soak.problem_named(f"{job}.60x8-gaussian-0-0")
+    result = jax.device_get(soak.call(job, True, problem))
+    soak.check(job, True, problem, result)
+    field = "probes" if job == "eraser" else "w"
+    wrong = getattr(result.value, field) * f32(np.where(np.arange(8) % 2, 1.2, 1))
+    with pytest.raises(FalseClaim):
+        soak.check(
+            job, True, problem, result._replace(value=result.value._replace(**{field: wrong}))
+        )
 
 
 def problem_of(x, y, C=1.0):

@@ -14,10 +14,10 @@ from jaxdisc._descent import History
 from jaxdisc._descent.stall import Stall
 from jaxdisc._descent.whitening import Plain, Whitened, decorrelate, gradient_unit
 from jaxdisc._linalg.coordinates import Coordinates
-from jaxdisc._measure.reductions import sure_margin
+from jaxdisc._measure.reductions import least_sure_margin
 from jaxdisc._measure.rows import Rows
 from jaxdisc._measure.scores import scores
-from jaxdisc._optimizers import held, initial_state, training_iterate, update
+from jaxdisc._optimizers import has_line_search, held, initial_state, training_iterate, update
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.batching import select, when
@@ -41,16 +41,28 @@ _ROUGH_SCORE = 1e-2
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The options of `fit` that shape its program. `optimizer` is None for the default."""
+    """The options of `fit` that shape its program.
+
+    `optimizer` is None for the default. Unless `settles`, `rtol` is known to be 0, so the program
+    needs neither a best plane nor a test of progress. If the user gave the target, then the run
+    `needs_target` to end well.
+    """
 
     loss: Callable[[Array], Array]
     optimizer: optax.GradientTransformation | None
     geometric: bool
     fit_intercept: bool
     whiten: bool
+    settles: bool
+    needs_target: bool
     max_steps: int
     history: bool
     progress: bool
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the loop knows the loss and the margin of its planes on x itself."""
+        return self.settles and not self.whiten
 
 
 class FitProblem(NamedTuple):
@@ -66,7 +78,6 @@ class FitProblem(NamedTuple):
     share: Array
     l2: Array | None
     target: Array | None
-    needs_target: bool
     rtol: Array
     row_scale: Array | float = 1.0
 
@@ -83,17 +94,28 @@ class FitProblem(NamedTuple):
 class FitIterate(NamedTuple):
     """An iterate.
 
-    `value` is the loss as the optimizer sees it, and `loss` that of the plane on x. `slope` is each
-    row's |dφ/df|, and `residual` the gradient over its mean.
+    `value` is the loss as the optimizer sees it, and `loss` that of the plane on x. `residual` is
+    the gradient over the mean |dφ/df|. Only whitening needs the `scores`.
     """
 
     plane: Hyperplane
-    scores: Array
+    scores: Any
     value: Array
     loss: Array
     margin: Array
-    slope: Array
     residual: Array
+
+    @property
+    def as_best(self) -> "Best":
+        return Best(self.plane, self.loss, self.margin)
+
+
+class Best(NamedTuple):
+    """The iterate to return."""
+
+    plane: Hyperplane
+    loss: Array
+    margin: Array
 
 
 class Run(NamedTuple):
@@ -104,8 +126,7 @@ class Run(NamedTuple):
     """
 
     point: FitIterate
-    best: Hyperplane
-    best_loss: Array
+    best: Best
     stall: Stall
     moves: Array
     steps: Array
@@ -114,12 +135,12 @@ class Run(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """The optimizer's parameters and state, and the gradient at those parameters."""
+    """The optimizer's parameters and state, and whether those parameters are still to be seen."""
 
     run: Run
     params: Hyperplane
     state: Any
-    grad: Hyperplane
+    going: Array
 
 
 def descend(
@@ -130,26 +151,30 @@ def descend(
     status: Array,
 ) -> Run:
     """Run the optimizer from `start`, unless `status` is already that of bad input."""
-    f = jnp.where(problem.share > 0, scores(start, problem.x), 0)
-    point = _point(settings, problem, start, f)
-    inf, zero = jnp.full_like(point.loss, jnp.inf), jnp.int32(0)
-    blank = jnp.full(settings.max_steps + 1, jnp.nan, f.dtype)
+    f = jnp.where(problem.share > 0, scores(start, problem.x), 0) if settings.whiten else None
+    inf, zero = jnp.full_like(start.b, jnp.inf), jnp.int32(0)
+    point = FitIterate(start, f, inf, inf, -inf, inf)
+    blank = jnp.full(settings.max_steps + 1, jnp.nan, inf.dtype)
     history = History(blank, blank) if settings.history else None
     status = jnp.where(status == 0, RUNNING, status)
-    run = Run(point, start, inf, Stall.fresh(jnp.stack([inf] * 3)), zero, zero, status, history)
+    run = Run(point, point.as_best, Stall.fresh(jnp.stack([inf] * 3)), zero, zero, status, history)
     next_round = functools.partial(_round, settings, problem, space)
-    run = xp.while_loop(lambda run: run.status == RUNNING, next_round, run)
+    if settings.whiten:
+        run = xp.while_loop(lambda run: run.status == RUNNING, next_round, run)
+    else:
+        run = next_round(run)
     if settings.progress:
         show_progress(run.steps, settings.max_steps, last=True)
 
     point = run.point
-    as_good = point.loss <= run.best_loss + _TIE * epsilon(f) * jnp.abs(run.best_loss)
+    if not settings.settles:
+        return run._replace(best=point.as_best)
+    as_good = point.loss <= run.best.loss + _TIE * epsilon(inf) * jnp.abs(run.best.loss)
     last = (run.status == int(Status.CONVERGED)) & as_good & jnp.any(point.plane.w != 0)
     last |= (run.status == int(Status.SEPARATED)) | (problem.rtol == 0)
     # If every iterate had w = 0, b may still have moved.
-    last |= jnp.isinf(run.best_loss) & jnp.isfinite(point.loss)
-    best, best_loss = select(last, (point.plane, point.loss), (run.best, run.best_loss))
-    return run._replace(best=best, best_loss=best_loss)
+    last |= jnp.isinf(run.best.loss) & (jnp.isfinite(point.loss) | (run.steps == 0))
+    return run._replace(best=select(last, point.as_best, run.best))
 
 
 def _round(settings: Settings, problem: FitProblem, space: Coordinates | Plain, run: Run) -> Run:
@@ -166,53 +191,58 @@ def _round(settings: Settings, problem: FitProblem, space: Coordinates | Plain, 
     scheduled = settings.whiten and settings.optimizer is None
     end = 2 * run.steps + _FIRST_ROUND if scheduled else settings.max_steps
 
-    def located_loss(params: Hyperplane) -> tuple[Array, tuple[Hyperplane, Array]]:
-        located = variables.locate(held(params, settings.fit_intercept))
-        return _loss(settings, problem, *located), located
+    first = run.steps
+
+    def locate(params: Hyperplane) -> tuple[Hyperplane, Array]:
+        return variables.locate(held(params, settings.fit_intercept))
 
     def value_fn(params: Hyperplane) -> Array:
-        return located_loss(params)[0]
+        return loss_of(settings, problem, *locate(params))
 
-    def visit(run: Run, params: Hyperplane, fresh: bool) -> tuple[Run, Hyperplane]:
-        grad, located = jax.grad(located_loss, has_aux=True)(params)
-        point = _point(settings, problem, *located)
-        point = (
-            point._replace(loss=_loss_on_x(settings, problem, point)) if settings.whiten else point
-        )
-        mean_slope = jnp.sum(problem.share * point.slope)
-        size = variables.gradient_size(
-            grad, 0 if problem.l2 is None else problem.l2 / positive_or_one(mean_slope)
-        )
-        point = point._replace(residual=jnp.where(size == 0, 0, size / mean_slope))
-        return _test(settings, problem, _record(settings, problem, run, point), fresh), grad
+    def visit(run: Run, params: Hyperplane) -> tuple[Run, Array, Hyperplane]:
+        (plane, f), pull_back = jax.vjp(locate, params)
+        loss = functools.partial(loss_of, settings, problem)
+        value, slopes = jax.value_and_grad(loss, (0, 1))(plane, f)
+        (grad,), point, length = pull_back(slopes), run.point._replace(plane=plane), norm(plane.w)
+        point = point._replace(scores=f) if settings.whiten else point
+        if problem.target is not None or settings.history or settings.is_measured:
+            point = point._replace(margin=margin_of(problem, f, length))
+        if settings.settles or settings.history:
+            own = _loss_on_x(settings, problem, plane, value) if settings.whiten else value
+            point = point._replace(value=value, loss=own)
+        if settings.settles:
+            mean_slope = jnp.sum(jnp.abs(slopes[1]))
+            l2 = 0 if problem.l2 is None else problem.l2 / positive_or_one(mean_slope)
+            relative = jax.tree.map(lambda a: jnp.where(a == 0, 0, a / mean_slope), grad)
+            point = point._replace(residual=variables.gradient_size(relative, l2))
+        run = _record(settings, problem, run._replace(point=point))
+        fresh = (run.steps == first) | (not settings.whiten)
+        return _test(settings, problem, run, length, fresh), value, grad
 
-    def going(loop: Loop) -> Array:
-        run = loop.run
-        return (run.status == RUNNING) & ~(run.point.residual < problem.rtol) & (run.steps < end)
-
-    def step(loop: Loop) -> Loop:
-        run, params, state, grad = loop
-        value, active = run.point.value, going(loop)
+    # Looking first and stepping second puts each in the program once. The last step is unused.
+    def turn(loop: Loop) -> Loop:
+        run, params, state, going = loop
+        run, value, grad = visit(run, params)
+        going &= (run.status == RUNNING) & ~(run.point.residual < problem.rtol) & (run.steps < end)
         if (iterate := training_iterate(params, state)) is not params:
             value, grad = jax.value_and_grad(value_fn)(iterate)
-        # Under `vmap` a finished problem is still stepped. With no gradient its line search
-        # ends at once, and holds up no other.
-        grad = select(active, grad, jax.tree.map(jnp.zeros_like, grad))
+        # With no gradient, a finished problem's line search ends at once and holds up no other.
+        if has_line_search(state):
+            grad = select(going, grad, jax.tree.map(jnp.zeros_like, grad))
         params, state, waited = update(
             optimizer, params, state, value_fn, value, grad, settings.fit_intercept
         )
-        moved = active if settings.optimizer is None else active & ~waited
-        moved, steps = moved.astype(jnp.int32), run.steps + active.astype(jnp.int32)
-        stall = run.stall._replace(idle=run.stall.idle + moved)
-        run = run._replace(steps=steps, moves=run.moves + moved, stall=stall)
-        run, grad = visit(run, params, fresh=not settings.whiten)
+        run = run._replace(steps=run.steps + going.astype(jnp.int32))
+        if settings.settles:
+            moved = (going if settings.optimizer is None else going & ~waited).astype(jnp.int32)
+            stall = run.stall._replace(idle=run.stall.idle + moved)
+            run = run._replace(moves=run.moves + moved, stall=stall)
         if settings.progress:
             show_progress(run.steps, settings.max_steps)
-        return Loop(run, params, state, grad)
+        return Loop(run, params, state, going)
 
-    run, grad = visit(run, params, fresh=True)
-    start = Loop(run, params, initial_state(optimizer, params), grad)
-    return xp.while_loop(going, step, start).run
+    start = Loop(run, params, initial_state(optimizer, params), run.status == RUNNING)
+    return xp.while_loop(lambda loop: loop.going, turn, start).run
 
 
 def _row_scale(
@@ -232,17 +262,14 @@ def _row_scale(
     )
 
 
-def _loss_on_x(settings: Settings, problem: FitProblem, point: FitIterate) -> Array:
+def _loss_on_x(settings: Settings, problem: FitProblem, plane: Hyperplane, value: Array) -> Array:
     """Return the plane's own loss. Where w·x cancels, whitened scores may promise far less."""
 
     def evaluate() -> Array:
-        f = scores(point.plane, problem.x)
-        loss = _loss(settings, problem._replace(row_scale=1.0), point.plane, f)
-        return jnp.where(jnp.abs(loss - point.value) > SPOILED * jnp.abs(loss), loss, point.value)
+        loss = loss_of(settings, problem._replace(row_scale=1.0), plane, scores(plane, problem.x))
+        return jnp.where(jnp.abs(loss - value) > SPOILED * jnp.abs(loss), loss, value)
 
-    return when(
-        _is_rough(settings, problem, point.plane) | problem.is_scaled, evaluate, point.value
-    )
+    return when(_is_rough(settings, problem, plane) | problem.is_scaled, evaluate, value)
 
 
 def _is_rough(settings: Settings, problem: FitProblem, plane: Hyperplane) -> Array:
@@ -279,7 +306,8 @@ def _terms(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array)
     return jnp.where(problem.share > 0, settings.loss(m).astype(f.dtype), 0)
 
 
-def _loss(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> Array:
+def loss_of(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> Array:
+    """Return what `fit` minimises, for a plane with these scores."""
     loss = jnp.sum(problem.share * _terms(settings, problem, plane, f))
     return loss if problem.l2 is None else loss + jnp.sum(problem.l2 * plane.w * plane.w) / 2
 
@@ -288,26 +316,26 @@ def _slope(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array)
     return jnp.abs(jax.grad(lambda f: jnp.sum(_terms(settings, problem, plane, f)))(f))
 
 
-def _point(settings: Settings, problem: FitProblem, plane: Hyperplane, f: Array) -> FitIterate:
-    slope = _slope(settings, problem, plane, f)
-    loss, length = _loss(settings, problem, plane, f), norm(plane.w)
-    margin = poison(
-        least(problem.sign * f, problem.share > 0) / length, (length == 0) | jnp.isnan(loss)
-    )
-    return FitIterate(plane, f, loss, loss, margin, slope, jnp.full_like(loss, jnp.inf))
+def margin_of(problem: FitProblem, f: Array, length: Array) -> Array:
+    """Return the margin of a plane with these scores and this ‖w‖."""
+    lowest = least(problem.sign * f, problem.share > 0)
+    return poison(lowest / length, (length == 0) | ~jnp.isfinite(lowest))
 
 
-def _record(settings: Settings, problem: FitProblem, run: Run, point: FitIterate) -> Run:
-    """Note a new iterate: in the history, as the best so far, and as progress."""
+def _record(settings: Settings, problem: FitProblem, run: Run) -> Run:
+    """Note the latest iterate: in the history, as the best so far, and as progress."""
+    point = run.point
     history = run.history
     if history is not None:
         history = History(
             history.loss.at[run.steps].set(point.loss),
             history.margin.at[run.steps].set(point.margin),
         )
+    if not settings.settles:
+        return run._replace(history=history)
     # Steps on scaled rows only try for a sure separation. What loss they save may be rounding.
-    better = (point.loss < run.best_loss) & jnp.any(point.plane.w != 0) & ~problem.is_scaled
-    best, best_loss = select(better, (point.plane, point.loss), (run.best, run.best_loss))
+    better = (point.loss < run.best.loss) & jnp.any(point.plane.w != 0) & ~problem.is_scaled
+    best = select(better, point.as_best, run.best)
     shortfall = jnp.full_like(point.margin, jnp.inf) if problem.target is None else -point.margin
     # On separable data the loss can shrink until it underflows, long after the plane has settled.
     loss = point.loss + epsilon(point.loss) ** 2
@@ -321,18 +349,19 @@ def _record(settings: Settings, problem: FitProblem, run: Run, point: FitIterate
     # Where rounding spoils the loss, the gradient and the margin are not the plane's own either.
     improved &= (point.loss == point.value) | jnp.array([True, False, False])
     stall = run.stall.after(now, improved, turns=0)
-    return Run(point, best, best_loss, stall, run.moves, run.steps, run.status, history)
+    return Run(point, best, stall, run.moves, run.steps, run.status, history)
 
 
-def _test(settings: Settings, problem: FitProblem, run: Run, fresh: bool) -> Run:
-    """Set the status that the current iterate ends the run with, if any."""
+def _test(settings: Settings, problem: FitProblem, run: Run, length: Array, fresh: Array) -> Run:
+    """Set the status that the current iterate ends the run with, if any. `length` is its ‖w‖."""
     point, running = run.point, run.status == RUNNING
     separated = beyond = jnp.array(False)
     if (target := problem.target) is not None:
         beyond = point.margin > target
 
         def is_sure() -> Array:
-            sure = sure_margin(point.plane, problem.x, Rows(problem.sign, None, problem.share > 0))
+            rows = Rows(problem.sign, None, problem.share > 0)
+            sure = least_sure_margin(point.plane, problem.x, rows) / length
             return sure - _TIE * epsilon(sure) * jnp.abs(sure) > target
 
         separated = when(beyond & running, is_sure, separated)
@@ -342,10 +371,10 @@ def _test(settings: Settings, problem: FitProblem, run: Run, fresh: bool) -> Run
     idle = run.stall.idle >= jnp.maximum(_PATIENCE, run.moves - run.stall.idle)
     broken = ~jnp.all(jnp.isfinite(point.plane.w)) | jnp.isnan(point.loss)
     # One more look in fresh coordinates may yet show that the last step converged.
-    pending = (point.residual < problem.rtol) & (not fresh)
+    pending = (point.residual < problem.rtol) & ~fresh
     endings = {
         Status.SEPARATED: separated,
-        Status.CONVERGED: settled & (~beyond | stationary) & (not problem.needs_target),
+        Status.CONVERGED: settled & (~beyond | stationary) & (not settings.needs_target),
         Status.STALLED: settled | ((idle | broken) & (problem.rtol > 0) & ~pending),
         Status.MAX_STEPS: (run.steps >= settings.max_steps) & ~pending,
     }

@@ -22,7 +22,7 @@ from jaxdisc._measure.scores import scores
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.jax_sparse import row_sum
-from jaxdisc._runtime.numerics import epsilon, matmul, norm, positive_or_one
+from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one
 from jaxdisc._runtime.sparse import Sparse
 
 # Rows with no slope keep this share of the weight. It caps how far a direction is stretched.
@@ -56,7 +56,8 @@ class Plain(NamedTuple):
         centre, _, peak = self.columns
         spread = peak + _OFFSET_ROUNDING * epsilon(peak) * jnp.abs(centre) + jnp.sqrt(l2)
         standard = (grad.w - centre * grad.b) / positive_or_one(spread)
-        return jnp.hypot(jnp.maximum(norm(grad.w), norm(standard)), grad.b)
+        squares = jnp.sum(jnp.square(jnp.stack([grad.w, standard])), axis=1)
+        return jnp.sqrt(jnp.max(squares) + grad.b * grad.b)
 
 
 class Whitened(NamedTuple):
@@ -86,7 +87,7 @@ class Whitened(NamedTuple):
 
     def gradient_size(self, grad: Hyperplane, l2: Array | float) -> Array:
         """Return the gradient's length in coordinates of unit variance."""
-        return jnp.hypot(norm(grad.w), grad.b) / (self.gain * self.gradient_unit)
+        return jnp.sqrt(jnp.sum(jnp.square(jnp.append(*grad) / (self.gain * self.gradient_unit))))
 
 
 def gradient_unit(coordinates: Coordinates, root: Array, weight: Array, rtol: Array) -> Array:

@@ -9,12 +9,14 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxdisc import losses
+from jaxdisc._inputs.columns import column
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane, PlaneLike
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import as_array, as_matrix, as_numbers, is_hidden, is_traced
 from jaxdisc._runtime.numerics import float_dtype
-from jaxdisc._runtime.sparse import Sparse, bucketed, is_sparse
+from jaxdisc._runtime.sparse import Sparse, is_sparse
 from jaxdisc._status import ADVICE, Status, first_true, gathered, is_bad_input, name_problem
 
 
@@ -25,7 +27,7 @@ def as_plane(plane: PlaneLike, name: str = "plane") -> Hyperplane:
         raise TypeError(
             f"{name} must be a Hyperplane or a (w, b) pair, not {type(plane).__name__}{hint}"
         )
-    w, b = as_array("w", plane[0]), as_parameter("b", plane[1])
+    w, b = as_unrounded("w", plane[0]), as_parameter("b", plane[1])
     if w.ndim == 0 or w.shape[-1] == 0:
         raise ValueError(f"w must have shape [..., d] with d ≥ 1, but has shape {w.shape}")
     if np.shape(b) not in ((), w.shape[:-1]):
@@ -37,8 +39,14 @@ def as_plane(plane: PlaneLike, name: str = "plane") -> Hyperplane:
 
 
 def as_parameter(name: str, value: ArrayLike) -> Any:
-    """Like `as_array`, but a Python number stays one, so that it widens no dtype."""
-    return float(value) if type(value) in (int, float) else as_array(name, value)
+    """Like `as_unrounded`, but a Python number stays one, so that it widens no dtype."""
+    return float(value) if type(value) in (int, float) else as_unrounded(name, value)
+
+
+def as_unrounded(name: str, value: ArrayLike) -> Any:
+    """Return a small array, with 64-bit integers as floats. JAX would wrap them into 32 bits."""
+    array = as_numbers(name, value)
+    return array.astype(float) if isinstance(array, np.ndarray) and array.itemsize == 8 else array
 
 
 def as_scalar(name: str, value: ArrayLike, rule: str, holds: Callable[[Any], Any]) -> Any:
@@ -70,8 +78,8 @@ def as_ord(ord: Any) -> float:
 
 
 def as_points(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
-    """Return `x` as `[*N, d]` or as `Sparse`, with the `d` of the plane."""
-    x = as_array("x", as_matrix(x))
+    """Return `x` as `[*N, d]` or as `Sparse`, unrounded, with the `d` of the plane."""
+    x = as_matrix(x)
     if plane is not None and x.shape[-1:] != plane.w.shape[-1:]:
         raise ValueError(
             f"x has shape {x.shape}, but w has shape {plane.w.shape}: "
@@ -92,23 +100,18 @@ def refuse_sparse(x: ArrayLike, name: str) -> None:
 
 
 def as_table(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
-    """Return `as_given_table`, in a dtype that a compiled function can take."""
-    return as_points(as_given_table(x), plane)
-
-
-def as_given_table(x: ArrayLike) -> Any:
     """Return `x` as `[n, d]` or as `Sparse`, with at least one row and one feature, unrounded."""
     x = as_matrix(x)
     if x.ndim != 2:
-        hint = (
-            "for one feature pass x[:, None]"
-            if x.ndim < 2
-            else "reshape it, or use jax.vmap for many x"
-        )
+        hint = "for one feature pass x[:, None]"
+        if x.ndim > 2:
+            hint = "reshape it, or use jax.vmap for many x"
+        elif plane is not None and plane.w.shape[-1] > 1:
+            hint = "for one row pass x[None], and its label as [y]"
         raise ValueError(f"x must have shape [n, d], but has shape {x.shape}; {hint}")
     if 0 in x.shape:
         raise ValueError(f"x has no {'features' if x.shape[0] else 'rows'}: its shape is {x.shape}")
-    return x
+    return as_points(x, plane)
 
 
 def as_rows(x: Array, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike) -> Rows:
@@ -166,7 +169,7 @@ def as_labelled(
 ) -> tuple[Hyperplane, Array, Rows]:
     """Return the arguments of a function of a plane and labelled data."""
     plane = as_plane(plane)
-    x = bucketed(as_table(x, plane))
+    x = as_table(x, plane)
     rows = as_rows(x, y, sample_weight, where)
     batch_shape(rows, plane.w)
     return plane, x, rows
@@ -178,14 +181,19 @@ def as_unlabelled(
     """Return the arguments of a function of a plane and a set of points, or one point."""
     plane = as_plane(plane)
     x = as_points(x, plane)
-    x = bucketed(as_table(x[None] if x.ndim == 1 else x))
+    x = as_table(x[None] if x.ndim == 1 else x)
     rows = Rows(where=as_mask(x, where))
     batch_shape(rows, plane.w)
     return plane, x, rows
 
 
 def as_loss(loss: Any, *, to_minimise: bool = False) -> Callable[[Array], Array]:
-    """Return `loss` if it is a function of the margin that suits the job."""
+    """Return `loss`, or the one that it names, if that is a function that suits the job."""
+    if isinstance(loss, str):
+        if loss not in losses.BY_NAME:
+            names = ", ".join(map(repr, losses.BY_NAME))
+            raise ValueError(f"loss must be a function or one of {names}, but is {loss!r}")
+        loss = losses.BY_NAME[loss]
     if not callable(loss):
         raise TypeError(f"loss must be a function such as jd.losses.hinge, but is {loss!r}")
     if to_minimise and not getattr(loss, "has_slope", True):
@@ -200,18 +208,26 @@ def as_loss(loss: Any, *, to_minimise: bool = False) -> Callable[[Array], Array]
     return loss
 
 
-def float_plane(plane: Hyperplane, x: Array | None = None) -> Hyperplane:
-    """Return the plane in the dtype to compute in, with one `b` for each `w`."""
-    dtype = float_dtype(*plane, x)
+def float_plane(plane: Hyperplane) -> Hyperplane:
+    """Return the plane as floats of one dtype, with one `b` for each `w`."""
+    dtype = float_dtype(*plane)
     return Hyperplane(
-        plane.w.astype(dtype), xp.broadcast_to(plane.b.astype(dtype), plane.w.shape[:-1])
+        plane.w.astype(dtype, copy=False),
+        xp.broadcast_to(plane.b.astype(dtype), plane.w.shape[:-1]),
     )
 
 
 def refuse_bad_input(
-    status: Array, rows: Rows, x: Array | None = None, advice: dict[Status, str] = ADVICE
+    status: Array,
+    rows: Rows,
+    x: Array | None = None,
+    advice: dict[Status, str] = ADVICE,
+    for_classes: str = "",
 ) -> None:
-    """Raise a `ValueError` for the first problem with bad input, unless the call is traced."""
+    """Raise a `ValueError` for the first problem with bad input, unless the call is traced.
+
+    `for_classes` says how to do the caller's job with more than two classes.
+    """
     if is_traced(status):
         return
     codes = gathered(status)
@@ -226,7 +242,8 @@ def refuse_bad_input(
         own = jax.tree.map(lambda a: np.broadcast_to(a, bad.shape + a.shape[-1:])[index], rows)
         message = _with_evidence(message, cause, own, x)
     if cause == Status.BAD_LABELS:
-        message += "; for one class against the rest pass y == k, or use solve_softmax"
+        message += "; for one class against the rest pass y == k"
+        message += for_classes and f", and {for_classes}"
     raise ValueError(name_problem(bad) + message)
 
 
@@ -241,7 +258,8 @@ def _with_evidence(advice: str, cause: Status, rows: Rows, x: Array | None) -> s
         (row,) = first_true(kept & ~(np.isfinite(rows.weight) & (rows.weight >= 0)))
         return f"row {row} has weight {rows.weight[row]}; {advice}"
     if cause == Status.NOT_FINITE and x is not None and (place := _first_not_finite(x, kept)):
-        return f"x{place} is not finite in {x.dtype}; mend or mask the rows with NaN or inf"
+        found = f"x{place} is not finite in {x.dtype}, in {column(place[1])}"
+        return f"{found}; mend or mask the rows with NaN or inf"
     return advice
 
 

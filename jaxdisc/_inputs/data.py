@@ -20,10 +20,9 @@ from jaxdisc._inputs.narrowing import far_column, narrowed, refuse_lost_gap, ref
 from jaxdisc._measure.rows import Rows, fault_status, row_flags
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.convert import as_matrix, as_numbers, is_hidden, is_traced
+from jaxdisc._runtime.convert import as_array, as_numbers, is_hidden, is_traced
 from jaxdisc._runtime.costs import LARGEST_SQUARE
-from jaxdisc._runtime.numerics import float_dtype, positive_or_one, power_of_two
-from jaxdisc._runtime.sparse import kept_rows
+from jaxdisc._runtime.numerics import float_dtype, needs_float64, positive_or_one, power_of_two
 from jaxdisc._status import ConvergenceWarning, Status, describe_failure, gathered
 
 # Rounding b seldom stalls a solve if it moves the scores by less than this.
@@ -48,7 +47,7 @@ def refuse_lost_digits(x: Any, rows: Rows) -> None:
 
 def rounded_unless_lost(given: Any, rows: Rows, classes: int | None = None) -> Any:
     """Return x in the working precision, unless that loses what tells a class from the others."""
-    table = as_table(given)
+    table = as_array("x", given)
     if (wide := narrowed(given, table, rows)) is None:
         return table
     if classes is not None:
@@ -62,8 +61,8 @@ def as_given_data(
     x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
 ) -> tuple[Array, Rows, np.ndarray | None]:
     """Return checked data, and x as given if the working precision is narrower."""
-    given = as_matrix(x)
-    table = as_table(given)
+    given = as_table(x)
+    table = as_array("x", given)
     rows = as_rows(table, y, sample_weight, where)
     batch_shape(rows)
     return table, rows, narrowed(given, table, rows)
@@ -119,6 +118,12 @@ def as_floats(x: Array) -> Array:
     return x if x.dtype == float_dtype(x) else x.astype(float_dtype(x))
 
 
+def as_exact_floats(x: Any) -> Any:
+    """Return x in the narrower float that holds it, without copying it if it has that."""
+    dtype = xp.widest_float() if needs_float64(x) else np.float32
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
 def finite_rows(x: Array) -> Array:
     """Return which rows hold neither NaN nor inf."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
@@ -140,20 +145,6 @@ def batch_plane(plane: Hyperplane | None, rank: int, dtype: jnp.dtype) -> Hyperp
         return None
     w = xp.broadcast_to_rank(plane.w.astype(dtype), rank + 1)
     return Hyperplane(w, xp.broadcast_to(plane.b.astype(dtype), w.shape[:-1]))
-
-
-def cleaned(x: Array, rows: Rows) -> tuple[Array, Array, Array | None]:
-    """Return x as floats that no removed row can spoil, its finite rows, and the rows in use."""
-    x = as_floats(x)
-    finite = finite_rows(xp.stop_gradient(x))
-    if rows.kept is None:  # Then a row that is not finite makes every problem bad anyway.
-        return x, finite, None
-
-    def anywhere(mask: Array | None) -> Array:
-        return finite if mask is None else finite & xp.any(mask, axis=tuple(range(mask.ndim - 1)))
-
-    # A row of weight 0 stays, since it has a derivative in that weight.
-    return kept_rows(x, anywhere(rows.where)), finite, anywhere(rows.kept)
 
 
 def kept_weights(rows: Rows, finite: Array, dtype: jnp.dtype) -> Array:
@@ -190,7 +181,7 @@ def input_status(rows: Rows, finite: Array, C: Array | None, needs_both_classes:
 
 def report(result: Any, x: Array, rows: Rows, advice: str | None) -> None:
     """In a direct call, raise for bad input, and warn of a short ending unless `advice` is None."""
-    refuse_bad_input(result.status, rows, x)
+    refuse_bad_input(result.status, rows, x, for_classes="to fit them all use solve_softmax")
     if advice is None or is_traced(result.status):
         return
     if not (failure := describe_failure(result.status)):
@@ -205,4 +196,4 @@ def report(result: Any, x: Array, rows: Rows, advice: str | None) -> None:
             failure += f". Here {found}, so b may need more digits; centre it" if found else ""
     # With no optimum, the advice about bounds on it would mislead.
     bounded = np.isin(status, (Status.STALLED, Status.MAX_STEPS)).any()
-    warnings.warn(f"{failure}. {advice}" if bounded else failure, ConvergenceWarning, stacklevel=3)
+    warnings.warn(f"{failure}. {advice}" if bounded else failure, ConvergenceWarning, stacklevel=4)

@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdisc._solvers.curves import is_built_in
-from jaxdisc.losses import Loss
+from jaxdisc.losses import Loss, is_built_in
 
 # Sixteenths where losses bend, then quarter octaves far into both tails.
 _NEAR = 4

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdisc._inputs.columns import column
 from jaxdisc._measure.rows import Rows
 from jaxdisc._runtime.convert import is_hidden
-from jaxdisc._runtime.numerics import float_dtype
+from jaxdisc._runtime.numerics import float_dtype, needs_float64
 from jaxdisc._runtime.sparse import Sparse, to_scipy
 from jaxdisc._status import Verdict
 
@@ -28,6 +29,8 @@ _NEGLIGIBLE = 1e-4
 _SIGNIFICANT = 36
 # A perfect correlation counts as this r², since among fewer than eight rows it can be chance.
 _HIGHEST_R2 = 0.99
+# A column can spoil a float32 intercept only if its range is under this share of its size.
+_FAR = 1e-4
 # The bits of a 64-bit integer that float64 may have no room for.
 _LOW_BITS = 2**11 - 1
 # So many rows of sparse x are searched for a column that they all store.
@@ -39,8 +42,8 @@ def narrowed(given: Any, table: Any, rows: Rows) -> Any:
 
     It is then a NumPy array, or `Sparse` of them. Otherwise return None.
     """
-    wider = given.dtype.itemsize >= 4 and given.dtype != jnp.float32
-    if wider and float_dtype(table) == jnp.float32 and not any(map(is_hidden, (given, *rows))):
+    wider = needs_float64(given) and float_dtype(table) == jnp.float32
+    if wider and not any(map(is_hidden, (given, *rows))):
         return jax.tree.map(np.asarray, given)
     return None
 
@@ -87,7 +90,7 @@ def refuse_lost_spread(x: np.ndarray | Sparse, rows: Rows) -> None:
             lost = varies
         if lost.any():
             j = int(np.argmax(lost))
-            _refuse(f"column {j} of x runs from {low[j].item()} to {high[j].item()}, a spread")
+            _refuse(f"{column(j)} runs from {low[j].item()} to {high[j].item()}, a spread")
 
 
 @np.errstate(all="ignore")
@@ -107,7 +110,9 @@ def refuse_lost_gap(x: np.ndarray | Sparse, rows: Rows) -> None:
             if (lost := lost & rounding_error(ends).any(axis=0)).any():
                 j = int(np.argmax(lost))
                 low, high = sorted(ends[:, j].tolist())
-                _refuse(f"in column {columns[j]} of x the classes meet from {low} to {high}, a gap")
+                _refuse(
+                    f"in {column(int(columns[j]))} the classes meet from {low} to {high}, a gap"
+                )
 
 
 @np.errstate(all="ignore")
@@ -121,8 +126,21 @@ def far_column(x: Any, rows: Rows, share: float) -> str | None:
     spread = difference(high, low)
     shares = np.where(spread > 0, spread / _size(low, high), np.inf)
     j = int(np.argmin(np.nan_to_num(shares, nan=np.inf)))
-    found = f"column {j} of x runs from {low[j].item()} to {high[j].item()}"
+    found = f"{column(j)} runs from {low[j].item()} to {high[j].item()}"
     return found if shares[j] < share else None
+
+
+def refuse_lost_result(x: Any, rows: Rows, dtype: Any, problem: str) -> NoReturn:
+    """Refuse a closed form whose scores rounding has spoiled, and name a far column if one can."""
+    visible = needs_float64(x) and dtype == np.float32 and not any(map(is_hidden, (x, *rows)))
+    if visible and (found := far_column(x, rows, _FAR)):
+        _refuse(f"{problem}{found}, a spread")
+    advice = "scale the columns, drop those that nearly repeat others, or mask the far rows"
+    raise ValueError(
+        f"{problem}the terms of the scores cancel or underflow, so that they are lost in {dtype}; "
+        + advice
+        + ", or enable x64" * (dtype == np.float32)
+    )
 
 
 def refuse_lost_integers(x: Any, rows: Rows) -> None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdisc._linalg.double_word import exact_mean
 from jaxdisc._linalg.factor import rank_revealing_factor, row_basis
-from jaxdisc._linalg.moments import mean_from
 from jaxdisc._linalg.sampling import rough_median, spread_rows
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
@@ -100,20 +100,18 @@ def centre_for_means(x: Any, kept: Array) -> Array:
     return xp.where(xp.row_sum(weight, stored) == xp.sum(weight), centre, 0)
 
 
-def _rows_by_size(x: Array, kept: Array, dtype: jnp.dtype) -> Array:
-    """Return the indices of a few kept rows, in order of size.
+def _rows_by_size(x: Array, rows: Any, dtype: jnp.dtype) -> Array:
+    """Return the indices of a few rows, in order of size.
 
     In this order, far rows can't carry a median of medians unless they are the majority. In
     another, 8 of 27 can.
     """
-    rows = xp.asarray(spread_rows(len(x), kept))
+    rows = xp.asarray(rows)
     return rows[xp.argsort(xp.sum(xp.abs(x[rows].astype(dtype)), axis=1))]
 
 
-def describe_columns(
-    x: Array, kept: Array, centred: bool, dtype: jnp.dtype, rows: Array | None = None
-) -> Columns:
-    """Describe the kept rows. Medians come from a few of them, or from `rows`."""
+def describe_columns(x: Array, kept: Array, centred: bool, dtype: jnp.dtype, rows: Any) -> Columns:
+    """Describe the kept rows. Medians come from the few `rows`, as `spread_rows` picks them."""
     centre, sample = sample_centre(x, kept, centred, dtype, rows)
 
     def step(peak: Array, x: Array, kept: Array) -> tuple[Array, None]:
@@ -128,7 +126,7 @@ def _centred(x: Array, kept: Array, centre: Array) -> Array:
     return xp.where(kept[:, None], xp.asarray(x, centre.dtype) - centre[None], 0)
 
 
-def _robust_weights(x: Array, kept: Array, columns: Columns, rows: Array | None) -> Array:
+def _robust_weights(x: Array, kept: Array, columns: Columns, rows: Any) -> Array:
     def step(_: None, x: Array, kept: Array) -> tuple[None, Array]:
         distance = xp.abs(_centred(x, kept, columns.centre))
         return None, xp.max(distance * (1 / positive_or_one(columns.usual))[None], axis=1)
@@ -143,9 +141,7 @@ def outlier_weights(distance: Array, kept: Array, rows: Array | None = None) -> 
     return xp.where(kept, xp.square(limit / xp.maximum(distance, limit)), 0)
 
 
-def _in_units(
-    x: Array, kept: Array, columns: Columns, unit: Array, rows: Array | None = None
-) -> Coordinates:
+def _in_units(x: Array, kept: Array, columns: Columns, unit: Array, rows: Any) -> Coordinates:
     z = _centred(x, kept, columns.centre) * (1 / unit)[None]
     return Coordinates(z, columns.centre, unit, None, _robust_weights(x, kept, columns, rows))
 
@@ -167,19 +163,19 @@ def _moments(x: Array, coordinates: Coordinates, centred: bool) -> tuple[Array, 
 
 
 def metric_coordinates(
-    x: Array, kept: Array, centred: bool, dtype: jnp.dtype, extra: Array | None = None
+    x: Array, kept: Array, centred: bool, dtype: jnp.dtype, rows: Any, extra: Array | None = None
 ) -> Coordinates:
     """Return coordinates for a problem that depends on ‖w‖. They keep all that the rows span.
 
     Those of wide data also span the direction `extra`.
     """
     n, d = x.shape
-    columns = describe_columns(x, kept, centred, dtype)
+    columns = describe_columns(x, kept, centred, dtype, rows)
     # Scaling small features up would only make their penalty overflow.
     unit = power_of_two(xp.maximum(columns.usual, 1))
     if d <= n:
-        return _in_units(x, kept, columns, unit)
-    coordinates = _in_units(x, kept, columns, xp.full_like(unit, xp.max(unit)))
+        return _in_units(x, kept, columns, unit, rows)
+    coordinates = _in_units(x, kept, columns, xp.full_like(unit, xp.max(unit)), rows)
     shrink = xp.pad(
         xp.sqrt(coordinates.robust_weight), (0, int(extra is not None)), constant_values=1
     )
@@ -193,14 +189,16 @@ def metric_coordinates(
     return coordinates._replace(z=xp.where(kept[:, None], z[:n], 0), basis=basis_times(None))
 
 
-def affine_coordinates(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -> Coordinates:
+def affine_coordinates(
+    x: Array, kept: Array, centred: bool, dtype: jnp.dtype, rows: Any
+) -> Coordinates:
     """Return coordinates for a problem that no change of units affects.
 
     They drop the directions whose spread is only rounding, which nothing else would hold back.
     """
     n, d = x.shape
     # Taking far rows for the usual ones would make the others' spread look like rounding.
-    rows = _rows_by_size(x, kept, dtype)
+    rows = _rows_by_size(x, rows, dtype)
     columns = describe_columns(x, kept, centred, dtype, rows)
     coordinates = _in_units(x, kept, columns, power_of_two(columns.usual), rows)
     z, centre, unit, _, robust_weight, *_ = coordinates
@@ -212,7 +210,7 @@ def affine_coordinates(x: Array, kept: Array, centred: bool, dtype: jnp.dtype) -
     # In units of each column's noise, a direction is real if its spread exceeds 1.
     if d <= n:
         z = z * varying[None]
-        mean = mean_from(z, xp.zeros_like(mean), share) * int(centred)
+        mean = exact_mean(z, share) if centred else mean
         r = rank_revealing_factor(z, share, mean)
         size, directions = xp.principal_axes(r / noise[None])
         null = xp.where(size[:, None] > 1, 0, directions)

@@ -1,44 +1,54 @@
 """A covariance matrix, held as the rows that it is made of."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
 from jaxdisc._linalg.coordinates import LARGEST, sample_centre
-from jaxdisc._linalg.moments import gram, mean_from
+from jaxdisc._linalg.moments import gram
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul, power_of_two
+from jaxdisc._runtime.numerics import dot_rounding, matmul, power_of_two
 
 # Features within this factor of 1 need no change of unit.
 _ORDINARY = 2.0**16
-# Rounding a mean matters if it lies this many ranges of its feature from the origin.
-_FAR = 4
+# Features are often computed, so a direction is real only if it exceeds this many roundings.
+_ROUNDINGS = 8
 
 
 class Covariance(NamedTuple):
-    """`Σ = zᵀ diag(share) z`.
+    """`Σ = zᵀ diag(share) z`, for the features `x · gain`.
 
     Attributes:
-        z: `[n, d]` rows, each less the mean of its group.
+        x: `[n, d]` rows as they were given, which are right to `x_eps`.
+        gain: `[d]`.
+        groups: `[groups, n]` flags of the rows that share a mean.
+        z: The features less the mean of their group, or 0 if that is only rounding. NumPy may hold
+            them `lazily`.
         share: `[n]` weights, which sum to 1.
         variances: `[d]`: the diagonal of Σ.
-        rounding: `[d]`: the spread that rounding x could give each feature.
-        implied: `[groups, n]` flags of one row in each group, which the others and the mean imply.
-        matrix: Σ, or None for wide data, where it would be a square of the long side.
+        rounding: `[d]`: the spread that rounding could give each feature at its means.
+        matrix: Σ, without a derivative. It is None for wide data, where it would be too large.
     """
 
+    x: Array
+    x_eps: Any
+    gain: Array
+    groups: Array
     z: Array
     share: Array
     variances: Array
     rounding: Array
-    implied: Array
     matrix: Array | None
 
     @property
-    def varies(self) -> Array:
-        """Which features vary by more than rounding."""
-        return self.variances > xp.square(self.rounding)
+    def slack(self) -> Array:
+        """The share of a feature's spread that may be rounding, in x or in our own sums."""
+        return _ROUNDINGS * xp.maximum(self.x_eps, dot_rounding(self.share, max(self.x.shape)))
+
+    @property
+    def noise(self) -> Array:
+        """`[d]`: the most spread that rounding could give each feature."""
+        return self.rounding + self.slack * xp.sqrt(self.variances)
 
     @property
     def mean_variance(self) -> Array:
@@ -47,64 +57,58 @@ class Covariance(NamedTuple):
 
     def times(self, v: Array) -> Array:
         """Return Σ times each row of `v: [k, d]`."""
-        return matmul(xp.products(v, self.z) * self.share[None], self.z)
+        z = xp.asarray(self.z)
+        return matmul(matmul(v, z.T) * self.share[None], z)
 
-    def squared_norm(self, scale: Array) -> Array:
-        """Return `‖diag(scale) Σ diag(scale)‖²`, in the Frobenius norm."""
-        if self.matrix is not None:
-            return xp.sum(xp.square(self.matrix * scale[:, None] * scale[None]))
-        z = self.z * scale[None]
-        products = matmul(self.share[:, None] * z, z.T)
-        return xp.sum(products * products.T)
-
-
-class Means(NamedTuple):
-    """The mean of each group, as `centre + shift` to keep more digits, and the unit of z."""
-
-    centres: list[Array]
-    shifts: list[Array]
-    unit: Array
+    def scaled(self, gain: Array) -> "Covariance":
+        """Return the covariance of the features times `[d]` factors."""
+        return self._replace(
+            gain=self.gain * gain,
+            z=xp.lazily(lambda z: z * gain[None], self.z),
+            variances=self.variances * gain * gain,
+            rounding=self.rounding * gain,
+            matrix=None if self.matrix is None else self.matrix * gain[:, None] * gain[None],
+        )
 
 
 def pooled_covariance(
-    x: Array, share: Array, positive: Array | None = None
-) -> tuple[Covariance, Means]:
-    """Return the covariance of `x / unit` within two classes, or within all rows, and the means.
+    x: Array, x_eps: float, share: Array, centre: Array, shifts: Array, groups: Array
+) -> Covariance:
+    """Return the covariance within one group of rows or two, whose means are `centre + shifts`."""
+    kept, means = share > 0, centre[None] + shifts
+    sample = sample_centre(xp.stop_gradient(x), kept, False, share.dtype)[1]
+    gain = 1 / _middle_unit(xp.max(xp.abs(sample - centre[None]), axis=0))
 
-    Rows are first measured from a median of their group. That is exact for features far from the
-    origin, and leaves exactly 0 of a constant one.
-    """
-    fixed, kept = xp.stop_gradient(x), share > 0
-    groups = [xp.ones_like(kept)] if positive is None else [~positive, positive]
-    samples = [sample_centre(fixed, kept & group, True, x.dtype) for group in groups]
-    centres = [centre for centre, _ in samples]
-    size = xp.maximum(xp.abs(centres[0]), xp.abs(centres[-1]))
-    both = xp.concatenate([sample for _, sample in samples])
-    spread = xp.max(xp.abs(both - centres[0][None]), axis=0)
-    unit = _middle_unit(spread)
+    def centred(x: Array, kept: Array, last: Array) -> Array:
+        z = x - (means if len(means) == 1 else xp.take(means, last.astype(xp.int32)))
+        z = xp.only_if(gain != 1, lambda: z * gain, lambda: z)
+        # A row of weight 0 keeps its derivative in that weight, but must overflow no product.
+        limit = xp.where(kept, xp.inf, xp.full(len(z), LARGEST, z.dtype))[:, None]
+        return xp.only_if(~xp.all(kept), lambda: xp.clip(z, -limit, limit), lambda: z)
 
-    def of_each_row(values: Sequence[Array]) -> Array:
-        if positive is None:
-            return values[0][None]
-        return xp.take(xp.stack(values), positive.astype(xp.int32))
+    def squares() -> Array:
+        return xp.sum(share[:, None] * z * z, axis=0)
 
-    own = [xp.where(group, share, 0) for group in groups]
-    shifts = [mean_from(x, centre, weight) for centre, weight in zip(centres, own, strict=True)]
-    z = xp.only_if(
-        xp.any(size > _FAR * spread),
-        lambda: (x - of_each_row(centres)) - of_each_row(shifts),
-        lambda: x - of_each_row([c + s for c, s in zip(centres, shifts, strict=True)]),
-    )
-    z = xp.only_if(unit != 1, lambda: z * (1 / unit), lambda: z)
-    # A row of weight 0 keeps its derivative in that weight, but must overflow no product.
-    limit = xp.where(kept, xp.inf, xp.full_like(share, LARGEST))[:, None]
-    z = xp.only_if(~xp.all(kept), lambda: xp.clip(z, -limit, limit), lambda: z)
+    tall = len(x) >= x.shape[1]
+    z = xp.lazily(centred, x, kept, groups[-1]) if tall else centred(x, kept, groups[-1])
+    matrix = gram(z, share) if tall else None
+    variances = squares() if matrix is None else xp.diagonal(matrix)
+    if tall and xp.has_derivatives:
+        variances = xp.straight_through(variances, squares())
 
-    matrix = gram(z, share) if len(z) >= z.shape[1] else None
-    variances = xp.sum(share[:, None] * z * z, axis=0) if matrix is None else xp.diagonal(matrix)
-    rounding = xp.where(variances > 0, epsilon(z) * size / unit, 0)
-    implied = xp.stack([at_greatest(weight) for weight in own])
-    return Covariance(z, share, variances, rounding, implied, matrix), Means(centres, shifts, unit)
+    errors = x_eps * xp.abs(means) + _ROUNDINGS * dot_rounding(share, len(x)) * xp.abs(shifts)
+    rounding = xp.stop_gradient(gain * xp.max(errors, axis=0))
+    gains = xp.full_like(rounding, gain)
+    whole = Covariance(x, x_eps, gains, groups, z, share, variances, rounding, matrix)
+    blurred = (variances <= xp.square(rounding)) & (variances > 0)
+    return xp.only_if(xp.any(blurred), lambda: _without(whole, blurred), lambda: whole)
+
+
+def _without(covariance: Covariance, features: Array) -> Covariance:
+    """Return the covariance with no spread in the flagged features, and the same derivatives."""
+    cleared = covariance.scaled((~features).astype(covariance.share.dtype))
+    z = xp.straight_through(cleared.z, covariance.z)
+    return covariance._replace(z=z, variances=cleared.variances, matrix=cleared.matrix)
 
 
 def _middle_unit(size: Array) -> Array:

@@ -1,10 +1,12 @@
 """Arithmetic in twice the precision, on numbers that have a main part and a small one."""
 
+from typing import Any
+
 from jax import Array
 
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import power_of_two, two_sum
+from jaxdisc._runtime.numerics import positive_or_one, power_of_two, two_sum
 
 
 def split(a: Array, size: Array, parts: int = 3) -> tuple[Array, Array, Array]:
@@ -27,9 +29,20 @@ def add(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, Array]:
     return total, lost + (a[1] + b[1])
 
 
-def exact_sum(terms: Array) -> Array:
-    """Return the sum of a vector, as if it were added in twice the precision."""
-    return xp.add(*xp.compensated_sum(terms, xp.zeros_like(terms)))
+def exact_mean(z: Array, weight: Array) -> Array:
+    """Return the weighted mean of the rows, as if they were added in twice the precision.
+
+    A plain sum of many equal terms, as in a one-hot column, rounds the same way every time. That
+    bias would make dependent columns look independent.
+    """
+
+    def step(total: tuple[Array, Array], z: Array, weight: Array) -> tuple[Any, None]:
+        terms = weight[:, None] * xp.pad(z, [(0, 0), (0, 1)], constant_values=1)
+        return add(total, xp.compensated_sum(terms, xp.zeros_like(terms))), None
+
+    zero = xp.zeros(z.shape[1] + 1, z.dtype)
+    sums = xp.add(*xp.compensated_sum(*xp.sweep_rows(step, (zero, zero), z, weight)[0]))
+    return sums[:-1] / positive_or_one(sums[-1])
 
 
 def product(a: Array, b: Array) -> tuple[Array, Array]:
@@ -37,19 +50,6 @@ def product(a: Array, b: Array) -> tuple[Array, Array]:
     # Dekker's product: halves of the digits multiply without rounding.
     (a, a_rest, _), (b, b_rest, _) = (split(v, xp.abs(v), parts=2) for v in (a, b))
     return add(two_sum(a * b, a * b_rest), two_sum(a_rest * b, a_rest * b_rest))
-
-
-def segment_products(a: Array, b: Array, segment: Array, count: int) -> Array:
-    """Return each segment's Σ aᵢbᵢ, as if it were added in twice the precision."""
-    (terms, small), parts = product(a, b), []
-    for _ in range(2):
-        # Rump's extraction: adding a large number rounds the terms to a grid where sums are exact.
-        large = xp.take(4 * xp.segment_sum(xp.abs(terms), segment, count), segment)
-        coarse = (terms + large) - large
-        parts.append(xp.segment_sum(coarse, segment, count))
-        terms = terms - coarse
-    rest = xp.segment_sum(terms + small, segment, count)
-    return xp.add(*add((parts[0], rest), (parts[1], xp.zeros_like(rest))))
 
 
 def score_at(plane: Hyperplane, point: Array) -> Array:

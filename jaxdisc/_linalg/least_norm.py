@@ -1,42 +1,53 @@
 """Whitened coordinates in which a plane with given scores has the least w."""
 
+import math
+
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import dot_rounding, matmul, positive_or_one
+from jaxdisc._runtime.numerics import dot_rounding, epsilon, matmul, positive_or_one
 
 # Features are often computed, so a direction is real only if it exceeds this many roundings.
 _ROUNDINGS = 8
+# An entry of a null direction is taken for 0 under this power of eps, however exact the rows are.
+_LEAST_ENTRY = 2 / 3
 
 
-def null_noise(spread: Array, rounding: Array) -> Array:
-    """Return how much spread each feature may give a direction that still counts as null."""
-    return dot_rounding(spread, len(spread)) * _ROUNDINGS * spread + rounding
-
-
-def least_norm_root(
-    r: Array, rounding: Array, unit: Array, eps: float = 0.0
-) -> tuple[Array, Array, Array]:
+def least_norm_root(r: Array, rounding: Array, eps: Array | float) -> tuple[Array, Array, Array]:
     """Return that basis, orthonormal columns for the directions that it drops, and its inverse.
 
     Args:
-        r: A square factor of the rows' covariance, with each feature measured in its `unit`.
-        rounding: The spread that rounding could give each feature, in the same unit.
-        unit: `[d]`.
-        eps: The rounding of the rows, if it is coarser than the factor's.
+        r: A square factor of the rows' covariance.
+        rounding: The spread that rounding the rows could give each feature.
+        eps: Their relative rounding.
     """
-    noise = positive_or_one(null_noise(xp.sqrt(xp.sum(r * r, axis=0)), rounding))
+    spread = xp.sqrt(xp.sum(r * r, axis=0))
+    noise = positive_or_one(dot_rounding(r, len(r)) * _ROUNDINGS * spread + rounding)
     size, axes = (a[::-1] for a in _principal_axes(r / noise[None]))
-    real, scale = (size > 1)[None], (noise * unit)[:, None]
+    real, scale = (size > 1)[None], noise[:, None]
 
     # In the caller's units, the rounding of a null direction could outweigh its true entries.
-    least = _ROUNDINGS * max(dot_rounding(r, len(r)), eps)
-    null = xp.where(xp.abs(axes.T) > least, axes.T, 0) / scale
-    order = xp.argsort(scale[:, 0])
-    null = xp.where(real, 0, xp.qr(null[order])[0][xp.argsort(order)])
+    null = _unmixed(xp.where(real, 0, axes.T), real[0])
+    stored = xp.abs(null) > xp.maximum(_ROUNDINGS * eps, epsilon(r) ** _LEAST_ENTRY)
+    order = xp.argsort(noise)
+    null = xp.qr((xp.where(stored, null, 0) / scale)[order])[0][xp.argsort(order)]
+    pattern = stored.astype(r.dtype)
+    null = xp.where(matmul(pattern, matmul(pattern.T, pattern)) > 0, null, 0)
+
     basis = xp.where(real, axes.T / size[None], 0) / scale
     inverse = xp.where(real.T, axes * size[:, None], 0) * scale.T
     return basis - matmul(null, matmul(null.T, basis)), null, inverse
+
+
+def _unmixed(null: Array, last: Array) -> Array:
+    """Turn orthonormal columns so that none mixes dependences that share no feature.
+
+    An SVD mixes them freely. The eigenvectors of a diagonal with unrelated entries, restricted to
+    their span, don't. The flagged columns are 0, and stay so.
+    """
+    diagonal = 1 / xp.log(xp.arange(len(null), dtype=null.dtype) + math.pi)
+    restricted = matmul(null.T * diagonal[None], null)
+    return matmul(null, xp.eigh(xp.plus_diagonal(restricted, last.astype(null.dtype)))[1])
 
 
 def _principal_axes(r: Array) -> tuple[Array, Array]:

@@ -1,28 +1,25 @@
-"""The pseudo-inverse of a shrunk covariance, with its rank judged in each feature's own unit."""
+"""The pseudo-inverse of a shrunk covariance, without the directions that are only rounding."""
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxdisc._linalg.covariance import Covariance
-from jaxdisc._linalg.factor import inverse_root, rank_revealing_factor, row_basis
-from jaxdisc._linalg.least_norm import least_norm_root, null_noise
+from jaxdisc._linalg.dependence import column_range
+from jaxdisc._linalg.factor import inverse_root, r_factor
 from jaxdisc._linalg.moments import gram
-from jaxdisc._linalg.row_space import GRAM_CONDITION, RowSpace, by_gram
+from jaxdisc._linalg.row_space import GRAM_CONDITION, RowSpace, row_space
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul, norm, positive_or_one
-from jaxdisc._runtime.sparse import kept_rows
 
-# An error of this share of w is not worth another factorisation.
-_HARMLESS = 1e-4
+# The bound on the rounding of a mean is usually at least this many times too great.
+_OVERSTATED = 32
 # Enough steps of power iteration to find a norm within a small factor.
 _POWER_STEPS = 3
 # A projection leaves eps of a vector inside the span, which a ridge far below the largest variance
 # magnifies. Each repeat leaves eps of that.
 _PROJECTIONS = 4
-# Centring a row and taking its coordinates may round it this many times.
-_CENTRING = 4
 
 
 class Shrunk(NamedTuple):
@@ -38,50 +35,55 @@ class Shrunk(NamedTuple):
 
 
 class PseudoInverse(NamedTuple):
-    """S⁺, to about three digits or better. Its methods act on each row of `v: [k, d]`.
+    """S⁺. Its methods act on each row of `v: [k, d]`.
 
     Attributes:
-        root: A square whose product with its transpose is S⁺.
-        null: A square whose columns are 0, or an orthonormal basis of the null space.
-        span: For wide data, a basis of the rows of Σ. The squares are in its coordinates.
-        ridge: What S is outside that span.
+        root: A square whose product with its transpose is S⁺ on the range of Σ.
+        null: For tall data, a square whose columns are 0 or an orthonormal basis of the rest.
+        span: For wide data, a basis of that range. `root` is in its coordinates.
+        ridge: What S is outside the range.
+        holds_means: Whether the groups' means are known to differ only by rounding out there.
     """
 
     root: Array
-    null: Array
+    null: Array | None
     span: RowSpace | None
     ridge: Array
+    holds_means: Array
 
-    def times(self, v: Array) -> Array:
-        """Return S⁺v."""
-        return self._apply(self.root, xp.where(self.ridge > 0, 1 / self.ridge, 0), v)
-
-    def refined(self, shrunk: Shrunk, v: Array) -> Array:
-        """Return S⁺v after a step of iterative refinement, which wins back what squaring lost."""
-        w = self.times(v)
-        # Outside the span w is right already, and the residual is only rounding.
-        return w + self._apply(self.root, xp.zeros_like(self.ridge), v - shrunk.times(w))
-
-    def null_part(self, v: Array) -> Array:
-        """Return the projection of v on the null space."""
-        return self._apply(self.null, (self.ridge == 0).astype(v.dtype), v)
-
-    @property
-    def is_singular(self) -> Array:
-        return xp.any(self.null != 0) | ((self.ridge == 0) & (self.span is not None))
-
-    def _apply(self, square: Array, outside: Array, v: Array) -> Array:
-        if self.span is None:
-            return matmul(matmul(v, square), square.T)
-        span = self.span
+    def parts(self, v: Array) -> tuple[Array, Array]:
+        """Return the coordinates of v in the range of Σ, and its part outside."""
+        if (span := self.span) is None:
+            assert self.null is not None
+            return v, matmul(matmul(v, self.null), self.null.T)
 
         def project(_: Array, parts: tuple[Array, Array]) -> tuple[Array, Array]:
             more = span.project(parts[1])
             return parts[0] + more, parts[1] - span.lift(more)
 
-        start = xp.zeros((len(v), len(square)), v.dtype), v
-        inside, rest = xp.fori_loop(0, xp.where(outside > 0, _PROJECTIONS, 1), project, start)
-        return span.lift(matmul(matmul(inside, square), square.T)) + outside * rest
+        start = xp.zeros((len(v), len(self.root)), v.dtype), v
+        return xp.fori_loop(0, xp.where(self.ridge > 0, _PROJECTIONS, 1), project, start)
+
+    def times(self, v: Array, outside: bool = True) -> Array:
+        """Return S⁺v, or only its part in the range of Σ."""
+        inside, rest = self.parts(v)
+        w = matmul(matmul(inside, self.root), self.root.T)
+        w = w if self.span is None else self.span.lift(w)
+        return w + xp.where(self.ridge > 0, 1 / self.ridge, 0) * rest if outside else w
+
+    def refined(self, shrunk: Shrunk, v: Array) -> Array:
+        """Return S⁺v after a step of iterative refinement, which wins back what squaring lost."""
+        w = self.times(v)
+        # Outside the range w is right already, and the residual is only rounding.
+        return w + self.times(v - shrunk.times(w), outside=False)
+
+    def null_part(self, v: Array) -> Array:
+        """Return the projection of v on the null space of S."""
+        return xp.where(self.ridge == 0, self.parts(v)[1], 0)
+
+    @property
+    def is_singular(self) -> Array:
+        return (self.ridge == 0) & (True if self.null is None else xp.any(self.null != 0))
 
 
 class Reduced(NamedTuple):
@@ -89,81 +91,67 @@ class Reduced(NamedTuple):
 
     z: Array
     matrix: Array
-    rounding: Array
     span: RowSpace | None
 
 
 def reduced(covariance: Covariance) -> Reduced:
     """Do the part of the factorisation that is the same for every shrinkage."""
-    z, share, variances, rounding, implied, matrix = xp.stop_gradient(covariance)
-    if matrix is not None:
-        return Reduced(z, matrix, rounding, None)
-    (n, d), spanning = z.shape, (share > 0) & ~xp.any(implied, axis=0)
-    rows = kept_rows(z, spanning)
-
-    def by_qr() -> tuple[Array, Array]:
-        """Let a far row count in full, so that it gets its own axis."""
-        own, basis_times = row_basis(lambda which: rows[:, which], variances, xp.ones_like(share))
-        return kept_rows(own, spanning), basis_times(None)
-
-    coordinates, span = by_gram(rows, spanning, by_qr)
-    picks = implied.astype(z.dtype)
-    coordinates += matmul(picks.T, span.project(matmul(picks, z)))
-
-    # A direction's error is a mean of its features'. Those of d features add up in n directions.
-    errors = xp.square(rounding) + (_CENTRING * epsilon(z)) ** 2 * variances
-    squares = RowSpace(*map(xp.square, span))
-    total, weight = squares.project(xp.stack([errors, xp.ones_like(errors)]))
-    rounding = xp.sqrt(total / positive_or_one(weight)) * (1 + math.sqrt(d / n))
-    # A QR fills its basis up with directions that hold only rounding. They belong outside the span.
-    real = (matmul(share, xp.square(coordinates)) > xp.square(rounding)).astype(z.dtype)
-    coordinates, span = coordinates * real[None], span._replace(turn=span.turn * real[None])
-    return Reduced(coordinates, gram(coordinates, share), rounding * real, span)
+    covariance = xp.stop_gradient(covariance)
+    if covariance.matrix is not None:
+        return Reduced(covariance.z, covariance.matrix, None)
+    coordinates, span = row_space(covariance)
+    return Reduced(coordinates, gram(coordinates, covariance.share), span)
 
 
-def pseudo_inverse(shrunk: Shrunk, rows: Reduced) -> PseudoInverse:
-    """Factor S by Cholesky's method, or if that would lose too much, by QR and an SVD."""
-    share, keep, ridge = xp.stop_gradient((shrunk.covariance.share, shrunk.keep, shrunk.ridge))
-    matrix, rounding = xp.plus_diagonal(keep * rows.matrix, ridge), xp.sqrt(keep) * rows.rounding
+def pseudo_inverse(shrunk: Shrunk, rows: Reduced, v: Array, dtype: Any) -> PseudoInverse:
+    """Factor S by Cholesky's method, or by QR if that could spoil S⁺v in this dtype."""
+    (covariance, keep, ridge), v = xp.stop_gradient((shrunk, v))
+    matrix = xp.plus_diagonal(keep * rows.matrix, ridge)
     squares, identity = xp.diagonal(matrix), xp.eye(len(matrix), dtype=matrix.dtype)
-    varies = squares > xp.square(rounding)
+    varies = squares > 0
     both = varies[:, None] & varies[None]
     root = xp.where(both, inverse_root(xp.where(both, matrix, identity)), 0)
+    squaring = xp.sqrt(squares * epsilon(matrix) ** -GRAM_CONDITION)
+
+    def by_qr(basis: Array) -> Array:
+        """Return the root in a basis whose columns may be 0. A ridge needs the identity."""
+        r = r_factor(rows.z, keep * covariance.share, xp.zeros_like(squares))
+        basis = xp.where(ridge > 0, identity, basis)
+        diagonal = xp.where(xp.any(basis != 0, axis=0), xp.sqrt(ridge), 1)
+        stacked = xp.concatenate([matmul(r, basis), identity * diagonal[None]])
+        return matmul(basis, xp.inverse_upper(xp.qr_r(stacked)))
+
+    if rows.span is not None:
+        sound = _spectral_norm(squaring[:, None] * root) < 1
+        root = xp.when(~sound, lambda: by_qr(xp.where(both, identity, 0)), root)
+        inverse = PseudoInverse(root, None, rows.span, ridge, sound)
+        return inverse._replace(holds_means=_spans(inverse, covariance, v))
+
+    def thorough() -> tuple[Array, Array, Array]:
+        basis, null, holds_means = column_range(covariance)
+        root = by_qr(basis)
+        return root - matmul(null, matmul(null.T, root)), null, holds_means
+
     # Every direction must stand clear of the rounding of x, and of that of the Gram matrix.
-    noise = rounding + xp.sqrt(squares * epsilon(matrix) ** -GRAM_CONDITION)
-    sound = _spectral_norm(noise[:, None] * root) < 1
-
-    def thorough() -> tuple[Array, Array]:
-        r = rank_revealing_factor(rows.z, keep * share, xp.zeros_like(squares))
-        r = xp.qr_r(xp.concatenate([r, xp.sqrt(ridge) * identity]))
-        # A constant feature has no size of its own, and a large one would blur the null space.
-        least = epsilon(r) * xp.sqrt(xp.min(xp.where(squares > 0, squares, xp.max(squares))))
-        return least_norm_root(r, xp.maximum(rounding, least), xp.ones_like(squares))[:2]
-
-    root, null = xp.when(~sound, thorough, (root, xp.where(both, 0, identity)))
-    return PseudoInverse(root, null, rows.span, ridge)
+    noise = xp.where(covariance.variances > 0, covariance.noise, 0)
+    sound = _spectral_norm((xp.sqrt(keep) * noise + squaring)[:, None] * root) < 1
+    # Where only the ridge holds w, it must not magnify the rounding of v.
+    held = 2 * ridge * xp.square(_spectral_norm(xp.where(noise[:, None] > 0, root, 0))) > 1
+    harmless = _OVERSTATED * float(np.finfo(dtype).eps) ** 0.5
+    size = norm(matmul(matmul(v, root), root.T).ravel())
+    sound = sound & ~(held & (xp.max(noise) > harmless * ridge * size))
+    quick = root, xp.where(both, 0, identity), xp.zeros_like(sound)
+    root, null, holds_means = xp.when(~sound, thorough, quick)
+    return PseudoInverse(root, null, None, ridge, holds_means)
 
 
-def without_null_noise(shrunk: Shrunk, rows: Reduced, v: Array, w: Array) -> Array:
-    """Return `w = S⁺v` for one vector, less its part in the null space of Σ if that is rounding.
-
-    Only the ridge holds w there, so a small one would magnify the rounding of v.
-    """
-    shrunk, v, fixed = xp.stop_gradient((shrunk, v, w))
-    covariance, one = shrunk.covariance, xp.ones_like(shrunk.ridge)
-    spread = xp.sqrt(covariance.variances)
-
-    def cleaned() -> Array:
-        inverse = pseudo_inverse(Shrunk(covariance, one, 0 * one), rows)
-        part = inverse.null_part(inverse.null_part(v[None]))[0]
-        # The null space is known as closely as rounding leaves the rows, so far out it is less so.
-        reach = 1 + xp.sqrt(xp.abs(matmul(v, inverse.times(v[None])[0])))
-        noise = null_noise(spread, covariance.rounding) * reach
-        is_rounding = norm(part) <= norm(noise * part / positive_or_one(norm(part)))
-        return xp.where(is_rounding, fixed - inverse.null_part(fixed[None])[0], fixed)
-
-    magnified = epsilon(v) * norm(spread + xp.abs(v)) > _HARMLESS * shrunk.ridge * norm(fixed)
-    return xp.straight_through(xp.when(magnified & (shrunk.ridge > 0), cleaned, fixed), w)
+def _spans(inverse: PseudoInverse, covariance: Covariance, v: Array) -> Array:
+    """Return whether the part of v outside the span is only rounding, in every feature."""
+    inside, rest = inverse.parts(v)
+    # The span is known as closely as rounding leaves the rows, so far out it is less so.
+    reach = 1 + norm(matmul(inside, inverse.root))
+    constant = (covariance.variances == 0)[None] & (v == 0)
+    return xp.all((xp.abs(rest) <= reach[:, None] * covariance.noise[None]) | constant)
 
 
 def _spectral_norm(a: Array) -> Array:

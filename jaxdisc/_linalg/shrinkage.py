@@ -1,91 +1,78 @@
-"""How far to shrink a covariance towards a multiple of the identity.
+"""How far to shrink a correlation matrix towards the identity, for Fisher's discriminant.
 
-Ledoit and Wolf's rule and OAS minimise an error that the largest features dominate, so on an
-unscaled table their ridge drowns all the others. Here OAS judges the correlations, and the ridge is
-the one that shrinks the average feature by that much.
+The criterion is the separation that the plane will have on new rows: the distance between the
+classes' mean scores over their deviation. Generalised cross-validation estimates both from the
+spectrum, in closed form (Zollanvari and Dougherty, 2015). With H = S⁻¹, N degrees of freedom, and
+γ = 1 / (1 − tr((1 − a) ΣH) / N) for leaving a row out,
+
+    distance ≈ δᵀHδ − γ tr(ΣH) / (N π₊ π₋),    deviation ∝ γ √(δᵀHΣHδ).
+
+Near an exact fit the rows that are left out err together, so the greatest estimate is mostly luck.
+The choice is therefore the mode of a posterior. The likelihood is that of a regression with this
+separation, on as many rows as the residuals have degrees of freedom. The prior of the odds
+a / (1 − a) is log-logistic about d / n, the best ridge for a signal of unit strength.
 """
 
+import numpy as np
 from jax import Array
 
-from jaxdisc._linalg.covariance import Covariance
-from jaxdisc._linalg.pseudo_inverse import Shrunk
+from jaxdisc._linalg.pseudo_inverse import Reduced
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import kept_sum, positive_or_one
+from jaxdisc._runtime.numerics import at_greatest, epsilon, matmul, positive_or_one
 
-# A feature that is constant within the classes counts with this share of the squared distance
-# between its means for a variance, which makes the odds certain without making them infinite.
-_LEAST_VARIANCE = 1e-4
-# OAS judges Σ and not its inverse, which blows up when there are about as many rows as features.
-# So the intensity is at least this, with half of it left at so many rows a feature. Both were
-# chosen by held-out accuracy on tables of 15 to 150 rows.
-_FLOOR, _FLOOR_ROWS = 0.4, 1.5
-# It stays inside (0, 1), where its ridge is finite.
-_LEAST, _MOST = 1e-12, 0.99
-# Two counts of the rows tie within this share, so that weights of 1 have a derivative as repeats.
-_TIE = 1e-3
-_BISECTIONS = 16
-# Beyond this the square of an exponential, which its derivative needs, would overflow.
-_FAR = 40
+# The odds that are tried, four to a decade, down to so many eps.
+_MOST_ODDS, _STEP, _LEAST_ODDS = 1e4, 10**-0.25, 64
+# An eigenvalue under this power of eps is 0.
+_NULL = 2 / 3
 
 
-def automatically_shrunk(covariance: Covariance, difference: Array, total: Array) -> Shrunk:
-    """Return S for the shrinkage that the data suggest.
+def best_shrinkage(rows: Reduced, difference: Array, priors: Array, count: Array) -> Array:
+    """Return the a that should best separate new rows. It has no derivative, being one of a grid.
 
     Args:
-        covariance: Σ, within the classes.
-        difference: `[d]`: μ₊ − μ₋.
-        total: The sum of the rows' weights.
+        rows: The correlations within the classes.
+        difference: `[d]`: δ = μ₊ − μ₋, in deviations.
+        priors: The classes' shares π.
+        count: The number of rows.
     """
-    # Weights that were scaled down, say to a sum of 1, still count as Kish's effective number.
-    kish = 1 / positive_or_one(xp.sum(xp.square(covariance.share)))
-    count = xp.where(total < (1 - _TIE) * kish, kish, total)
-    least = _LEAST_VARIANCE * xp.square(difference)
-    ridge, target = _ridge(covariance, least, count), covariance.mean_variance
-    # a = λ / (λ + tr Σ / d) makes S a multiple of Σ + λI. If Σ is 0, so is S for every a.
-    keep = target / (target + ridge)
-    varies = xp.any(covariance.varies)
-    return Shrunk(covariance, keep, xp.where(varies, keep * ridge, xp.sum(least)))
+    difference, priors, count = xp.stop_gradient((difference, priors, count))
+    values, squares = _spectrum(rows, difference)
+    # If some direction fits the labels exactly, the rows beyond the rank are only repeats.
+    null = values <= epsilon(values) ** _NULL
+    exact = xp.sum(xp.where(null, squares, 0)) > epsilon(values) ** _NULL
+    values = xp.where(null & exact, 0, xp.maximum(values, 0))[None]
+    rank = xp.sum((values > 0).astype(values.dtype))
+    freedom = positive_or_one(xp.where(exact, rank, count - 2))
+
+    steps = np.log(_LEAST_ODDS * epsilon(values) / _MOST_ODDS) / np.log(_STEP)
+    odds = xp.asarray((_MOST_ODDS * _STEP ** np.arange(int(steps) + 1)).astype(values.dtype))
+    a = odds / (1 + odds)
+    h = 1 / ((1 - a[:, None]) * values + a[:, None])
+    # The share of each direction that the fit leaves in the residuals. Their mean is 1 / γ.
+    left, spare = xp.where(values > 0, a[:, None] * h, 0), xp.maximum(freedom - rank, 0)
+    unspent = spare + xp.sum(left, axis=1)
+    residuals = xp.square(unspent) / positive_or_one(spare + xp.sum(left * left, axis=1))
+
+    balance = priors[0] * priors[1]
+    distance = unspent * matmul(h, squares) - xp.sum(values * h, axis=1) / balance
+    separation = distance / (freedom * xp.sqrt(positive_or_one(matmul(values * h * h, squares))))
+    likelihood = xp.sign(separation) * residuals / 2 * xp.log1p(balance * xp.square(separation))
+    ratio = odds * count / positive_or_one(xp.sum(values))
+    posterior = likelihood + xp.log(ratio) - 2 * xp.log1p(ratio)
+    return xp.where(rank > 0, matmul(at_greatest(posterior).astype(a.dtype), a), 1)
 
 
-def _ridge(covariance: Covariance, least: Array, count: Array) -> Array:
-    """Return λ for `Σ + λI`, given each feature's least variance and the number of rows.
-
-    A ridge takes the share λ / (Σⱼⱼ + λ) of feature j. Their mean is set to OAS's intensity
-    (Chen and others, 2010), which is the variance of the estimate over its distance from the
-    target: here that of the correlations from I, and of the log variances from their mean.
-    """
-    varies, counts = covariance.varies, covariance.varies | (least > 0)
-    variances = xp.where(varies, covariance.variances, positive_or_one(least))
-    features = positive_or_one(xp.sum(counts.astype(variances.dtype)))
-    squares = covariance.squared_norm(xp.where(varies, xp.rsqrt(variances), 0))
-    correlations = squares - xp.sum(varies.astype(variances.dtype))
-    logs = xp.log(variances)
-    unevenness = kept_sum(xp.square(logs - kept_sum(logs, counts) / features), counts)
-    error = (correlations + features + features * features) / xp.maximum(count - 1, 1)
-    scarcity = xp.square(xp.square(_FLOOR_ROWS * features / count))
-    floor = _LEAST + _FLOOR * scarcity / (1 + scarcity)
-    intensity = xp.clip(error / xp.maximum(correlations + unevenness, error), floor, _MOST)
-    return xp.exp(_log_ridge(logs, counts, intensity))
+def row_count(share: Array, total: Array) -> Array:
+    """Return the sum of the weights, or Kish's effective number if they were scaled below that."""
+    return xp.maximum(total, 1 / positive_or_one(xp.sum(xp.square(share))))
 
 
-def _log_ridge(logs: Array, counts: Array, intensity: Array) -> Array:
-    """Solve `mean σ(log λ − logsⱼ) = intensity` over the features that count."""
-
-    def excess(at: Array, logs: Array, intensity: Array) -> tuple[Array, Array]:
-        share = 1 / (1 + xp.exp(xp.minimum(logs - at, _FAR)))
-        return kept_sum(share - intensity, counts), kept_sum(share * (1 - share), counts)
-
-    fixed = xp.stop_gradient((logs, intensity))
-
-    def bisect(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        above = excess(middle, *fixed)[0] > 0
-        return xp.where(above, ends[0], middle), xp.where(above, middle, ends[1])
-
-    odds = xp.log(fixed[1] / (1 - fixed[1]))
-    ends = xp.min(fixed[0]) + odds, xp.max(fixed[0]) + odds
-    at = xp.fori_loop(0, _BISECTIONS, bisect, ends)[0]
-    for _ in range(2):  # Newton's steps add the last digits, and carry the derivatives.
-        value, slope = excess(at, logs, intensity)
-        at = at - xp.clip(value / positive_or_one(slope), -1, 1)
-    return at
+def _spectrum(rows: Reduced, v: Array) -> tuple[Array, Array]:
+    """Return the eigenvalues of Σ, and the square of v's part along each."""
+    values, vectors = xp.eigh(rows.matrix)
+    if rows.span is None:
+        return values, xp.square(matmul(v, vectors))
+    inside = rows.span.project(v)
+    outside = xp.sum(xp.square(v - rows.span.lift(inside)))[None]
+    squares = xp.concatenate([xp.square(matmul(inside, vectors)), outside])
+    return xp.concatenate([values, xp.zeros_like(outside)]), squares

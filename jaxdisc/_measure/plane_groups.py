@@ -14,15 +14,20 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import same_rank
 
 
-def each_plane(run: Callable[..., Any], plane: Hyperplane, x: Array, rows: Rows, most: int) -> Any:
-    """Map `run(x, plane, rows, group)` over a batch, and any outer `vmap`, `most` at a time."""
+def each_plane(
+    run: Callable[..., Any], plane: Hyperplane, x: Array, rows: Rows, most: int, mapper: Any
+) -> Any:
+    """Map `run(x, plane, rows, group)` over a batch, and any outer `vmap`, `most` at a time.
+
+    The `mapper` is `xp.map_in_threads`, or `xp.map_axes` if `run` has threads of its own.
+    """
 
     def run_all(x: Array, batch: Any) -> Any:
         def one(problem: Any, group: int) -> Any:
             w, b, rows = problem
             return run(x, Hyperplane(w, b[0]), rows, group)
 
-        return in_groups(one, batch, most)
+        return in_groups(one, batch, most, mapper)
 
     def lanes(batch: Any) -> int:
         return max(most // problem_count(batch), 1)
@@ -31,7 +36,7 @@ def each_plane(run: Callable[..., Any], plane: Hyperplane, x: Array, rows: Rows,
     return xp.grouped(run_all, lanes, batches=True)(x, batch)
 
 
-def in_groups(run: Callable[[Any, int], Any], vectors: Any, most: int) -> Any:
+def in_groups(run: Callable[[Any, int], Any], vectors: Any, most: int, mapper: Any) -> Any:
     """Map `run(vectors, group)` over all axes but the last, in groups of up to `most`."""
     vectors = same_rank(vectors)
     shape = problem_shape(vectors)
@@ -50,4 +55,4 @@ def in_groups(run: Callable[[Any, int], Any], vectors: Any, most: int) -> Any:
         return run(jax.tree.map(fetched, vectors, parts), min(count, most))
 
     parts = jax.tree.map(numbered, vectors)
-    return xp.map_in_threads(run_one, parts, shape, range(len(shape)), most)
+    return mapper(run_one, parts, shape, range(len(shape)), most)

@@ -7,17 +7,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
 from jaxdisc._measure.rows import Rows, fault_status, row_faults
 from jaxdisc._measure.scores import guarded_scores, rescaled, score_rounding, scores
 from jaxdisc._plane import Hyperplane
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import HIGHEST, least, poison, ranked, same_rank
-from jaxdisc._runtime.row_blocks import Step, fold_rows, fold_sparse_rows, rows_at, summed
+from jaxdisc._runtime.row_blocks import Step, rows_at, summed
 from jaxdisc._runtime.sparse import Sparse
+from jaxdisc._runtime.tangents import custom_jvp
 
-_least = functools.partial(jnp.min, axis=0)
+
+def _least(totals: Array) -> Array:
+    return xp.min(totals, axis=0)
 
 
 def aligned(plane: Hyperplane, rows: Rows) -> tuple[Hyperplane, Rows]:
@@ -41,15 +46,15 @@ def fold_planes(
     sizes = {"operands": plane, "planes": problem_count((plane.w, rows)), **sizes}
     if not isinstance(x, Sparse):
         copies = copies or x.dtype != plane.w.dtype
-        return fold_rows(step, merge, start, x, rows, copies=copies, numbered=numbered, **sizes)
+        return xp.fold_rows(step, merge, start, x, rows, copies=copies, numbered=numbered, **sizes)
 
     def masked(total: Any, x: Sparse, rows: Rows, index: Array, real: Array | None) -> Any:
         if real is not None:
-            real = lax.broadcast_to_rank(real, plane.w.ndim)
+            real = xp.broadcast_to_rank(real, plane.w.ndim)
             rows = rows._replace(where=real if rows.where is None else rows.where & real)
         return step(total, x, rows, index) if numbered else step(total, x, rows)
 
-    return fold_sparse_rows(masked, start, x, rows, **sizes)
+    return xp.fold_sparse_rows(masked, start, x, rows, **sizes)
 
 
 def problem_shape(tree: Any) -> tuple[int, ...]:
@@ -64,14 +69,16 @@ def problem_count(tree: Any) -> int:
 
 def rows_status(rows: Rows) -> Array:
     """Return `BAD_LABELS`, `BAD_WEIGHTS` or 0 for each problem."""
+    if rows.y.dtype == bool and rows.weight is None:
+        return xp.zeros(problem_shape(rows), xp.int32)
 
     def step(faults: Array, _: Array, rows: Rows) -> Array:
         return faults | row_faults(rows)
 
-    no_features = jnp.zeros((rows.y.shape[-1], 0))
-    faults = fold_rows(
+    no_features = xp.zeros((rows.y.shape[-1], 0))
+    faults = xp.fold_rows(
         step,
-        lambda found: jnp.any(found, axis=0),
+        lambda found: xp.any(found, axis=0),
         False,
         no_features,
         same_rank(rows),
@@ -82,7 +89,14 @@ def rows_status(rows: Rows) -> Array:
 
 def _oriented(f: Array, rows: Rows) -> Array:
     """Return the functional margins, or |f| if there are no labels."""
-    return jnp.abs(f) if rows.y is None else f * rows.signs(f.dtype)
+    return xp.abs(f) if rows.y is None else f * rows.signs(f.dtype)
+
+
+def _margins(plane: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike = HIGHEST) -> Array:
+    """Return the `_oriented` scores."""
+    if rows.y is None:
+        return xp.abs(scores(plane, x, precision))
+    return scores(plane, x, precision, rows.signs(plane.w.dtype))
 
 
 def least_distance(
@@ -92,15 +106,15 @@ def least_distance(
     plane, rows = aligned(plane, rows)
     plane, length = rescaled(plane, ord)
     lowest = _lowest(precision, plane, x, rows)
-    return poison(lowest, ~jnp.isfinite(lowest)) / length
+    return poison(lowest, ~xp.isfinite(lowest)) / length
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(custom_jvp, nondiff_argnums=(0,))
 def _lowest(precision: PrecisionLike, plane: Hyperplane, x: Array, rows: Rows) -> Array:
     def step(lowest: Array, x: Array, rows: Rows) -> Array:
-        return jnp.minimum(lowest, least(_oriented(scores(plane, x, precision), rows), rows.kept))
+        return xp.minimum(lowest, least(_margins(plane, x, rows, precision), rows.kept))
 
-    return fold_planes(step, _least, jnp.inf, plane, x, rows)
+    return fold_planes(step, _least, xp.inf, plane, x, rows)
 
 
 @_lowest.defjvp
@@ -140,17 +154,15 @@ def _nearest_row(
     return lowest, code // 2, 1 - 2 * (code % 2).astype(lowest.dtype)
 
 
-def sure_margin(plane: Hyperplane, x: Array, rows: Rows) -> Array:
-    """Return the margin less its rounding error: a value that exact arithmetic would reach."""
-    plane, rows = aligned(plane, rows)
-    plane, length = rescaled(plane)
+def least_sure_margin(plane: Hyperplane, x: Array, rows: Rows) -> Array:
+    """Return the least of one plane's functional margins, each less its rounding error."""
 
     def step(lowest: Array, x: Array, rows: Rows) -> Array:
-        x = x.astype(length.dtype)
+        x = x.astype(plane.w.dtype)
         error = score_rounding(plane, x)
-        return jnp.minimum(lowest, least(_oriented(scores(plane, x), rows) - error, rows.kept))
+        return xp.minimum(lowest, least(_margins(plane, x, rows) - error, rows.kept))
 
-    return fold_planes(step, _least, jnp.inf, plane, x, rows, copies=True) / length
+    return fold_planes(step, _least, xp.inf, plane, x, rows, copies=True)
 
 
 def weighted_sum(
@@ -165,32 +177,33 @@ def weighted_sum(
 
     def step(totals: tuple[Array, Array], x: Array, rows: Rows) -> tuple[Array, Array]:
         if rows.kept is None:
-            m = _oriented(scores(plane, x, precision), rows)
-            count = jnp.asarray(x.shape[0]).astype(dtype)
-            return totals[0] + jnp.sum(_keep_nan(term(m), m), axis=-1), totals[1] + count
+            m = _margins(plane, x, rows, precision)
+            count = xp.asarray(x.shape[0]).astype(dtype)
+            return totals[0] + xp.sum(_keep_nan(term(m), m), axis=-1), totals[1] + count
         m = _oriented(guarded_scores(plane, x, precision), rows)
-        s, counted = jnp.ones((), dtype), rows.kept
+        s, counted = xp.ones((), dtype), rows.kept
         if rows.weight is not None:
             s = rows.weight.astype(dtype)
-            s = s if rows.where is None else jnp.where(rows.where, s, 0)
+            s = s if rows.where is None else xp.where(rows.where, s, 0)
+        if rows.weight is not None and xp.has_derivatives:
             # A sound row of weight 0 adds 0, but keeps its derivative in that weight.
-            y, probe = rows.y.astype(dtype), lax.stop_gradient(m)
-            sound = jnp.isfinite(probe) & jnp.isfinite(term(probe)) & ((y == 0) | (jnp.abs(y) == 1))
+            y, probe = rows.y.astype(dtype), xp.stop_gradient(m)
+            sound = xp.isfinite(probe) & xp.isfinite(term(probe)) & ((y == 0) | (xp.abs(y) == 1))
             counted = counted | sound
-        m = jnp.where(counted, m, 1)
-        terms = s * jnp.where(counted, _keep_nan(term(m), m), 0)
-        weights = jnp.where(counted, s, 0)
-        return totals[0] + jnp.sum(terms, axis=-1), totals[1] + jnp.sum(weights, axis=-1)
+        m = xp.where(counted, m, 1)
+        terms = s * xp.where(counted, _keep_nan(term(m), m), 0)
+        weights = xp.where(counted, s, 0)
+        return totals[0] + xp.sum(terms, axis=-1), totals[1] + xp.sum(weights, axis=-1)
 
-    zero, masked = jnp.zeros((), dtype), rows.kept is not None
+    zero, masked = xp.zeros((), dtype), rows.kept is not None
     total, weight = fold_planes(step, summed, (zero, zero), plane, x, rows, copies=masked)
-    return poison(total, jnp.isnan(total)), weight
+    return poison(total, xp.isnan(total)), weight
 
 
 def _keep_nan(terms: Array, m: Array) -> Array:
     """Return `terms`, with NaN wherever the margin was: a user's loss may swallow it."""
-    if jnp.shape(terms) != m.shape:
+    if np.shape(terms) != m.shape:
         raise ValueError(
-            f"loss must be elementwise, but turned shape {m.shape} into {jnp.shape(terms)}"
+            f"loss must be elementwise, but turned shape {m.shape} into {np.shape(terms)}"
         )
-    return jnp.where(jnp.isnan(m), jnp.nan, terms.astype(m.dtype))
+    return xp.where(xp.isnan(m), xp.nan, xp.asarray(terms, m.dtype))

@@ -8,7 +8,7 @@ from jaxdisc._measure.rows import Rows, fault_status, row_faults
 from jaxdisc._measure.scores import rescaled
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import poison
+from jaxdisc._runtime.numerics import HIGHEST, poison
 from jaxdisc._runtime.plan import group_size
 
 # Ranking a plane's scores holds about this many values a row.
@@ -30,14 +30,19 @@ def roc_area(
     most = max(min(max(fitting), group_size(_RANKING_VALUES * n)) // xp.device_count(), 1)
 
     def area(x: Array, plane: Hyperplane, rows: Rows, _: int) -> Array:
-        # b changes no order, but adding it could round scores into ties.
-        f = xp.products(rescaled(plane)[0].w, x, precision).astype(plane.w.dtype)
+        # b changes no order, but adding it could round scores into ties. Equal rows must tie.
+        w = rescaled(plane)[0].w
+        f = (
+            xp.products_in_order(w, x)
+            if precision in (HIGHEST, "highest")
+            else xp.products(w, x, precision)
+        )
         kept = xp.ones(n, bool) if rows.where is None else rows.where
         positive = rows.signs(f.dtype) > 0
         higher, tied, lower = xp.compare_pairs(f, kept & positive, kept & ~positive)
         undefined = xp.any(xp.isnan(f) & kept) | xp.any(~xp.isfinite(plane.w)) | xp.isnan(plane.b)
         return poison((higher + tied / 2) / (higher + tied + lower), undefined)
 
-    plane, x = xp.stop_gradient((plane, x))
-    status = in_groups(lambda rows, _: fault_status(row_faults(rows)), xp.stop_gradient(rows), most)
-    return poison(each_plane(area, plane, x, xp.stop_gradient(rows), most), status != 0), status
+    plane, x, rows = xp.stop_gradient((plane, x, rows))
+    status = in_groups(lambda rows, _: fault_status(row_faults(rows)), rows, most, xp.map_axes)
+    return poison(each_plane(area, plane, x, rows, most, xp.map_in_threads), status != 0), status

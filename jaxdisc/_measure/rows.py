@@ -27,7 +27,7 @@ class Rows(NamedTuple):
 
     def signs(self, dtype: jnp.dtype) -> Array:
         """Return the labels as ±1. Filler labels get a sign too, never a NaN."""
-        return xp.where(self.y.astype(dtype) > 0, xp.ones((), dtype), -1)
+        return 2 * (self.y.astype(dtype) > 0).astype(dtype) - 1
 
 
 def row_flags(rows: Rows) -> list[Array]:

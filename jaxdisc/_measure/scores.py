@@ -8,7 +8,7 @@ from jax.lax import PrecisionLike
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import HIGHEST, dot_rounding, poison, power_of_two, trailing
-from jaxdisc._runtime.products import guarded_products, products
+from jaxdisc._runtime.products import guarded_products
 from jaxdisc._runtime.sparse import Sparse
 
 # Unlike abs(w), sign(w) · w has slope 0 at 0.
@@ -19,16 +19,23 @@ _DUAL_NORMS = {
 }
 
 
-def scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
-    """Return f(x) for a plane of floats."""
-    f = products(plane.w, x, precision)
+def scores(
+    plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST, signs: Array | None = None
+) -> Array:
+    """Return f(x) for a plane of floats, or with the rows' `signs` the functional margins."""
+    if (f := xp.in_one_product(*plane, x, signs)) is not None:
+        return f
+    f = xp.products(plane.w, x, precision)
     if isinstance(x, Sparse):  # The zeros that it leaves out would pass on a NaN, in both modes.
         f = f + xp.sum(0 * plane.w, axis=-1, keepdims=True)
-    return f + trailing(plane.b, f.ndim)
+    f = f + trailing(plane.b, f.ndim)
+    return f if signs is None else f * signs
 
 
 def guarded_scores(plane: Hyperplane, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
     """Return `scores`, where a NaN in `[n, d]` x spoils its own row but no derivative in `w`."""
+    if not xp.has_derivatives:
+        return scores(plane, x, precision)
     x = x.astype(plane.w.dtype)
     if not isinstance(x, Sparse):
         return guarded_products(precision, plane.w, x) + plane.b[..., None]
@@ -46,6 +53,13 @@ def rescaled(plane: Hyperplane, ord: float = 2) -> tuple[Hyperplane, Array]:
     w = xp.divide(plane.w, unit[..., None])
     length = _DUAL_NORMS[ord](w)
     return Hyperplane(w, xp.divide(plane.b, unit)), poison(length, (length == 0) | xp.isinf(length))
+
+
+def signed_distances(plane: Hyperplane, x: Array, ord: float, precision: PrecisionLike) -> Array:
+    """Return `f(x) / ‖w‖` for a plane of floats."""
+    plane, length = rescaled(plane, ord)
+    f = scores(plane, x, precision)
+    return f / trailing(length, f.ndim)
 
 
 def score_rounding(plane: Hyperplane, x: Array) -> Array:

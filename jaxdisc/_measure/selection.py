@@ -1,7 +1,6 @@
 """Select by score, a block at a time: each row's best plane, and each plane's nearest rows."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -18,7 +17,8 @@ from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import poison, power_of_two, ranked, same_rank
 from jaxdisc._runtime.plan import group_size
-from jaxdisc._runtime.row_blocks import map_rows, rows_at
+from jaxdisc._runtime.row_blocks import rows_at
+from jaxdisc._runtime.tangents import custom_jvp
 
 # Choosing k rows from a block costs little beside its product, if it has so many times k rows. But
 # a product with fewer planes than this is limited by reading x.
@@ -30,18 +30,14 @@ _MOST_BLOCKS = 4
 def best_plane(planes: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
     """Return the first of the `[*P, K]` planes whose score is highest, or -1 if one is NaN."""
     # One power of two for all K keeps the scores in range, and changes no order.
-    sizes = jnp.maximum(jnp.max(jnp.abs(planes.w), axis=-1), jnp.abs(planes.b))
-    unit = power_of_two(jnp.max(sizes, -1, keepdims=True, where=jnp.isfinite(sizes), initial=0))
+    sizes = xp.maximum(xp.max(xp.abs(planes.w), axis=-1), xp.abs(planes.b))
+    unit = power_of_two(xp.max(xp.where(xp.isfinite(sizes), sizes, 0), axis=-1, keepdims=True))
     planes = Hyperplane(xp.divide(planes.w, unit[..., None]), xp.divide(planes.b, unit))
 
-    # On a CPU two plain reductions take half the time of an argmax.
     def best(x: Array) -> Array:
-        f = scores(planes, x, precision)
-        index = lax.broadcasted_iota(jnp.int32, f.shape, f.ndim - 2)
-        highest = jnp.where(f == jnp.max(f, axis=-2, keepdims=True), index, f.shape[-2])
-        return jnp.min(jnp.where(jnp.isnan(f), -1, highest), axis=-2)
+        return xp.first_greatest(scores(planes, x, precision))
 
-    return map_rows(best, x, operands=planes, planes=max(planes.b.size, 1))
+    return xp.map_rows(best, x, operands=planes, planes=max(planes.b.size, 1))
 
 
 def nearest_rows(
@@ -51,13 +47,13 @@ def nearest_rows(
     plane, length = rescaled(plane)
     heights, index = _least_heights(k, precision, plane, x, rows)
     heights, length = same_rank((heights, length[..., None]))
-    undefined = (heights[..., :1] < 0) | jnp.isnan(length)
+    undefined = (heights[..., :1] < 0) | xp.isnan(length)
     # Dividing the inf past the kept rows would spoil the gradient.
-    distances = jnp.where(index < 0, jnp.inf, jnp.where(index < 0, 0, heights) / length)
-    return poison(distances, undefined), jnp.where(undefined, -1, index)
+    distances = xp.where(index < 0, xp.inf, xp.where(index < 0, 0, heights) / length)
+    return poison(distances, undefined), xp.where(undefined, -1, index)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@functools.partial(custom_jvp, nondiff_argnums=(0, 1))
 def _least_heights(
     k: int, precision: PrecisionLike, plane: Hyperplane, x: Array, rows: Rows
 ) -> tuple[Array, Array]:
@@ -68,19 +64,19 @@ def _least_heights(
 
     def search(x: Array, plane: Hyperplane, rows: Rows, group: int) -> tuple[Array, Array]:
         def step(best: Any, x: Array, rows: Rows, index: Array) -> tuple[Array, Array]:
-            heights = ranked(jnp.abs(scores(plane, x, precision)), rows.kept)
-            heights, places = _candidates(heights, k, best[0][-1])
-            new = heights, xp.take(index, places).astype(jnp.int32)
-            return _least(k, *map(jnp.concatenate, zip(best, new, strict=True)))
+            heights = ranked(xp.abs(scores(plane, x, precision)), rows.kept)
+            heights, places = xp.candidates(heights, k, best[0][-1])
+            new = heights, xp.take(index, places).astype(xp.int32)
+            return _least(k, *map(xp.concatenate, zip(best, new, strict=True)))
 
         def merge(best: tuple[Array, Array]) -> tuple[Array, Array]:
-            return _least(k, *map(jnp.ravel, best))
+            return _least(k, *(a.ravel() for a in best))
 
-        start = jnp.full(k, jnp.inf, plane.w.dtype), jnp.full(k, -1, jnp.int32)
+        start = xp.full(k, xp.inf, plane.w.dtype), xp.full(k, -1, xp.int32)
         sizes: Any = {"planes": group, "outer": 1, "blocks": blocks}
         return fold_planes(step, merge, start, plane, x, rows, numbered=True, **sizes)
 
-    return each_plane(search, plane, x, rows, min(most, group_size(4 * k)))
+    return each_plane(search, plane, x, rows, min(most, group_size(4 * k)), xp.map_axes)
 
 
 @_least_heights.defjvp
@@ -99,31 +95,6 @@ def _least_heights_jvp(k: int, precision: PrecisionLike, primals: Any, tangents:
     return (heights, index), (change, zero_from_primal(index))
 
 
-def _candidates(values: Array, k: int, limit: Array) -> tuple[Array, Array]:
-    """Return some values and their places, in order, with all of the k least under the limit.
-
-    Those lie in the k runs of neighbours whose minima are least, and minima are cheap.
-    """
-    n = values.shape[0]
-    width = 0 if jax.export.is_symbolic_dim(n) else math.isqrt(n // k)
-    if width < 2:
-        return values, jnp.arange(n)
-    width = 1 << (width.bit_length() - 1)
-    end = n - n % width
-    runs = values[:end].reshape(-1, width)
-    # Runs past the limit then tie, which spares the selection most of its work.
-    chosen = jnp.sort(_places_of_least(jnp.minimum(jnp.min(runs, axis=1), limit), k), stable=False)
-    places = (width * chosen[:, None] + jnp.arange(width, dtype=chosen.dtype)[None]).ravel()
-    places = jnp.concatenate([places, jnp.arange(end, n, dtype=places.dtype)])
-    return jnp.concatenate([xp.take(runs, chosen).ravel(), values[end:]]), places
-
-
 def _least(k: int, values: Array, index: Array) -> tuple[Array, Array]:
-    places = _places_of_least(values, k)
+    places = xp.places_of_least(values, k)
     return xp.take(values, places), xp.take(index, places)
-
-
-def _places_of_least(values: Array, k: int) -> Array:
-    """Return the places of the k least values, the earlier first on a tie."""
-    # The compiler would gather the shards for `top_k`, but sorts each where it lies.
-    return xp.top_k(-values, k) if xp.device_count() == 1 else jnp.argsort(values)[:k]

@@ -6,6 +6,7 @@ batch of problems. `numpy_backend` lists them all.
 """
 
 import contextlib
+import functools
 import importlib
 import threading
 from collections.abc import Iterator
@@ -13,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
+_imported = functools.cache(importlib.import_module)
+
 
 class _Backend(threading.local):
     module = "jaxdisc._runtime.jax_backend"
 
     def __getattr__(self, name: str) -> Any:
-        value = vars(self)[name] = getattr(importlib.import_module(self.module), name)
+        value = vars(self)[name] = getattr(_imported(self.module), name)
         return value
 
 

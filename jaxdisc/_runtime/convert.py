@@ -16,7 +16,7 @@ from jaxdisc._runtime.sparse import Sparse
 #: Sparse x is made dense if that takes no more values than this, or than its own arrays hold.
 SMALL_MATRIX = 2**20
 _LABEL_HINT = (
-    "; for one class against the rest pass y == k, or number the classes for solve_softmax with "
+    "; for one class against the rest pass y == k, or number the classes with "
     "np.unique(y, return_inverse=True)"
 )
 
@@ -58,9 +58,15 @@ def as_numbers(name: str, value: ArrayLike) -> Any:
         raise TypeError(f"{name} must be an array of numbers, not None")
     if not isinstance(value, jax.Array):
         value = _from_container(name, value)
-    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+    if getattr(value.dtype, "kind", "?") not in "biuf" and not _is_narrow(value.dtype):
         raise TypeError(f"{name} must hold real numbers, but its dtype is {value.dtype}")
     return value
+
+
+def _is_narrow(dtype: np.dtype) -> bool:
+    """Return whether a dtype is one of the numbers that JAX adds to NumPy's, such as bfloat16."""
+    numeric = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+    return numeric and dtype.kind == "V"
 
 
 def as_array(name: str, value: ArrayLike) -> Any:
@@ -78,7 +84,42 @@ def as_array(name: str, value: ArrayLike) -> Any:
         return array.astype(jnp.result_type(float), copy=False)
 
 
+def for_compiling(arrays: Any) -> Any:
+    """Return checked arrays as a compiled function takes them: narrowed, and padded if sparse."""
+
+    def ready(a: Any) -> Any:
+        return sparse.bucketed(as_array("x", a)) if isinstance(a, np.ndarray | Sparse) else a
+
+    return jax.tree.map(ready, arrays, is_leaf=lambda a: isinstance(a, Sparse))
+
+
+def is_frame(value: Any) -> bool:
+    """Return whether `value` is a data frame, as pandas and polars have."""
+    return hasattr(type(value), "columns") and hasattr(type(value), "dtypes")
+
+
+def as_columns(name: str, frame: Any) -> list[np.ndarray] | None:
+    """Return a frame's columns as numbers, or None if it can be trusted to convert itself.
+
+    Asked for one array, polars would cast dates to numbers, and neither library names a bad column.
+    """
+    if all(map(_is_plain, set(frame.dtypes))):
+        return None
+    polars = hasattr(frame, "iter_columns")
+    pairs = zip(frame.columns, frame.iter_columns(), strict=True) if polars else frame.items()
+    return [as_numbers(f"column {label!r} of {name}", column) for label, column in pairs]
+
+
+def _is_plain(dtype: Any) -> bool:
+    """Return whether a dtype is one of NumPy's numbers, or a float or an integer of polars."""
+    if hasattr(dtype, "is_float"):
+        return dtype.is_float() or dtype.is_integer()
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
 def _from_container(name: str, value: Any) -> Any:
+    if is_frame(value) and (columns := as_columns(name, value)):
+        return np.stack(columns, axis=1, dtype=float)
     is_torch = hasattr(type(value), "detach")
     if hasattr(type(value), "todense") or (is_torch and "sparse" in str(value.layout)):
         raise TypeError(f"{name} is sparse; densify it first, with .toarray() or .to_dense()")
@@ -96,7 +137,7 @@ def _from_container(name: str, value: Any) -> Any:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "OUST":
         return array.astype(array.dtype.newbyteorder("="), copy=False)
-    if hasattr(value, "to_numpy"):  # pandas gives objects for mixed or nullable columns.
+    if hasattr(value, "isna"):  # pandas gives objects for mixed or nullable columns.
         array = value.to_numpy(dtype=object, na_value=np.nan)
     try:
         return array.astype(float)

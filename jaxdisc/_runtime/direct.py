@@ -1,4 +1,4 @@
-"""Run a solver at once in NumPy, where nothing asks for a compiled program."""
+"""Run a method at once in NumPy, where nothing asks for a compiled program."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-# `xp` would import this on its first use, which a first call must not wait for.
 from jaxdisc._runtime import numpy_backend, target  # noqa: F401
 from jaxdisc._runtime.backend import in_numpy
+
+# `xp` would import this on its first use, which a first call must not wait for.
+from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.target import on_one_cpu
 
 _PROBE = np.zeros((), np.float32)
@@ -17,27 +19,20 @@ _PROBE = np.zeros((), np.float32)
 def is_direct(arrays: Any) -> bool:
     """Return whether a call is under no transformation, and all its arrays lie on one CPU."""
     # `jit` traces a call even if it closes over all the arguments, and then traces this too.
-    return on_one_cpu((jax.device_put(_PROBE), arrays))
+    return on_one_cpu(arrays) and on_one_cpu(jax.device_put(_PROBE))
 
 
 def can_widen(arrays: Any) -> bool:
     """Return whether a call that must compile may turn x64 on: it is not traced, nor on a TPU."""
-    leaves = jax.tree.leaves((jax.device_put(_PROBE), arrays))
-    return (
-        not any(isinstance(a, jax.core.Tracer) for a in leaves) and target.of(leaves).plan.float64
-    )
+    leaves = jax.tree.leaves(arrays)
+    traced = any(map(is_traced, leaves)) or is_traced(jax.device_put(_PROBE))
+    return not traced and target.of(leaves).plan.float64
 
 
 def on_host(run: Callable[..., Any], *arrays: Any) -> Any:
     """Return `run(*arrays)`, with NumPy as `xp` and with arguments and results in NumPy."""
-
-    def converted(a: Any) -> Any:
-        # NumPy has no arithmetic of its own for JAX's narrow floats.
-        a = np.asarray(a)
-        return (a.astype(np.float32) if a.dtype.kind == "V" else a)[()]
-
     with in_numpy():
-        return jax.tree.map(np.asarray, run(*jax.tree.map(converted, arrays)))
+        return jax.tree.map(np.asarray, run(*jax.tree.map(lambda a: np.asarray(a)[()], arrays)))
 
 
 def run_directly(run: Callable[..., Any], *arrays: Any) -> Any:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, checkpoint, lax, vmap  # noqa: F401
-from jax.custom_batching import custom_vmap
 from jax.lax import broadcast_to_rank, rsqrt, stop_gradient  # noqa: F401
 
 from jaxdisc._runtime import plan, target
@@ -23,20 +22,36 @@ from jaxdisc._runtime.batching import (  # noqa: F401
 )
 from jaxdisc._runtime.control_flow import by_platform, fori_loop, scan, varying_alike, while_loop  # noqa: F401
 from jaxdisc._runtime.elementary import divide, exp, floor_to_power_of_two, log, log1p  # noqa: F401
-from jaxdisc._runtime.jax_factor import eigh, inverse_cholesky, principal_axes, qr, qr_r  # noqa: F401
+from jaxdisc._runtime.jax_factor import (  # noqa: F401
+    eigh,
+    inverse_cholesky,
+    inverse_upper,
+    principal_axes,
+    qr,
+    qr_r,
+)
+from jaxdisc._runtime.jax_order import (  # noqa: F401
+    candidates,
+    compare_pairs,
+    count_up_to,
+    first_greatest,
+    places_of_least,
+    top_k,
+)
 from jaxdisc._runtime.jax_sparse import dense_rows, segment_max, segment_sum  # noqa: F401
 from jaxdisc._runtime.numerics import HIGHEST, two_sum
-from jaxdisc._runtime.products import products, row_sum  # noqa: F401
+from jaxdisc._runtime.products import products, products_in_order, row_sum  # noqa: F401
+from jaxdisc._runtime.row_blocks import fold_rows, fold_sparse_rows, map_rows  # noqa: F401
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._runtime.sweeps import sum_rows, sweep_rows  # noqa: F401
 from jaxdisc._runtime.tangents import straight_through  # noqa: F401
 
-# Up to this many entries, comparing with each beats a binary search.
-_SHORT = 256
 # Past this many terms the small part of a sum can grow until its own rounding matters.
 _LONG_SUM = 2**15
 
-has_derivatives, map_in_threads = True, map_axes
+has_derivatives, map_in_threads, sigmoid = True, map_axes, jax.nn.sigmoid
+# No proof rests on it, so it needs none of `elementary`'s care.
+plain_exp = jnp.exp
 # TPUs multiply in bfloat16 and GPUs in TF32 unless each product says otherwise.
 matmul = functools.partial(jnp.matmul, precision=HIGHEST)
 
@@ -82,32 +97,6 @@ def barrier(tree: Any) -> Any:
     return while_loop(lambda loop: loop[0], spoil, (broken, tree))[1]
 
 
-def accurately(plain: Any, compensated: Any, *arrays: Any) -> Any:
-    """Sum float32 rows in float64 on the platforms that have it in hardware."""
-    if arrays[-1].dtype == np.float64:
-        return compensated(*arrays)
-    wide = _with_x64(plain)
-    return by_platform(*arrays, cpu=wide, cuda=wide, default=compensated)
-
-
-def _with_x64(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let a function of float32 arrays use float64 inside, even if a `vmap` is applied later."""
-
-    @custom_vmap
-    def run(*arrays: Any) -> Any:
-        with jax.enable_x64(True):
-            return function(*arrays)
-
-    @run.def_vmap
-    @target.remembered
-    def rule(size: int, batched: Any, *arrays: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda own: 0 if own else None, tuple(batched))
-        results = _with_x64(vmap(function, axes))(*arrays)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return run
-
-
 def compensated_sum(main: Array, small: Array) -> tuple[Array, Array]:
     def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         total, lost = two_sum(a[0], b[0])
@@ -141,8 +130,33 @@ def plus_diagonal(matrix: Array, value: Array | float) -> Array:
     return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + value, matrix)
 
 
-def plus_product(x: Array, a: Array, b: Array) -> Array:
-    return x + matmul(a, b)
+def in_one_product(w: Array, b: Array, x: Array, signs: Array | None) -> None:
+    """The compiler fuses b and the signs into whatever reads the scores."""
+
+
+def blockwise(function: Callable[[Array], Array], x: Array, axis: int, planes: int) -> Array:
+    return function(x)
+
+
+def relu(a: Array) -> Array:
+    return jnp.where(a <= 0, 0, a)
+
+
+def log1p_of_fraction(t: Array) -> Array:
+    # log(1 + t) = 2 artanh(t / (2 + t)). Each term of that series adds three bits, and on a CPU
+    # the whole of it is three times as fast as `log1p`.
+    s, series = t / (2 + t), jnp.zeros_like(t)
+    for k in range(jnp.finfo(t.dtype).nmant // 3, 0, -1):
+        series = s * s * (series + 2 / (2 * k + 1))
+    return t - s * (t - series)
+
+
+def row_products(a: Array, b: Array, precision: Any) -> Array:
+    return jnp.vecdot(a, b, precision=precision)
+
+
+def lazily(function: Callable[..., Array], *arrays: Array) -> Array:
+    return function(*arrays)
 
 
 def take(a: Array | Sparse, index: Array) -> Array:
@@ -165,24 +179,3 @@ def with_room(count: Array, sizes: tuple[int, ...], run: Callable[[int], Any]) -
         return run(*sizes)
     place = batch_max(jnp.sum(count > np.array(sizes[:-1], np.int32), dtype=jnp.int32))
     return lax.switch(place, [functools.partial(run, k) for k in sizes])
-
-
-def top_k(a: Array, size: int) -> Array:
-    return lax.top_k(a, size)[1]
-
-
-def compare_pairs(values: Array, first: Array, second: Array) -> Array:
-    """Count the pairs from two subsets in which the first value is greater, equal and less."""
-    # Integers of the same order sort four times faster on a CPU. Both zeros become 0.
-    bits = values.view(f"int{8 * values.itemsize}")
-    last = jnp.iinfo(bits.dtype).max
-    keys = jnp.where(bits < 0, -(bits & last), bits)
-    ordered = lax.sort(jnp.where(second, keys, last), is_stable=False)
-    below, up_to = count_up_to(ordered, keys - 1), count_up_to(ordered, keys)
-    counts = below, up_to - below, jnp.sum(second, dtype=up_to.dtype) - up_to
-    return jnp.stack([jnp.sum(count.astype(values.dtype), where=first) for count in counts])
-
-
-def count_up_to(ordered: Array, limits: Array) -> Array:
-    how = "compare_all" if len(ordered) <= _SHORT else "scan"
-    return jnp.searchsorted(ordered, limits, side="right", method=how)

@@ -35,6 +35,7 @@ qr = _in_turn(lambda a: tuple(jnp.linalg.qr(a)))
 #: The singular values of a square matrix, and its right singular vectors as rows.
 principal_axes = _in_turn(lambda a: tuple(jnp.linalg.svd(a)[1:]))
 eigh = _in_turn(lambda a: tuple(jnp.linalg.eigh(a)))
+inverse_upper = _in_turn(lambda r: solve_triangular(r, jnp.eye(len(r), dtype=r.dtype)))
 _qr_r_in_turn = _in_turn(lambda a: jnp.linalg.qr(a, mode="r"))
 
 

@@ -51,6 +51,19 @@ def float_dtype(*arrays: Any) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if max(sizes) == 8 else jnp.float32)
 
 
+def needs_float64(a: Any) -> bool:
+    """Return whether an array's dtype has more digits than float32. Python's numbers have none."""
+    if not hasattr(a, "dtype") or getattr(a, "weak_type", False):
+        return False
+    return a.dtype.itemsize >= 4 and a.dtype != jnp.float32
+
+
+def given_rounding(x: Any) -> float:
+    """Return the eps of x as it was given: float32's for such floats, and otherwise float64's."""
+    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
+    return float(np.finfo(np.float32 if narrow else np.float64).eps)
+
+
 def epsilon(like: Array) -> float:
     """Return the spacing of floats at 1, in the dtype of `like`."""
     return float(np.finfo(like.dtype).eps)
@@ -106,9 +119,12 @@ def poison(value: Array, bad: Array) -> Array:
 def least(values: Array, kept: Array | None = None) -> Array:
     """Return the least kept value on the last axis, with NaN read as -inf.
 
-    On a CPU, `xp.min` of a long axis can drop a NaN and the true minimum with it.
+    Compiled for a CPU, `min` of a long axis can drop a NaN and the true minimum with it.
     """
-    return xp.min(ranked(values, kept), axis=-1)
+    quick = xp.min(values if kept is None else xp.where(kept, values, xp.inf), axis=-1)
+    return xp.only_if(
+        xp.any(xp.isnan(quick)), lambda: xp.min(ranked(values, kept), -1), lambda: quick
+    )
 
 
 def at_greatest(values: Array) -> Array:

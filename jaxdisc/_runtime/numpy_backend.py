@@ -8,6 +8,7 @@ from scipy.linalg import get_lapack_funcs
 
 from jaxdisc._runtime import lanes, numpy_sparse, plan
 from jaxdisc._runtime.lanes import Lanes, aligned, in_turn, matmul, values
+from jaxdisc._runtime.numpy_blocks import blockwise, fold_rows, fold_sparse_rows, lazily, map_rows  # noqa: F401
 from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     batch_max,
     broadcast_map,
@@ -27,6 +28,15 @@ from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     when,
     while_loop,
 )
+from jaxdisc._runtime.numpy_order import (  # noqa: F401
+    candidates,
+    compare_pairs,
+    count_nonzero,
+    count_up_to,
+    first_greatest,
+    places_of_least,
+    top_k,
+)
 from jaxdisc._runtime.numpy_sparse import dense_rows, segment_max, segment_sum  # noqa: F401
 from jaxdisc._runtime.sparse import Sparse, from_scipy, to_scipy
 
@@ -37,8 +47,6 @@ _SCALARS = *_NUMBERS, np.bool_
 # SciPy's LAPACK has threads of its own, which would spin on the cores that NumPy's need. It starts
 # none for a square up to this size.
 _SMALL_SQUARE = 96
-# JAX copies an array from the host unless its address is a multiple of this.
-_ALIGNMENT = 64
 
 
 def __getattr__(name: str) -> Any:
@@ -80,7 +88,7 @@ def broadcast_to(a: Any, shape: tuple[int, ...]) -> Any:
     return a + np.zeros(shape, a.dtype) if type(a) is Lanes else np.broadcast_to(a, shape)
 
 
-round, diagonal = np.rint, in_turn(np.diagonal)
+round, diagonal, plain_exp = np.rint, in_turn(np.diagonal), np.exp
 
 
 def full_like(a: Any, value: Any) -> Any:
@@ -101,6 +109,21 @@ def broadcast_to_rank(a: Any, rank: int) -> Any:
 
 def clip(a: Any, low: Any, high: Any) -> Any:
     return np.minimum(np.maximum(a, low), high)
+
+
+def sigmoid(a: Any) -> Any:
+    return 1 / (1 + np.exp(-a))
+
+
+def relu(a: Any) -> Any:
+    """Return max(a, 0). In JAX its slope at 0 is 0."""
+    return np.maximum(a, 0)
+
+
+def log1p_of_fraction(t: Any) -> Any:
+    """Return log(1 + t) for t in [0, 1]. NumPy's `log` is vectorised, and its `log1p` is not."""
+    total = 1 + t
+    return np.log(total) + (t - (total - 1)) / total
 
 
 def rsqrt(a: Any) -> Any:
@@ -136,11 +159,6 @@ def _covers(a: Any, condition: Any, other: Any) -> bool:
 def floor_to_power_of_two(a: Any) -> Any:
     power = np.ldexp(a.dtype.type(0.5), np.frexp(values(a))[1])
     return Lanes(power) if type(a) is Lanes else power
-
-
-def accurately(plain: Any, compensated: Any, *arrays: Any) -> Any:
-    """Return sums in twice the precision: `plain` ones in float64, or else `compensated` ones."""
-    return (compensated if arrays[-1].dtype == np.float64 else plain)(*arrays)
 
 
 def compensated_sum(main: Any, small: Any) -> tuple[Any, Any]:
@@ -189,44 +207,67 @@ def with_room(count: Any, sizes: tuple[int, ...], run: Callable[[int], Any]) -> 
     return run(int(clip(batch_max(count), 1, sizes[-1])))
 
 
-@in_turn
-def top_k(a: Any, size: int) -> Any:
-    """Return the indices of the greatest entries."""
-    return np.sort(np.argpartition(-a, size - 1)[:size])
-
-
-@in_turn
-def compare_pairs(values: Any, first: Any, second: Any) -> Any:
-    """Count the pairs from two subsets in which the first value is greater, equal and less."""
-    firsts, seconds = (np.sort(values.compress(subset)) for subset in (first, second))
-    below = np.searchsorted(seconds, firsts)
-    tied = np.append(seconds, values.dtype.type(np.nan))[below] == firsts
-    greater, equal = (
-        below.sum(),
-        np.sum(np.searchsorted(seconds, firsts[tied], "right") - below[tied]),
-    )
-    return np.array([greater, equal, len(firsts) * len(seconds) - greater - equal], values.dtype)
-
-
-@in_turn
-def count_up_to(ordered: Any, limits: Any) -> Any:
-    """Return how many of the ordered entries are at most each limit."""
-    return np.searchsorted(ordered, limits, side="right")
-
-
 # Linear algebra
 
 
 def products(w: Any, x: Any, precision: Any = None) -> Any:
-    """Return the dot products of `w: [*P, d]` with the rows of x, always at full precision."""
+    """Return `[*P, *N]` dot products of `w: [*P, d]` with `x: [*N, d]`, at full precision."""
+    if x.ndim != 2:
+        return products(w, x.reshape(-1, x.shape[-1])).reshape(w.shape[:-1] + x.shape[:-1])[()]
+    if w.ndim > 2:
+        return products(w.reshape(-1, w.shape[-1]), x).reshape(*w.shape[:-1], len(x))
     if type(x) is Sparse:
         return numpy_sparse.products(w, x)
-    if x.dtype == w.dtype or x.ndim != 2 or x.size <= plan.NUMPY.sweep:
-        return matmul(w, x.T)
-    # Only a block of x is ever widened.
+    return matmul(w, x.T) if x.dtype == w.dtype else _by_blocks(lambda x: matmul(w, x.T), x, w)
+
+
+def in_one_product(w: Any, b: Any, x: Any, signs: Any) -> Any:
+    """Return `signs · (w·x + b)` as `ŵ·(signs x̂)`, or None if copying x would cost more.
+
+    With many planes, each further pass over their scores takes a fifth as long as the product.
+    """
+    if type(x) is Sparse or x.ndim != 2 or values(w).size <= 2 * x.shape[1] ** 2:
+        return None
+    if signs is not None and values(signs).size != len(x):
+        return None
+    rows = np.ones((len(x), x.shape[1] + 1), w.dtype)
+    rows[:, :-1] = x
+    planes = concatenate([w, b[..., None]], axis=-1)
+    if signs is None:
+        return products(planes, rows)
+    rows *= values(signs).reshape(-1, 1)
+    if type(planes) is Lanes or planes.size < rows.size:
+        return products(planes, rows)
+    # Margins are reduced over the rows, which NumPy does fastest with the longer axis inside.
+    return np.moveaxis(products(rows, planes), 0, -1)
+
+
+def products_in_order(w: Any, x: Any) -> Any:
+    """Return `products` for `w: [d]`, with every row summed in one order, which BLAS doesn't do."""
+    if type(x) is Sparse:
+        return products(w, x)
+    planes = np.ascontiguousarray(values(w))
+    f = _by_blocks(lambda x: np.einsum("...j,ij->...i", planes, np.ascontiguousarray(x)), x, w)
+    return Lanes(f) if type(w) is Lanes else f
+
+
+def _by_blocks(function: Callable[[Any], Any], x: Any, like: Any) -> Any:
+    """Return `function(x)`, which ends in n, in another dtype. Only a block of x is ever cast."""
+
+    def cast(x: Any) -> Any:
+        if x.dtype.name == "bfloat16":  # It is the upper half of a float32, and casts slowly.
+            x = (x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return x.astype(like.dtype, copy=False)
+
+    if x.size <= plan.NUMPY.sweep:
+        return function(cast(x))
     size = -(-plan.NUMPY.sweep // x.shape[1])
-    blocks = (x[first : first + size].astype(w.dtype) for first in range(0, len(x), size))
-    return concatenate([matmul(w, block.T) for block in blocks], axis=-1)
+    return concatenate([function(cast(x[i : i + size])) for i in range(0, len(x), size)], axis=-1)
+
+
+def row_products(a: np.ndarray, b: np.ndarray, precision: Any) -> Any:
+    """Return the dot products along the last axis, with the others broadcast."""
+    return np.vecdot(a, b)
 
 
 def row_sum(r: Any, x: Any) -> Any:
@@ -255,17 +296,6 @@ def narrow_difference(x: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """Return `x − centre` rounded to float32, with no wider copy on the way."""
     centre = centre.astype(x.dtype)  # It is made of entries of x.
     return np.subtract(x, centre, out=np.empty(x.shape, np.float32), casting="same_kind")
-
-
-def plus_product(x: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Return `x + ab` for a thin product, in memory that JAX can take over without a copy."""
-    memory = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
-    result = memory[-memory.ctypes.data % _ALIGNMENT :][: x.nbytes].view(x.dtype).reshape(x.shape)
-    size = np.maximum(plan.NUMPY.sweep // x.shape[1], 1)
-    for rows in (slice(first, first + size) for first in range(0, len(x), size)):
-        np.dot(a[rows], b, out=result[rows])
-        result[rows] += x[rows]
-    return result
 
 
 def plus_diagonal(matrix: Any, value: Any) -> Any:
@@ -306,6 +336,11 @@ def inverse_cholesky(matrix: np.ndarray, ridge: Any) -> np.ndarray:
         except np.linalg.LinAlgError:
             ridge = 16 * ridge
     return np.eye(len(matrix), dtype=matrix.dtype)
+
+
+def inverse_upper(r: np.ndarray) -> np.ndarray:
+    """Return the inverse of an upper triangle, or NaN if it has none."""
+    return np.linalg.inv(r) if np.diagonal(r).all() else np.full_like(r, np.nan)
 
 
 def _inverse_lower(matrix: np.ndarray) -> np.ndarray:

@@ -189,7 +189,8 @@ def map_in_threads(
     run: Callable[[Any], Any], operands: Any, shape: tuple[int, ...], axes: Sequence[int], most: int
 ) -> Any:
     """Return `map_axes`, with a thread for each group, and as many groups for each thread."""
-    total, threads = math.prod(shape[axis] for axis in axes), available()
+    total = math.prod(shape[axis] for axis in axes)
+    threads = available() if total > 1 else 1
     turns = -(-total // max(min(most, _THREAD_LANES * threads), threads))
     each = threaded_map if total > 1 else map
     return map_axes(run, operands, shape, axes, -(-total // (turns * threads)), each)

@@ -18,7 +18,9 @@ _COLUMNS = 16
 
 
 def products(w: Any, x: Sparse) -> Any:
-    """Return the dot products of `w: [d]` with the rows of x."""
+    """Return the dot products of `w: [d]` or `[P, d]` with the rows of x."""
+    if w.ndim > 1:
+        return _times(x, Lanes(w), transposed=False).data
     return _times(x, w, transposed=False)
 
 
@@ -31,10 +33,10 @@ def _times(x: Sparse, v: Any, transposed: bool) -> Any:
     if type(x.values) is Lanes:
         each = [_times(*picked((x, v), i), transposed) for i in range(len(x.values.data))]
         return Lanes(np.stack(each))
-    count = max(min(available(), x.size // _LEAST_PART), 1)
+    count = min(available(), x.size // _LEAST_PART) if x.size >= 2 * _LEAST_PART else 1
     if type(v) is Lanes:
         matrix = _part(x, 0, len(x), transposed)
-        size = min(-(-len(v.data) // count), _COLUMNS)
+        size = min(max(-(-len(v.data) // count), 1), _COLUMNS)
         product = np.empty((len(v.data), matrix.shape[0]), np.result_type(v.dtype, x.dtype))
 
         def fill(first: int) -> None:

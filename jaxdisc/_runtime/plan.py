@@ -81,7 +81,14 @@ ACCELERATOR = CPU._replace(
 )
 TPU = ACCELERATOR._replace(float64=False)
 NUMPY = CPU._replace(
-    sweep=2**17, cache=2**20, queue=1, coordinates=1, overhead=1e7, per_nonzero=0, small=2**24
+    block=2**20,
+    sweep=2**17,
+    cache=2**20,
+    queue=1,
+    coordinates=1,
+    overhead=1e7,
+    per_nonzero=0,
+    small=2**24,
 )
 
 

@@ -35,6 +35,13 @@ def products(w: Array, x: Array, precision: PrecisionLike = HIGHEST) -> Array:
     return _alone_on_cpu(_streamed, plain, w, x)
 
 
+def products_in_order(w: Array, x: Array) -> Array:
+    """Return `products` for `w: [d]`, with every row summed in one order."""
+    if isinstance(x, Sparse):
+        return products(w, x)
+    return map_rows(lambda x: jnp.sum(x.astype(w.dtype) * w[None], axis=1), x, operands=w)
+
+
 def row_sum(r: Array, x: Array) -> Array:
     """Return `Σ rᵢ xᵢ` for `r: [n]`. A `vmap` over its tangents would copy x, so take none."""
     if isinstance(x, Sparse):

@@ -24,7 +24,7 @@ Step = Callable[..., Any]
 
 def summed(totals: Any) -> Any:
     """Merge sums."""
-    return jax.tree.map(lambda a: jnp.sum(a, axis=0, dtype=a.dtype), totals)
+    return jax.tree.map(lambda a: xp.sum(a, axis=0, dtype=a.dtype), totals)
 
 
 def fold_rows(
@@ -61,7 +61,7 @@ def fold_rows(
     if jax.export.is_symbolic_dim(n := x.shape[0]):  # No size of block is known to fit.
         return indexed(start, x, per_row, jnp.arange(n, dtype=jnp.uint32))
     fold = functools.partial(_fold, indexed, merge, start, x, per_row)
-    return _by_size(fold, (operands, x, per_row), *_block_rows(x, planes, outer, copies, blocks))
+    return _by_size(fold, (operands, x, per_row), *block_rows(x, planes, outer, copies, blocks))
 
 
 def map_rows(
@@ -100,7 +100,7 @@ def map_rows(
             return fill(x)
         return jax.vmap(fill, out_axes=-2)(x.reshape(count, n // count, -1)).reshape(whole.shape)
 
-    return _by_size(in_blocks, (operands, x), *_block_rows(x, planes, _MAPPED_PLANES, True))
+    return _by_size(in_blocks, (operands, x), *block_rows(x, planes, _MAPPED_PLANES, True))
 
 
 def rows_at(x: Array | Sparse, index: Array) -> Array:
@@ -121,9 +121,7 @@ def rows_at(x: Array | Sparse, index: Array) -> Array:
     return fold_rows(step, summed, 0.0, x, (), numbered=True, outer=1)
 
 
-def _block_rows(
-    x: Array, planes: int, outer: int, copies: bool, blocks: int = 1
-) -> tuple[int, int]:
+def block_rows(x: Array, planes: int, outer: int, copies: bool, blocks: int = 1) -> tuple[int, int]:
     """Return the rows in a block under a `vmap`, and under none."""
     (n, d), values = x.shape, blocks * xp.current_plan().block
     fewest = min(_FEWEST_ROWS, max(values // (d + 1), 1))

@@ -106,6 +106,12 @@ def _may_repeat(x: Sparse) -> bool:
     return any(threaded_map(repeats, itertools.pairwise([*x.starts[::_BLOCK_ROWS], x.size])))
 
 
+def in_column_order(x: Any) -> Any:
+    """Return x with the entries of each sparse row sorted. Those of a traced matrix already are."""
+    unsorted = isinstance(x, Sparse) and isinstance(x.values, np.ndarray)
+    return _from_csr(to_scipy(x).sorted_indices()) if unsorted else x
+
+
 def _from_csr(csr: Any) -> Sparse:
     columns, starts = (a.astype(np.int32, copy=False) for a in (csr.indices, csr.indptr))
     rows: Any = np.repeat(np.arange(csr.shape[0], dtype=np.int32), np.diff(starts))

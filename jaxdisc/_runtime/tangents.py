@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.control_flow import varying_alike
+
+
+class custom_jvp(jax.custom_jvp):
+    """`jax.custom_jvp` for a function that is written against `xp`. NumPy runs it as it is."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        return super().__call__(*arguments) if xp.has_derivatives else self.fun(*arguments)
 
 
 def straight_through(value: Array, like: Array) -> Array:

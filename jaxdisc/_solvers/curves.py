@@ -157,8 +157,3 @@ def curve_of(loss: Loss) -> Curve:
         return Hinge(loss)
     forms = {losses.logistic: Logistic, losses.exponential: Exponential, losses.squared: Squared}
     return forms.get(loss, Curve)(loss)
-
-
-def is_built_in(loss: Loss) -> bool:
-    """Return whether the loss is one of `jaxdisc.losses`, and so holds no JAX code of a user's."""
-    return getattr(losses, loss.name, None) is loss

@@ -57,7 +57,7 @@ def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
         mean, factor = xp.zeros(width - 1, dtype), xp.qr_r(r[:, 1:])
     sizes = xp.sqrt(xp.sum(r * r, axis=0))[1:] + xp.abs(offset)
     eps = max(_ROUNDINGS * x_eps, len(weight) ** 0.5 * epsilon(r))
-    basis, null, inverse = least_norm_root(factor, eps * sizes, xp.ones_like(mean), eps)
+    basis, null, inverse = least_norm_root(factor, eps * sizes, eps)
 
     def bordered(square: Array, last_row: Array, corner: Array) -> Array:
         top = xp.concatenate([square, xp.zeros((width - 1, 1), dtype)], axis=1)

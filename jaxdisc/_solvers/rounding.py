@@ -85,7 +85,7 @@ def rounded(
     b = problem.centred(c - matmul(w, goal.centre)[..., None])
     if nudge and problem.fit_intercept and goal.dtype != theta.dtype:
         far = xp.max(xp.abs(b)) > _NUDGE
-        w, b = xp.only_if(far, lambda: _nudged(goal, w, b), lambda: (w, b))
+        w, b = xp.only_if(far, lambda: nudged(goal, w, b), lambda: (w, b))
     b = goal.rounded(b)
     return Rounded(w, b, located(problem, goal, w, b), scale)
 
@@ -153,7 +153,7 @@ def located(problem: Problem, goal: Goal, w: Array, b: Array) -> Array:
     return xp.concatenate([w, c - problem.base], axis=-1)
 
 
-def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
+def nudged(goal: Goal, w: Array, b: Array, most: int = _NUDGE) -> tuple[Array, Array]:
     """Return a plane a few ulps of w away, with the same score at the centre, whose b rounds best.
 
     Beside a column of dates or ids b is in the millions, and its rounding moves every score. Each
@@ -163,12 +163,12 @@ def _nudged(goal: Goal, w: Array, b: Array) -> tuple[Array, Array]:
     eps, terms = goal.eps, xp.abs(w * centre)
     largest = (terms == xp.max(terms, axis=-1)[..., None]) & (terms > 0)
     ulp = xp.where(largest, eps * power_of_two(xp.abs(w)), 0)
-    ulps = xp.arange(-_NUDGE, _NUDGE + 1, dtype=w.dtype)
+    ulps = xp.arange(-most, most + 1, dtype=w.dtype)
     choices = b - ulps * matmul(ulp, centre)[..., None]
     moved = eps + xp.sum(ulp * goal.spread, axis=-1)[..., None]
     miss = xp.abs(goal.rounded(choices) - choices) + moved * xp.abs(ulps)
     # The intercepts of a softmax must still sum to 0, to their rounding.
-    near = xp.abs(choices - b) <= _NUDGE * eps * xp.abs(b)
+    near = xp.abs(choices - b) <= most * eps * xp.abs(b)
     best = xp.argmax(xp.where(near, -miss, -xp.inf), axis=-1)
-    new = goal.rounded(w + (best - _NUDGE).astype(w.dtype)[..., None] * ulp)
+    new = goal.rounded(w + (best - most).astype(w.dtype)[..., None] * ulp)
     return new, b - matmul(new - w, centre)[..., None]

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 import jaxdisc as jd
+from jaxdisc._inputs.arguments import as_loss
 from jaxdisc.plot._style import as_axes, as_names, next_style
 
 _Loss = Callable[[Any], Any]
@@ -23,16 +24,17 @@ def losses(
     """Draw losses against the margin, and return the axes.
 
     Args:
-        *losses: Losses of `jaxdisc.losses` or elementwise functions of the margin, one by one or
-            in a list. The default is the six that `solve` takes, and `zero_one`.
+        *losses: Losses of `jaxdisc.losses`, their names or elementwise functions of the margin,
+            one by one or in a list. The default is the six that `solve` takes, and
+            `zero_one`.
         limits: The least and the greatest margin to draw.
         labels: One name for each loss. The default is its own name.
         ax: The axes to draw on.
     """
     if not losses:
-        known = [getattr(jd.losses, name) for name in jd.losses.__all__]
-        losses = (*(f for f in known if getattr(f, "conjugate", None)), jd.losses.zero_one)
+        losses = (*(f for f in jd.losses.BY_NAME.values() if f.conjugate), jd.losses.zero_one)
     chosen = [f for item in losses for f in (item if isinstance(item, list | tuple) else [item])]
+    chosen = [as_loss(f) if isinstance(f, str) else f for f in chosen]
     if not chosen:
         raise ValueError("the list of losses is empty; pass none to draw the usual ones")
     if np.shape(limits) != (2,) or not -np.inf < limits[0] < limits[1] < np.inf:

@@ -9,6 +9,7 @@ import scipy.sparse
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, validate_data
 
+from jaxdisc._runtime.convert import as_columns, is_frame
 from jaxdisc._runtime.jax_formats import as_scipy
 from jaxdisc._runtime.sparse import is_sparse
 
@@ -24,6 +25,7 @@ class TrainingSet(NamedTuple):
         weight: `[n]` sample weights, which are 0 in every class that is left out.
         factors: Each class's weight, or None to balance them.
         device: The accelerator that X lay on, or None.
+        names: Those of X's columns, or None.
     """
 
     x: Any
@@ -33,6 +35,7 @@ class TrainingSet(NamedTuple):
     weight: np.ndarray
     factors: np.ndarray | None
     device: Any
+    names: Any
 
     @property
     def positive(self) -> np.ndarray:
@@ -71,11 +74,14 @@ def as_sample(estimator: Any, X: Any, y: Any, sample_weight: Any, class_weight: 
     devices = stored.devices() if isinstance(stored, jax.Array) else ()
     device = next((device for device in devices if device.platform != "cpu"), None)
     factors = None if factors is None else factors[kept]
-    return TrainingSet(x, y, classes[kept], members, weight, factors, device)
+    names = getattr(estimator, "feature_names_in_", None)
+    return TrainingSet(x, y, classes[kept], members, weight, factors, device, names)
 
 
 def readable(name: str, value: Any) -> Any:
     """Return a tensor or bfloat16 data as NumPy's, sparse data as SciPy's, or else `value`."""
+    if name == "X" and is_frame(value):
+        as_columns(name, value)  # Unlike scikit-learn, it names a column that holds no numbers.
     if is_sparse(value) and not scipy.sparse.issparse(value):
         return as_scipy(value) if value.ndim == 2 else np.asarray(value.todense())
     if not hasattr(type(value), "detach"):

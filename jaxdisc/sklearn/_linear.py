@@ -26,6 +26,9 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     classes_: np.ndarray
     coef_: np.ndarray
     intercept_: np.ndarray
+    # What `AutoRequestMixin` sets, which scikit-learn has only from 1.10: routing then passes
+    # `sample_weight` unasked, as it does to `LogisticRegression`.
+    _auto_request_sample_weight = True
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

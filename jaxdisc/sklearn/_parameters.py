@@ -10,11 +10,7 @@ from jaxdisc import losses
 from jaxdisc._inputs.l1_ratio import refuse_l1
 from jaxdisc._inputs.loss_check import check_solvable
 
-_SOLVABLE = {
-    name: loss
-    for name, loss in vars(losses).items()
-    if isinstance(loss, losses.Loss) and loss.conjugate is not None
-}
+_SOLVABLE = {name: loss for name, loss in losses.BY_NAME.items() if loss.conjugate is not None}
 # The solvers count their steps in 32 bits.
 _MOST_STEPS = 2**31 - 1
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from jaxdisc import Hyperplane, Status, _max_margin, _solve, losses
 from jaxdisc._inputs.batch import drops_penalty
+from jaxdisc._inputs.columns import column_names
 from jaxdisc._inputs.narrowing import refuse_lost_integers, refuse_lost_overlap
 from jaxdisc._measure.rows import Rows
 from jaxdisc._runtime.convert import as_matrix
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.direct import on_host
-from jaxdisc._solvers.curves import CrossEntropy, is_built_in
+from jaxdisc._solvers.curves import CrossEntropy
 from jaxdisc.sklearn._data import TrainingSet
 from jaxdisc.sklearn._parameters import Objective, Parameters
 
@@ -81,7 +82,8 @@ def solve(
         weights, Cs = weights[:, None], Cs[:, None, None]
     unpenalised = _unpenalised(loss, given, Cs)
     l1_ratio = () if unpenalised or objective.l1_ratio is None else (objective.l1_ratio,)
-    refuse_lost_integers(given, Rows(where=kept))
+    with column_names(sample.names):
+        refuse_lost_integers(given, Rows(where=kept))
 
     for dtype, device, tol in _attempts(given, options.tol, sample.device):
         static = _solve.Options(loss, options.fit_intercept, dtype, unpenalised)
@@ -92,7 +94,7 @@ def solve(
         # Weights of 1 would cost a mask and its checks.
         rows = Rows(labels, None if weight.size == len(given) and (weight == 1).all() else weight)
         arrays = rows, C, tol, options.max_iter, init, *l1_ratio
-        if device is None and is_built_in(objective.loss):
+        if device is None and losses.is_built_in(objective.loss):
             result = on_host(functools.partial(_solve.minimise, static), given, *arrays)
         else:
             result = _compiled(static, device or _host_device(), given, *arrays)
@@ -149,12 +151,13 @@ def max_margin(sample: TrainingSet, options: Parameters) -> Any:
     It takes x for exact, because classes that rounding could make overlap need not do so.
     """
     x, rows = as_matrix(sample.x), Rows(sample.positive, None, sample.weight > 0)
-    refuse_lost_integers(x, rows)
     wide = x if x.dtype == np.float64 else x.astype(np.float64)
     static = _solve.Options(losses.hinge, options.fit_intercept, wide.dtype)
     run = functools.partial(_max_margin.bracket, static)
-    result = on_host(run, wide, rows, _tolerance(options.tol, x), options.max_iter)
-    refuse_lost_overlap(x, result)
+    with column_names(sample.names):
+        refuse_lost_integers(x, rows)
+        result = on_host(run, wide, rows, _tolerance(options.tol, x), options.max_iter)
+        refuse_lost_overlap(x, result)
     return result
 
 
