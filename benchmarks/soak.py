@@ -224,7 +224,7 @@ def closed_form(job, problem):
         if "lost in float" not in str(error):
             raise
         value = jax.tree.map(lambda a: np.nan * a, run(np.zeros_like(problem.x)))
-    return Outcome(value, jd.Status.STALLED * jnp.isnan(value[0][0]))
+    return Outcome(value, jnp.where(jnp.isnan(value[0][0]), int(jd.Status.STALLED), 0))
 
 
 def call(job, fit_intercept, problem, sparse=False):

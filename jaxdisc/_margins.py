@@ -273,7 +273,7 @@ def _smooth_margin(
     plane: Hyperplane, x: Array, rows: Rows, t: Array, precision: PrecisionLike
 ) -> Array:
     t = poison(t.astype(plane.w.dtype), ~(t > 0))
-    lowest = least_distance(*xp.stop_gradient((plane, x)), rows, precision=precision)
+    lowest = least_distance(xp.stop_gradient(plane), xp.stop_gradient(x), rows, precision=precision)
     plane, length = rescaled(plane)
 
     def term(m: Array) -> Array:

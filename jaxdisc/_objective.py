@@ -45,8 +45,8 @@ def margin_loss(
 
 def _loss_options(loss: LossLike | str) -> dict[str, Any]:
     """Return the options of `evaluate` for a loss. A user's own is JAX code, so it must compile."""
-    loss = as_loss(loss)
-    return {"loss": loss.value} if losses.is_built_in(loss) else {"loss": loss, "compiled": True}
+    own = as_loss(loss)
+    return {"loss": own.value} if losses.is_built_in(own) else {"loss": own, "compiled": True}
 
 
 def mean_loss(plane: Hyperplane, x: Array, rows: Rows, loss: LossLike, geometric: bool) -> Array:

@@ -43,7 +43,8 @@ def classify(planes: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGH
 
 @direct_or_compiled(lambda planes, x, **_: joined(leading(planes.w)[:-1], leading(x)))
 def _classify(planes: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
-    return best_plane(*xp.stop_gradient((float_plane(planes), x)), precision)
+    planes, x = xp.stop_gradient((float_plane(planes), x))
+    return best_plane(planes, x, precision)
 
 
 def nearest(

@@ -347,15 +347,15 @@ def test_an_irrelevant_raw_column_is_no_obstacle(column):
     near = x - x[0]
     for fit in *PLANES, functools.partial(jd.fisher, shrinkage=0):
         assert_near(scores64(fit(x, y), x), scores64(fit(near, y), near), 1e-2)
-    assert_close(
-        jd.erase(jd.eraser(x, y), x)[:, :5], leace64(near, y, near)[:, :5] + x[0, :5], 0, 2e-3
-    )
+    near[:, 5] /= near[:, 5].std()
+    expected = leace64(near, y, near)[:, :5] + x[0, :5]
+    assert_close(jd.erase(jd.eraser(x, y), x)[:, :5], expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("fit", FITS)
 def test_a_column_that_float32_planes_cannot_hold_is_named(fit):
-    x, y = table_with(0)
-    x = np.c_[x[:, :5], 1e12 + 3 * y + normal(0, 500)]
+    x, y = table_with(1e12 + f64(normal(9, 500)))
+    x[:, 5] += 3 * y
     with pytest.raises(ValueError, match="column 5 of x .*centre the data.*x64"):
         fit(x, y)
     with jax.enable_x64(True):

@@ -109,7 +109,7 @@ def test_fit_follows_the_plane_that_search_evaluates(optimizer):
 
 def test_whitening_rescues_an_optimizer_on_unscaled_data():
     x, y = unscaled(APART[0]), APART[1]
-    with pytest.warns(jd.ConvergenceWarning, match="try whiten=True") as caught:
+    with pytest.warns(jd.ConvergenceWarning, match="whiten=True may help") as caught:
         twenty_steps(x, y)
     assert caught[0].filename == __file__
     result = jd.fit(x, y, optimizer=SGD, whiten=True)

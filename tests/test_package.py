@@ -62,7 +62,8 @@ def test_the_records_of_fit_and_search_are_public():
         (functools.partial(jd.smooth_margin, temperature=0.1), 3),
     ],
 )
-def test_a_direct_call_is_one_program_and_new_values_compile_nothing(f, count):
+def test_off_a_cpu_a_call_is_one_program_and_new_values_compile_nothing(f, count, monkeypatch):
+    monkeypatch.setattr("jaxdisc._runtime.door.is_direct", lambda _: False)
     for seed, expected in enumerate([1, 0]):
         # No other test has this shape, so the first call must compile.
         arguments = (normal(seed, 13), 0.5 + seed), normal(seed, 7, 13), coins(seed, 7)

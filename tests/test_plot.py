@@ -437,7 +437,7 @@ def test_users_losses(ax):
         (lambda: plot.history(record([NAN])), ValueError, "no finite loss"),
         (lambda: plot.history(record([1]), quantity="gap"), ValueError, "'loss' or 'margin'"),
         (lambda: plot.history(record([1]), labels=[1, 2]), ValueError, "must have length 1"),
-        (lambda: plot.losses("hinge"), TypeError, "function such as"),
+        (lambda: plot.losses(1), TypeError, "function such as"),
         (lambda: plot.losses([]), ValueError, "empty"),
         (lambda: plot.losses(jnp.sum), ValueError, "elementwise"),
         (lambda: plot.losses(limits=(1, NAN)), ValueError, "two finite margins"),

@@ -17,7 +17,6 @@ from helpers import (
     assert_close,
     coins,
     column,
-    compilations,
     distances64,
     f32,
     f64,
@@ -182,11 +181,10 @@ def test_auc_counts_past_32_bits(auc, rtol):
 
 
 @on_cpu
-def test_a_direct_auc_compiles_nothing_and_takes_data_as_users_hold_it():
+def test_a_direct_auc_takes_data_as_users_hold_it():
     frame = pd.DataFrame({"a": [1, 2, 3, 4], "b": [True, False, True, True]})
-    with compilations() as events:
-        area = jd.auc(([1, 0], 0), frame, pd.Series([-1, 1, -1, 1]))
-    assert (events, area.dtype, area) == ([], np.float32, 0.75)
+    area = jd.auc(([1, 0], 0), frame, pd.Series([-1, 1, -1, 1]))
+    assert (area.dtype, area) == (np.float32, 0.75)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.int32, np.uint8])

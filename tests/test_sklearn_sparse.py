@@ -142,7 +142,7 @@ def test_a_pickle_from_before_warm_start_refits():
 def test_float64_is_solved_on_the_host_wherever_x_lay(monkeypatch):
     monkeypatch.setattr(
         "jaxdisc.sklearn._data.TrainingSet",
-        lambda *a: TrainingSet(*a[:-1], device=jax.devices()[0]),
+        lambda *a: TrainingSet(*a)._replace(device=jax.devices()[0]),
     )
     with compilations() as compiled:
         assert_optimal(MarginClassifier().fit(X, Y), X, Y)

@@ -386,7 +386,7 @@ def test_bad_input_raises_directly_and_is_a_status_under_jit(
             if n not in DUALS
         ),
         ({"loss": lambda m: m**2}, ValueError, "use fit"),
-        ({"loss": "hinge"}, TypeError, "jd.losses"),
+        ({"loss": 1}, TypeError, "jd.losses"),
         ({"max_steps": -1}, ValueError, "max_steps"),
         ({"y": [0, 1, 1]}, ValueError, r"\(3,\)"),
         ({"y": [[0, 1]] * 3, "C": [1.0, 2.0]}, ValueError, "C"),

@@ -1,11 +1,14 @@
 """Speed and memory of measuring planes against points: python -m benchmarks.speed.evaluate"""
 
+import contextlib
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxdisc as jd
-from benchmarks.timing import hardware, print_table, race, working_megabytes
+from benchmarks.timing import first_call, hardware, print_table, race, working_megabytes
 
 D, PLANES = 128, 4096
 each_plane = jax.vmap(jd.margin, (0, None, None))
@@ -31,6 +34,7 @@ def compare(pairs, runs, repeats):
             f"{first[ours] * 1e3:.4g}",
             f"{warm[ours] * 1e3:.3g}",
             peer,
+            f"{first[peer] * 1e3:.4g}",
             f"{warm[peer] * 1e3:.4g}",
             f"{warm[ours] / warm[peer]:.2f}",
         ]
@@ -43,13 +47,16 @@ def one_plane():
     gradient = jax.jit(jax.value_and_grad(jd.margin_loss))
     margin, loss = "`margin`, 1 plane", "value and gradient of `margin_loss`, 1 plane"
     narrow, half = "`margin`, 1 plane, bfloat16", x.astype(jnp.bfloat16)
+    compiled, traced = jax.jit(jd.margin), "`jit(margin)`, 1 plane"
     runs = {
         margin: lambda: jd.margin(plane, x, y),
+        traced: lambda: compiled(plane, x, y),
         narrow: lambda: jd.margin(plane, half, y),
         loss: lambda: gradient(plane, x, y),
         "`x.sum()`": x.sum,
     }
-    rows, warm = compare([(margin, "`x.sum()`"), (narrow, margin), (loss, "`x.sum()`")], runs, 30)
+    pairs = [(job, "`x.sum()`") for job in (margin, traced, loss)]
+    rows, warm = compare([*pairs, (narrow, margin)], runs, 15)
     print(f"`margin` of one plane reads x at {x.nbytes / warm[margin] / 1e9:.1f} GB/s.\n")
     return rows
 
@@ -60,24 +67,43 @@ def many_planes():
     host_w, host_x = np.asarray(plane.w), np.asarray(x)
     stacked, mapped = f"`margin`, {PLANES} planes", f"`vmap(margin)`, {PLANES} planes"
     matmul, naive = "NumPy's matmul alone", "`jit(vmap)` of the formula"
+    loss, traced_loss = f"`margin_loss`, {PLANES} planes", "the same under `jit`"
+    compiled = jax.jit(jd.margin_loss)
     runs = {
         stacked: lambda: jd.margin(plane, x, y),
+        loss: lambda: jd.margin_loss(plane, x, y),
+        traced_loss: lambda: compiled(plane, x, y),
         mapped: lambda: each_plane(plane, x, y),
         matmul: lambda: host_w @ host_x.T,
         naive: lambda: plain(plane, x, y),
     }
-    rows, _ = compare([(stacked, matmul), (stacked, naive), (mapped, stacked)], runs, 5)
+    rows, _ = compare(
+        [(stacked, matmul), (mapped, matmul), (mapped, naive), (loss, traced_loss)], runs, 2
+    )
     np.testing.assert_allclose(runs[stacked](), runs[naive](), rtol=1e-5)
     np.testing.assert_allclose(runs[mapped](), runs[naive](), rtol=1e-5)
     return rows
 
 
-def small_call():
-    arguments = data(100)
-    compiled = jax.jit(formula)
-    ours, peer = "`margin`, 100 rows, no `jit`", "`jit` of the formula"
-    runs = {ours: lambda: jd.margin(*arguments), peer: lambda: compiled(*arguments)}
-    return compare([(ours, peer)], runs, 1000)[0]
+@contextlib.contextmanager
+def backend_started():
+    """Start JAX's backend, as a process does once for its first array."""
+    yield jax.device_put(0.0)
+
+
+def small_calls():
+    rng = np.random.default_rng(0)
+    x, w, b = rng.normal(size=(500, 20)), rng.normal(size=20), 0.1
+    y = np.sign(x[:, 0])
+    jobs = {
+        jd.margin: ((x, y), lambda: np.min(y * (x @ w + b)) / np.linalg.norm(w)),
+        jd.accuracy: ((x, y), lambda: np.mean((x @ w + b > 0) == (y > 0))),
+        jd.project: ((x,), lambda: x - np.outer(x @ w + b, w / (w @ w))),
+    }
+    for function, (data, plain) in jobs.items():
+        run = functools.partial(function, (w, b), *data)
+        times = first_call(run, backend_started)[0], *race([run, plain], 200)[1]
+        yield f"`{function.__name__}`", *(f"{1e3 * t:.2g}" for t in times)
 
 
 def memory():
@@ -111,6 +137,8 @@ def memory():
 
 if __name__ == "__main__":
     print(hardware(), end="\n\n")
-    header = ["Job", "First call (ms)", "Warm (ms)", "Against", "Its time (ms)", "Time ratio"]
-    print_table(header, one_plane() + many_planes() + small_call())
+    header = ["Job", "First call (ms)", "Warm (ms)", "Against", "Its first call (ms)"]
+    header += ["Its warm time (ms)", "Warm time ratio"]
+    print_table(header, one_plane() + many_planes())
+    print_table(["500 × 20", "First call (ms)", "Repeated (ms)", "Plain NumPy (ms)"], small_calls())
     print_table([f"{PLANES} planes", "MB at 100,000 rows", "MB at 1,000,000 rows"], memory())

@@ -40,11 +40,12 @@ def selection():
     planes, points = jax.device_put((jd.Hyperplane(w, b), x))
     jobs = {
         "`classify`": jd.classify,
-        **{f"`nearest`, k = {k}": functools.partial(jd.nearest, k=k) for k in (1, 10, 100, 1000)},
+        "`jit(classify)`": jax.jit(jd.classify),
+        **{f"`nearest`, k = {k}": functools.partial(jd.nearest, k=k) for k in (10, 1000)},
         "`vmap(nearest)`, k = 10": jax.vmap(functools.partial(jd.nearest, k=10), (0, None)),
     }
     bare = [lambda: numpy_products(w, x), lambda: compiled_products(planes.w, points)]
-    first, warm = race([functools.partial(job, planes, points) for job in jobs.values()] + bare, 2)
+    first, warm = race([functools.partial(job, planes, points) for job in jobs.values()] + bare, 1)
     products = min(warm[-2:])
     print(f"The bare products take {warm[-2]:.3g} s in NumPy, and {warm[-1]:.3g} s in JAX.\n")
     return [

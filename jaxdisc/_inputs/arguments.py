@@ -187,7 +187,7 @@ def as_unlabelled(
     return plane, x, rows
 
 
-def as_loss(loss: Any, *, to_minimise: bool = False) -> Callable[[Array], Array]:
+def as_loss(loss: Any, *, to_minimise: bool = False) -> Any:
     """Return `loss`, or the one that it names, if that is a function that suits the job."""
     if isinstance(loss, str):
         if loss not in losses.BY_NAME:
@@ -218,7 +218,7 @@ def float_plane(plane: Hyperplane) -> Hyperplane:
 
 
 def refuse_bad_input(
-    status: Array,
+    status: Any,
     rows: Rows,
     x: Array | None = None,
     advice: dict[Status, str] = ADVICE,

@@ -34,7 +34,7 @@ def _blas_threads() -> Callable[[], int]:
 
     threadpoolctl would take 25 ms to find it, which is as long as a small fit.
     """
-    library = ctypes.CDLL(np.linalg._umath_linalg.__file__)  # type: ignore[attr-defined]
+    library = ctypes.CDLL(np.linalg._umath_linalg.__file__)
     return next((getattr(library, n) for n in _COUNTERS if hasattr(library, n)), lambda: _MOST)
 
 
