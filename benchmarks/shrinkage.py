@@ -15,7 +15,7 @@ import jaxdisc as jd
 from benchmarks.timing import print_table
 
 #: Training rows, and the number of splits. The last size is four fifths of the table.
-SIZES = {10: 100, 30: 50, 100: 20, 300: 10, None: 5}
+SIZES = {10: 100, 30: 50, 100: 20, 300: 10, None: 10}
 # scikit-learn's "auto" factors a d × d matrix for each class, so wide tables get fewer splits.
 WIDE = 200
 
@@ -30,7 +30,7 @@ def drawn(rng):
 def lead(rng, x, y, n, splits):
     peers = LinearDiscriminantAnalysis(), LinearDiscriminantAnalysis("lsqr", shrinkage="auto")
     found = []
-    while len(found) < max(splits * min(WIDE**2 / x.shape[1] ** 2, 1), 3):
+    while len(found) < max(splits * min(WIDE**2 / x.shape[1] ** 2, 1), 10):
         train, test = np.split(rng.permutation(len(x)), [n])
         if 2 <= y[train].sum() <= n - 2:
             ours = jd.accuracy(jd.fisher(x[train], y[train]), x[test], y[test])

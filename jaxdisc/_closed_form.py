@@ -75,8 +75,8 @@ class Form:
     Attributes:
         run: `run(job, x, rows, *operands)` returns a vector and a status for each problem. The
             status is `STALLED` if rounding has spoiled the vector.
-        shapes: `shapes(x, rows, *operands)` returns those of the vectors and the statuses. One
-            vector may have several.
+        shapes: `shapes(x, rows, *operands)` returns those of the vectors and the statuses. An
+            eraser is one vector, with a status for each concept.
         record: `record(vectors, d)` is the user's result.
         layout: As in `on_mesh`, for the arguments of `shapes`.
         for_classes: How to do its job with more than two classes.

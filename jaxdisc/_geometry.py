@@ -48,7 +48,7 @@ def _pairwise(function: Callable[..., Array]) -> Callable[..., Array]:
 
         if any(a.ndim for a in arrays):  # An offset for each point would have to be cut too.
             return of(x)
-        return xp.blockwise(of, x, plane.b.ndim, plane.b.size)
+        return xp.blockwise(of, x, plane.b.ndim, max(plane.b.size, 1))
 
     run.__name__ = function.__name__
     return direct_or_compiled(lambda plane, x, *_, **__: joined(leading(plane.w), leading(x)))(run)

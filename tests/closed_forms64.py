@@ -34,7 +34,7 @@ def posterior64(z, difference, priors, a):
     separation = distance / (left_out * np.linalg.norm(sizes * (axes @ w)))
     residual = np.r_[a / (a + (1 - a) * sizes**2), np.ones(freedom - len(sizes))]
     rows = residual.sum() ** 2 / (residual @ residual)
-    prior = logistic.logpdf(np.log(a / (1 - a)), np.log(np.sum(sizes**2) / len(z)))
+    prior = logistic.logpdf(np.log(a / (1 - a)), np.log(min(np.sum(sizes**2) / len(z), 1)))
     return np.sign(separation) * rows / 2 * np.log1p(priors.prod() * separation**2) + prior
 
 

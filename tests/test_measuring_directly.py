@@ -149,3 +149,34 @@ def test_a_large_job_holds_only_blocks(name):
         assert tracemalloc.get_traced_memory()[1] < 4 * 512 * len(x) / 4
     finally:
         tracemalloc.stop()
+
+
+def test_float32_sparse_rows_are_measured_as_their_dense_form():
+    x = sparse.csr_array((f32([0.1]), ([0], [0])), shape=(3000, 2000))
+    assert not jd.decision((f32(np.eye(2000)[0]), -0.1), x)[0]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_sparse_rows_in_several_blocks(name):
+    x, y = normal(0, 5000, 300) * coins(1, 5000, 300, p=0.02), coins(2, 5000)
+    planes = normal(3, 512, 300), normal(4, 512)
+    assert_close(CALLS[name](planes, sparse.csr_array(x), y), CALLS[name](planes, x, y), atol=1e-4)
+
+
+def test_a_plane_shares_no_memory_with_its_source():
+    sources = [np.ones(21, np.float32) for _ in range(20)]
+    planes = jax.block_until_ready([jd.from_augmented(a) for a in sources])
+    for a in sources:
+        a[:] = 7
+    assert np.all(np.array([plane.w for plane in planes]) == 1)
+
+
+def test_no_planes_give_no_scores():
+    planes = np.zeros((0, 4)), 0.0
+    assert jd.decision(planes, X).shape == (0, 30) and jd.project(planes, X).shape == (0, 30, 4)
+
+
+def test_an_unknown_precision_is_refused():
+    assert_close(jd.decision(PLANES, X, precision="default"), jd.decision(PLANES, X), 1e-2, 1e-2)
+    with pytest.raises(ValueError, match="bogus"):
+        jd.decision(PLANES, X, precision="bogus")

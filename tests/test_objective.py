@@ -10,6 +10,7 @@ import jaxdisc as jd
 from helpers import (
     LOSSES,
     assert_close,
+    coins,
     f32,
     f64,
     finite_differences,
@@ -122,3 +123,9 @@ def test_the_hessian_is_that_of_logistic_regression():
     hessian = jax.jit(jax.hessian(lambda v: jd.objective(jd.from_augmented(v), X, Y, C=2.0)))
     expected = np.diag([1, 1, 1, 0]) + 2 * (a.T * p * (1 - p)) @ a
     assert_close(hessian(np.append(*PLANE)), expected, atol=1e-6)
+
+
+def test_labelings_may_share_their_weights():
+    plane, x, y, weight = (normal(0, 2), 0.5), normal(1, 10, 2), coins(2, 3, 10), np.arange(10)
+    expected = margin_loss64(plane, x, y, weight=weight)
+    assert_close(jd.margin_loss(plane, x, y, sample_weight=weight), expected)

@@ -43,9 +43,11 @@ _ROUGH_SCORE = 1e-2
 class Settings:
     """The options of `fit` that shape its program.
 
-    `optimizer` is None for the default. Unless `settles`, `rtol` is known to be 0, so the program
-    needs neither a best plane nor a test of progress. If the user gave the target, then the run
-    `needs_target` to end well.
+    Attributes:
+        optimizer: None for the default.
+        settles: False if `rtol` is known to be 0. The program then keeps no best plane, and tests
+            no progress.
+        needs_target: Whether the user gave the target, so that missing it is a short ending.
     """
 
     loss: Callable[[Array], Array]

@@ -57,4 +57,4 @@ def _cleaned(inverse: PseudoInverse, v: Array) -> Array:
 def _is_resolved(shrunk: Shrunk, v: Array, w: Array) -> Array:
     """Compare the rounding of the terms of w's scores with their spread, `√(wᵀSw)`."""
     terms = norm(w * xp.sqrt(shrunk.keep * shrunk.covariance.variances)[None])
-    return xp.all(epsilon(w) * terms <= _LOST * xp.sqrt(xp.abs(xp.sum(w * v, axis=1))))
+    return xp.all(epsilon(w) * terms <= _LOST * xp.sqrt(xp.abs(xp.sum(w * v, axis=1)) + epsilon(w)))

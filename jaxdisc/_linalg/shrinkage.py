@@ -10,7 +10,8 @@ spectrum, in closed form (Zollanvari and Dougherty, 2015). With H = S⁻¹, N de
 Near an exact fit the rows that are left out err together, so the greatest estimate is mostly luck.
 The choice is therefore the mode of a posterior. The likelihood is that of a regression with this
 separation, on as many rows as the residuals have degrees of freedom. The prior of the odds
-a / (1 − a) is log-logistic about d / n, the best ridge for a signal of unit strength.
+a / (1 − a) is log-logistic about d / n, the best ridge for a signal of unit strength. For wide
+data it is about 1, which makes it uniform in a.
 """
 
 import numpy as np
@@ -57,7 +58,7 @@ def best_shrinkage(rows: Reduced, difference: Array, priors: Array, count: Array
     distance = unspent * matmul(h, squares) - xp.sum(values * h, axis=1) / balance
     separation = distance / (freedom * xp.sqrt(positive_or_one(matmul(values * h * h, squares))))
     likelihood = xp.sign(separation) * residuals / 2 * xp.log1p(balance * xp.square(separation))
-    ratio = odds * count / positive_or_one(xp.sum(values))
+    ratio = odds * xp.maximum(count / positive_or_one(xp.sum(values)), 1)
     posterior = likelihood + xp.log(ratio) - 2 * xp.log1p(ratio)
     return xp.where(rank > 0, matmul(at_greatest(posterior).astype(a.dtype), a), 1)
 

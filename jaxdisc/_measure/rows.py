@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
@@ -44,7 +45,8 @@ def row_faults(rows: Rows) -> Array:
     """Return which of the `row_flags` some kept row has, along a last axis."""
     kept = True if rows.kept is None else rows.kept
     found = [xp.any(flags & kept, axis=-1) for flags in row_flags(rows)]
-    return xp.stack([xp.broadcast_to(a, found[-1].shape) for a in found], axis=-1)
+    shape = np.broadcast_shapes(*(a.shape for a in found))
+    return xp.stack([xp.broadcast_to(a, shape) for a in found], axis=-1)
 
 
 def fault_status(faults: Array) -> Array:

@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+# `xp` would import its backend on first use, which a first call must not wait for.
 from jaxdisc._runtime import numpy_backend, target  # noqa: F401
 from jaxdisc._runtime.backend import in_numpy
-
-# `xp` would import this on its first use, which a first call must not wait for.
 from jaxdisc._runtime.convert import is_traced
 from jaxdisc._runtime.target import on_one_cpu
 

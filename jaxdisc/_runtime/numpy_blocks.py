@@ -138,8 +138,9 @@ def _dense_rows(x: Any, planes: int, copies: bool = True, blocks: int = 1) -> in
 
 
 def _sparse_rows(x: Sparse, planes: int) -> int:
-    """Return the rows in a block. Each product reads the planes, so they may take as much room."""
-    return len(x) if planes == 1 else max(plan.NUMPY.block // planes, x.width)
+    """Return the rows in a block. It reads all of each plane, so it gets about as many entries."""
+    filling = min(x.width * len(x) // max(x.size, 1), x.width)
+    return len(x) if planes == 1 else max(plan.NUMPY.block // planes, filling, 1)
 
 
 def _cut(x: Any, first: int, end: int) -> Any:
