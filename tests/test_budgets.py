@@ -8,6 +8,7 @@ import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 from sklearn.datasets import load_breast_cancer
 
@@ -32,7 +33,9 @@ PROGRAMS = {
     "hinge": (functools.partial(jd.solve, loss=jd.losses.hinge), 3000),
     "max_margin": (jd.max_margin, 5000),
     "separability": (jd.separability, 1500),
-    "fit": (jd.fit, 2400),
+    "fit": (jd.fit, 1670),
+    "fit with Adam": (functools.partial(jd.fit, optimizer=optax.adam(0.1)), 490),
+    "fisher": (jd.fisher, 1240),
 }
 
 

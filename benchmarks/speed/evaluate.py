@@ -18,7 +18,7 @@ def data(n, planes=()):
     rng = np.random.default_rng(0)
     x = jnp.asarray(rng.standard_normal((n, D), dtype=np.float32))
     w = jnp.asarray(rng.standard_normal((*planes, D), dtype=np.float32))
-    return jd.Hyperplane(w, w[..., 0]), x, jnp.sign(x[:, 0])
+    return jax.block_until_ready((jd.Hyperplane(w, w[..., 0]), x, jnp.sign(x[:, 0])))
 
 
 def formula(plane, x, y):
@@ -32,7 +32,7 @@ def compare(pairs, runs, repeats):
         [
             ours,
             f"{first[ours] * 1e3:.4g}",
-            f"{warm[ours] * 1e3:.3g}",
+            f"{warm[ours] * 1e3:.4g}",
             peer,
             f"{first[peer] * 1e3:.4g}",
             f"{warm[peer] * 1e3:.4g}",
@@ -46,7 +46,7 @@ def one_plane():
     plane, x, y = data(1_000_000)
     gradient = jax.jit(jax.value_and_grad(jd.margin_loss))
     margin, loss = "`margin`, 1 plane", "value and gradient of `margin_loss`, 1 plane"
-    narrow, half = "`margin`, 1 plane, bfloat16", x.astype(jnp.bfloat16)
+    narrow, half = "`margin`, 1 plane, bfloat16", jax.block_until_ready(x.astype(jnp.bfloat16))
     compiled, traced = jax.jit(jd.margin), "`jit(margin)`, 1 plane"
     runs = {
         margin: lambda: jd.margin(plane, x, y),

@@ -256,7 +256,7 @@ def _by_blocks(function: Callable[[Any], Any], x: Any, like: Any) -> Any:
 
     def cast(x: Any) -> Any:
         if x.dtype.name == "bfloat16":  # It is the upper half of a float32, and casts slowly.
-            x = (x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+            x = np.left_shift(x.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         return x.astype(like.dtype, copy=False)
 
     if x.size <= plan.NUMPY.sweep:

@@ -130,7 +130,10 @@ def readings(table, groups, x_eps):
     if np.any(blurred & (table.spread > 0)):
         table = table._replace(x=np.where(blurred, table.share @ table.x, table.x))
         yield table
-    doubt = False
+    # Far rows that are copies cancel, and leave less than their own rounding.
+    sizes = np.abs(rounded(table.x) - np.median(rounded(table.x), axis=0))
+    far = rounded(table.x)[np.median(sizes, axis=1) > 1e4 * max(np.median(sizes), 1)]
+    doubt = len(np.unique(far, axis=0)) < len(far)
     for own in [[np.ones(len(table.x), bool)], groups][: len(groups)]:
         z = table._replace(share=exact(np.ones(len(table.x)))).centred(own)[0]
         x, plain = rounded(table.x), rounded(z)
