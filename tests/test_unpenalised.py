@@ -201,3 +201,14 @@ def test_the_gradient_of_a_ridge_head():
     slope = jax.jit(jax.grad(lambda t: ridge(x + t * dx, labels).plane.w[0].sum()))(0.0)
     low, high = (least_squares(x + t * f64(dx), y, 1)[0].sum() for t in (-1e-5, 1e-5))
     assert_close(slope, (high - low) / 2e-5, 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::jaxdisc.ConvergenceWarning")
+@pytest.mark.parametrize("n", [200, 20_000])
+def test_a_sentinel_keeps_a_column_that_is_otherwise_rounding(n):
+    # In float32 these ids have a few levels. Least squares can fit the sentinel's row with them.
+    x, y = overlapping(n, 2)
+    x = f32(np.c_[x, 5e8 + np.arange(n) % 500])
+    x[0, 2] = 1e8
+    w, b = map(f64, jd.solve(x, y, loss="squared", C=np.inf).plane)
+    assert abs(x[0] @ w + b - (2 * y[0] - 1)) < 1e-2

@@ -41,7 +41,9 @@ def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
     """
     design, width, dtype = problem.design, len(problem.penalty), problem.cost.dtype
     noise = xp.concatenate([x_eps * xp.abs(offset), xp.zeros(1, dtype)])
-    weight = robust_units(design, (problem.cost > 0).astype(dtype), noise)[1]
+    # One far entry must still stand clear of its column's rounding once its row is shrunk.
+    least = _ROUNDINGS * len(problem.cost) ** 0.5 * noise
+    weight = robust_units(design, (problem.cost > 0).astype(dtype), noise, least=least)[1]
     weight = weight / positive_or_one(xp.sum(weight))
 
     def absorb(r: Array, block: Dense, weight: Array) -> Array:
@@ -69,11 +71,13 @@ def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
     return Whitening(basis, bordered(inverse, mean, one), null, weight)
 
 
-def robust_units(design: Any, kept: Array, noise: Array, most: Any = np.inf) -> tuple[Array, Array]:
+def robust_units(
+    design: Any, kept: Array, noise: Array, most: Any = np.inf, least: Any = 0.0
+) -> tuple[Array, Array]:
     """Return a unit for each column, and weights that keep a far row from hiding the others.
 
     A unit is the geometric mean of the entries above the column's `noise`, which resists an
-    outlier, or `most` if that is less.
+    outlier. It is kept between `least` and `most`.
     """
     width = len(noise)
 
@@ -85,6 +89,6 @@ def robust_units(design: Any, kept: Array, noise: Array, most: Any = np.inf) -> 
 
     sums = design.fold(add, xp.zeros((2, width), kept.dtype), kept, tall=False)
     logs, counts = xp.sum(sums, axis=0)
-    unit = xp.minimum(xp.exp(logs / positive_or_one(counts)), most)
+    unit = xp.clip(xp.exp(logs / positive_or_one(counts)), least, most)
     sizes = design.sums(1 / unit, kept, sized=True).sizes
     return unit, xp.where(kept > 0, 1 / xp.square(xp.maximum(sizes / (_FAR * width), 1)), 0)
