@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
 from sklearn.utils.validation import check_is_fitted
 
 from jaxdisc import Status
@@ -70,7 +70,7 @@ class MarginClassifierCV(LossClassifier):
 
     # The estimator only passes these on, so the splitter's and the scorer's requests decide.
     __metadata_request__fit = {"groups": False}
-    __metadata_request__score = {"sample_weight": False}
+    __metadata_request__score = {"sample_weight": UNUSED}
 
     def __init__(
         self,
