@@ -130,7 +130,7 @@ def adopted(state: State, sampled: bool, anchored: bool) -> State:
 def refined(problem: Problem, state: State, drift: Array | None) -> State:
     """Return a state to go on from afresh, with `drift` added to e."""
     point = state.point if drift is None else problem.at(state.point.e + drift)
-    return anchored_at(problem, state, point, pull(problem, point.alpha))
+    return anchored_at(problem, state, point, _balanced_pull(problem, point.alpha))
 
 
 def anchored_at(problem: Problem, state: State, point: Point, v: Array) -> State:
@@ -147,8 +147,13 @@ def anchored_at(problem: Problem, state: State, point: Point, v: Array) -> State
 
 
 def residual_at(problem: Problem, theta: Array, alpha: Array, anchor: Any) -> Array:
-    v = pull(problem, alpha) if anchor is None else anchor[1] + pull(problem, alpha - anchor[0])
-    return v - problem.penalty * theta
+    v = _balanced_pull(problem, alpha if anchor is None else alpha - anchor[0])
+    return (v if anchor is None else anchor[1] + v) - problem.penalty * theta
+
+
+def _balanced_pull(problem: Problem, alpha: Array) -> Array:
+    """Only the penalty resists a shift of all the planes of a softmax, so noise must not push."""
+    return problem.balanced(pull(problem, alpha), alpha)
 
 
 def restarted(state: State) -> State:
@@ -183,7 +188,7 @@ def _step(
 ) -> tuple[State, Array]:
     """Return the next state, and how far P was from quadratic along the step."""
     theta, point, residual, _, last = state[:5]
-    newton = problem.centred(inverse.solve(problem.centred(residual)))
+    newton = problem.centred(inverse.solve(residual))
     decrement, scale = xp.vdot(residual, newton), xp.sum(xp.abs(point.alpha))
     step, slope = newton, -decrement
     if last is not None:  # Polak and Ribière's rule, unless it would not descend.

@@ -100,7 +100,7 @@ class Binary(NamedTuple):
     def centred(self, theta: Array) -> Array:
         return theta
 
-    def balanced(self, v: Array) -> Array:
+    def balanced(self, v: Array, alpha: Array) -> Array:
         return v
 
     def best_intercept(self) -> Array:
@@ -223,15 +223,20 @@ class Softmax(NamedTuple):
 
         They have the same probabilities, and no greater a penalty.
         """
+        mean = xp.divide(xp.sum(self.present * theta, axis=0), xp.sum(self.present))
         if self.l1 is None:
-            return self.balanced(theta)
+            return self.present * (theta - mean)
         last = np.arange(theta.shape[-1]) == theta.shape[-1] - 1
-        return xp.where(last, self.balanced(theta), self.present * theta)
+        return self.present * (theta - xp.where(last, mean, 0))
 
-    def balanced(self, v: Array) -> Array:
-        """Return v less its mean over the classes. For Σαyz that mean is only rounding."""
-        mean = xp.divide(xp.sum(self.present * v, axis=0), xp.sum(self.present))
-        return self.present * (v - mean)
+    def balanced(self, v: Array, alpha: Array) -> Array:
+        """Return v = Σαyz less its sum over the classes, which is only rounding.
+
+        Each class gives up a part in proportion to its own terms. Equal parts would swamp the
+        gradient of a class whose probabilities are all tiny.
+        """
+        size = xp.sum(xp.abs(alpha), axis=1)[:, None]
+        return v - xp.divide(size, positive_or_one(xp.sum(size))) * xp.sum(v, axis=0)
 
     def best_intercept(self) -> Array:
         return self.centred(xp.log(positive_or_one(matmul(self.truth, self.cost)))[:, None])[:, 0]

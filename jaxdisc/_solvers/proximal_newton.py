@@ -178,8 +178,7 @@ class ProximalNewton(smooth.Newton):
         theta, point, l1 = state.theta, state.point, problem.l1
         assert l1 is not None
         scale = xp.sum(xp.abs(point.alpha))
-        # Only the penalty resists a shift of all the planes of a softmax, so noise must not push.
-        gradient = problem.penalty * theta - problem.balanced(_pull(problem, state))
+        gradient = -state.residual
         threshold = l1 * xp.where(theta == 0, 1 + _TIE * self.eps, xp.ones_like(l1))
         # An entry without curvature gets enough to move it by about its own size.
         flat = positive_or_one(xp.abs(gradient) + l1) / positive_or_one(xp.abs(theta))
