@@ -212,3 +212,29 @@ def test_a_sentinel_keeps_a_column_that_is_otherwise_rounding(n):
     x[0, 2] = 1e8
     w, b = map(f64, jd.solve(x, y, loss="squared", C=np.inf).plane)
     assert abs(x[0] @ w + b - (2 * y[0] - 1)) < 1e-2
+
+
+@pytest.mark.filterwarnings("ignore:.*UNBOUNDED")
+@pytest.mark.parametrize("solver", [jd.solve, jd.solve_softmax])
+@pytest.mark.parametrize("sentinel", [-9999, 99_999_999])
+@pytest.mark.parametrize("columns", [1, 2, 4])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_far_row_that_a_column_isolates_leaves_no_optimum(solver, sentinel, columns, seed):
+    g = np.random.default_rng(seed)
+    x = np.c_[np.ones(200), 1.7e12 + 1e8 * g.random(200), g.normal(size=(200, 2))]
+    y = (x[:, 2] + g.logistic(size=200) > 0) * (1 + (solver is jd.solve_softmax) * (x[:, 3] > -0.3))
+    y = np.where(g.random(200) < 0.2, g.permutation(y), y)
+    x[0, :columns] = sentinel
+    assert solver(x, y, C=np.inf).status == jd.Status.UNBOUNDED
+
+
+@pytest.mark.filterwarnings("ignore:.*UNBOUNDED")
+@pytest.mark.parametrize("seed", range(8))
+def test_separable_rows_beside_far_ones_end_on_a_plane_that_separates(seed):
+    g = np.random.default_rng(seed)
+    x = g.normal(size=(160, 5))
+    x[:3] *= 1e6
+    y = x @ g.normal(size=5) > 0
+    result = jd.solve(x, y, C=np.inf)
+    assert result.status == jd.Status.UNBOUNDED
+    assert np.array_equal(x @ np.asarray(result.plane.w, float) + float(result.plane.b) > 0, y)

@@ -14,7 +14,7 @@ first, since every model uses them:
 Then each model has its method:
 
     smooth losses    `smooth`, on `newton`, `line_search` and `curves`
-    C = inf          `existence` and `rank`
+    C = inf          `existence`, `recession` and `rank`
     L1 penalty       `proximal_newton`, on `lasso` and `quadratic`
     hinge            `support`, on `working_set`, `interior_point`, `kkt` and `crossover`;
                      and `multipliers`, which needs no factorisation

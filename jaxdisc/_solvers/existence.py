@@ -1,24 +1,25 @@
 """With no penalty: whether the loss has an optimum, and the way to it.
 
 A Newton step that changes no multiplier's sign leaves multipliers with Σαyz = 0, so by Stiemke's
-lemma an optimum exists, and the step measures the way to it. The alternative is a direction of
-recession, which raises some margin and lowers none.
+lemma an optimum exists, and the step measures the way to it. Multipliers that are lost in rounding
+prove nothing, so the other rows must span the sum of theirs. The alternative is a direction of
+`recession`, which raises some margin and lowers none.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax import Array
 
-from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one
+from jaxdisc._runtime.numerics import epsilon, matmul
+from jaxdisc._solvers import recession
 from jaxdisc._solvers.certificate import Assessment, Candidate, certify, length, noise
 from jaxdisc._solvers.design import Sums, Turned
 from jaxdisc._solvers.method import Progress, Task
-from jaxdisc._solvers.newton import State
+from jaxdisc._solvers.newton import State, seems_met
 from jaxdisc._solvers.preconditioners import solve_hessian
-from jaxdisc._solvers.problem import Binary, Problem, margins, pull
+from jaxdisc._solvers.problem import Binary, Problem, margins
 from jaxdisc._solvers.rank import whitening
 from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.smooth import Newton
@@ -28,19 +29,6 @@ from jaxdisc._status import RUNNING, Status
 _TRUSTED = 0.25
 # The error is taken to be at most this many times the step.
 _SAFETY = 2
-# A margin is 0 if it is under this power of eps of its terms.
-_ZERO = 0.75
-# A direction is projected at most this often, each time in at most so many steps.
-_PROJECTIONS, _STEPS = 16, 200
-# It has vanished once it is down to this share.
-_VANISHED = 1e-3
-
-
-class _Search(NamedTuple):
-    theta: Array
-    held: Array
-    found: Array
-    turns: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +42,24 @@ class Unpenalised(Newton):
         task = task._replace(problem=problem, shared=white.weight)
         return super().start(task, progress._replace(theta=theta))
 
+    def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
+        """Stop at a plane that separates, too. Further steps would only overflow."""
+        problem = task.problem
+
+        def is_met(state: State, *rest: Any) -> Array:
+            leads = xp.where(problem.cost > 0, problem.leads(state.point.e), 0)
+            apart = xp.all(leads >= 0) & xp.any(leads > 0) & _may_recede(problem)
+            return apart | seems_met(problem, aim, state, *rest)
+
+        return self.descend(task, problem, state, is_met)
+
     def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
         assessment, unbounded = _examine(task.problem, task.goal, state, built, task.shared)
         return assessment, xp.where(unbounded, int(Status.UNBOUNDED), xp.int32(RUNNING))
+
+
+def _may_recede(problem: Problem) -> bool:
+    return not (isinstance(problem, Binary) and problem.curve.is_quadratic)
 
 
 def _examine(
@@ -69,11 +72,12 @@ def _examine(
     change = turned.times(point, margins(turned, step))
     dw = design.lift(step)[..., :-1]
     trusted, unbounded = xp.isfinite(xp.sum(dw)), xp.bool_(False)
-    if not (isinstance(turned, Binary) and turned.curve.is_quadratic):
-        unbounded = _recedes(turned, state.theta, weight)
-        small = xp.abs(change) <= _TRUSTED * xp.abs(point.alpha) + eps * turned.cost
-        trusted = xp.all(small) & ~unbounded
-        change = xp.clip(change, -_TRUSTED * xp.abs(point.alpha), _TRUSTED * xp.abs(point.alpha))
+    if _may_recede(turned):
+        most, rounding = _TRUSTED * xp.abs(point.alpha), eps * turned.cost
+        settled = xp.abs(change) + rounding <= most
+        bounded, unbounded = recession.examine(turned, weight, state.theta, step, settled)
+        trusted = xp.all(xp.abs(change) <= most + rounding) & bounded & ~unbounded
+        change = xp.clip(change, -most, most)
     # At w = 0 the multipliers stay as they are, to show whether that is the optimum. Then only
     # Newton's decrement speaks for the gap.
     level = xp.all(design.lift(state.theta)[..., :-1] == 0)
@@ -97,41 +101,3 @@ def _examine(
     zero = xp.zeros_like(found.gap)
     found = xp.select(perfect, found._replace(objective=zero, gap=zero), found)
     return Assessment(found, (met | perfect) & trusted, sums), unbounded
-
-
-def _recedes(problem: Problem, theta: Array, weight: Array) -> Array:
-    """Look for a direction of recession near a plane.
-
-    The margins that are not positive are held at 0, by projecting the plane on their null space,
-    until no other is left that falls.
-    """
-    shape, root = theta.shape, xp.sqrt(weight)
-
-    def leads(theta: Array) -> Array:
-        return root * problem.leads(margins(problem, theta.reshape(*shape)))
-
-    def projected(search: _Search) -> _Search:
-        held = search.held | (leads(search.theta) < 0)
-
-        def normal(v: Array) -> Array:
-            return pull(problem, problem.from_rivals(held * root * leads(v))).ravel()
-
-        move = conjugate_gradients(
-            normal, lambda r: (r, xp.vdot(r, r)), normal(search.theta), _STEPS, checked=False
-        )
-        theta = search.theta - move
-        lead, zero = leads(theta), epsilon(move) ** _ZERO * _norm(theta)
-        found = xp.all(lead >= -zero) & xp.any(lead > _VANISHED * _norm(theta) / len(weight))
-        return _Search(theta, held, found, search.turns + 1)
-
-    def going(search: _Search) -> Array:
-        return ~search.found & (_norm(search.theta) > _VANISHED) & (search.turns < _PROJECTIONS)
-
-    theta = theta.ravel() / positive_or_one(_norm(theta))
-    first = _Search(theta, leads(theta) < 0, xp.bool_(False), xp.int32(0))
-    end = xp.while_loop(going, projected, first)
-    return end.found & (_norm(end.theta) > _VANISHED)
-
-
-def _norm(a: Array) -> Array:
-    return xp.sqrt(xp.vdot(a, a))

@@ -45,8 +45,8 @@ def _levelled(x):
     """Return (x, 1) scaled so that every entry's rounding is at most about eps, and the units."""
     x = np.c_[x, np.ones(len(x))]
     size = np.abs(x)
-    unit = np.quantile(size, 0.9, axis=0)
-    unit = np.where(unit > 0, unit, size.max(axis=0))
+    # A rare dummy's unit must not be that of a sentinel.
+    unit = np.array([np.quantile(c, 0.9) or np.median(c[c > 0]) for c in size.T])
     return x / unit / (size / unit).max(axis=1, keepdims=True), unit
 
 
@@ -132,8 +132,12 @@ def check_unpenalised(x, y, weight, result, loss_name="logistic", allowance=ALLO
         return True
 
     best = _optimum(claims, found.real)
+    open_rank = found.real.shape != found.possible.shape
+    # The real directions may lean into a doubtful one, and a far row lets a plane follow it there.
+    if open_rank and claims.x_eps * np.median(np.abs(model.x) @ np.abs(best[:, :-1]).T) > 1:
+        raise Uncertified("the optimum rests on the rounding of x")
     claims.check_gap(best)
-    if found.real.shape != found.possible.shape:
+    if open_rank:
         return False
     least = best - best[:, :-1] @ found.null[:-1] @ found.null.T
     if status in SHORT:
