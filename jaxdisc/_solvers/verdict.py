@@ -52,9 +52,11 @@ from jaxdisc._status import RUNNING, Status
 
 # Few rows may fall short, so the Hessian gets this many eps on its diagonal.
 _DAMPING = 64
-# The penalty is the square of this many eps: the result's in the first round, and then x's. On
-# all rows it is at least this power of the arithmetic's eps, or the plane could lose every digit.
-_PENALTY, _LEAST_PENALTY = 4, 1.3
+# The penalty is the square of this many eps: the result's in the first round, and then x's.
+_PENALTY = 4
+# On all rows it is at least each attempt's power of the arithmetic's eps. A plane that follows
+# rounding loses its digits, so only the last attempts look for so thin a margin.
+_LEAST_PENALTY = 1.3, 1.3, 1.6, 1.8
 #: The steps stop once every margin is this share of its aim, and more than its rounding.
 LEAST_MARGIN = 0.02
 # The farthest ordinary row has about this many times the terms of a usual one.
@@ -71,7 +73,7 @@ _SPOILING = 100
 _ROUNDS, _ATTEMPTS = 3, len(_NEGLIGIBLE)
 # In this attempt far rows count as the others do.
 _PLAIN = 1
-# With a Hessian, the most steps of a round on a witness's rows, and of a later one on all rows.
+# With a Hessian, the most steps of a round on a witness's rows, and of one on all rows.
 _REFINEMENTS, _RETRIES = 10, 100
 
 
@@ -116,6 +118,10 @@ class _Memory(NamedTuple):
     def refining(self) -> Array:
         """Whether this round is on the rows of a witness alone."""
         return self.rounds % _ROUNDS > 0
+
+    def of_attempt(self, values: Any, dtype: Any) -> Array:
+        """Return this attempt's entry of a table."""
+        return xp.take(xp.asarray(np.array(values, dtype)), self.attempt[None])[0]
 
 
 def settle(
@@ -167,7 +173,9 @@ class _Shortfalls(Newton):
             theta = _to_scale(problem, task.shared.project(theta, task.goal.centre))
         _, state = super().start(task, progress._replace(theta=theta))
         met = _is_apart(task, problem, state)
-        memory = _Memory(problem.cost, problem.kink, xp.int32(0), task.max_steps)
+        # Newton's own steps are slow only if the damping holds them back, as later rounds mend.
+        end = state.steps + _RETRIES if self.stage.fresh else task.max_steps
+        memory = _Memory(problem.cost, problem.kink, xp.int32(0), end)
         return task, state._replace(met=met, memory=memory)
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
@@ -251,8 +259,7 @@ class _Shortfalls(Newton):
     def _counts(self, state: State) -> Array:
         """Flag the rows whose shortfall, as a share of their aim, is not negligible."""
         shares = _NEGLIGIBLE if self.stage.factored else _ROUGH_NEGLIGIBLE
-        attempt = state.memory.attempt[None]
-        share = xp.take(xp.asarray(np.array(shares, state.theta.dtype)), attempt)[0]
+        share = state.memory.of_attempt(shares, state.theta.dtype)
         shortfall = state.point.alpha * state.memory.kink
         return shortfall > share * xp.max(shortfall)
 
@@ -260,9 +267,11 @@ class _Shortfalls(Newton):
 def _in_round(task: Task, state: State) -> Binary:
     """Return the problem of this round. Rows that are left out keep their e up to date."""
     (cost, kink, rounds, _), aim, last = state.memory, task.aim, len(state.theta) - 1
-    least = xp.where(state.memory.refining, 0, xp.full_like(aim, epsilon(aim) ** _LEAST_PENALTY))
+    least = state.memory.of_attempt(epsilon(aim) ** np.array(_LEAST_PENALTY), aim.dtype)
+    least = xp.where(state.memory.refining, 0, least)
+    first = max((_PENALTY * task.goal.eps) ** 2, float(np.finfo(float).eps) ** _LEAST_PENALTY[0])
     later = xp.maximum((_PENALTY * task.goal.x_eps) ** 2, least) * xp.square(task.shared.spread)
-    penalty = xp.where(rounds > 0, later.astype(aim.dtype), (_PENALTY * task.goal.eps) ** 2)
+    penalty = xp.where(rounds > 0, later.astype(aim.dtype), first)
     penalty = xp.where(xp.arange(last + 1) < last, penalty, 0)
     return task.problem._replace(cost=cost, kink=kink, penalty=penalty)
 
