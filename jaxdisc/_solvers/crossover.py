@@ -62,7 +62,9 @@ def vertex(rows: Subproblem, goal: Goal, point: Iterate, factor: Factor, sides: 
     sums, e = sums._replace(total=sums.total + rows.held), problem.excess(sums.scores)
     size, slack = weighted_mean(sums.sizes, alpha), tolerance(sums.sizes, alpha)
     holds = xp.all(violations(problem, alpha, e) <= slack) & _is_stationary(rows, theta, sums)
-    theta, shift = _cleared(problem, goal, factor, theta, sums.sizes - _FAR * size)
+    terms = sums.sizes if rows.terms is None else rows.terms(theta)
+    surplus = terms - _FAR * weighted_mean(terms, alpha)
+    theta, shift = _cleared(problem, goal, factor, theta, surplus)
     found = Vertex(theta, alpha, e, holds, error + shift, size)
 
     null, e = null_plane(problem)
@@ -156,7 +158,7 @@ def _cleared(
 
     Return that plane, and how far w moved. Their multipliers are tiny, so that costs little.
     """
-    rounding = 2 * dot_rounding(xp.zeros((), goal.dtype), len(theta))
+    rounding = 2 * dot_rounding(xp.zeros((), goal.dtype), len(goal.centre) + 1)
     target = xp.maximum(rounding * surplus - goal.clearance, 0)
 
     def moved() -> tuple[Array, Array]:

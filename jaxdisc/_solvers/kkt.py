@@ -8,6 +8,7 @@ but changes little from step to step. So it is formed in the coordinates that wh
 in CholeskyQR2, which is as accurate as a QR.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
@@ -29,11 +30,13 @@ class Subproblem(NamedTuple):
 
     Attributes:
         offset: What each column was measured from or made of, whose rounding it carries.
+        terms: Returns the sizes of the terms in a θ's scores on x, if the rows are in a span.
     """
 
     problem: Binary
     held: Array
     offset: Array
+    terms: Callable[[Array], Array] | None = None
 
 
 class Iterate(NamedTuple):

@@ -119,8 +119,9 @@ class SupportPoints:
         alpha = _or_even(rows, state.theta, take(places, state.alpha))
         budget, span = task.max_steps - state.steps, task.shared.span
         offset = xp.abs(task.goal.centre) if span is None else span.sizes
+        terms = None if span is None else functools.partial(_terms_in_x, task)
         vertex, steps = interior_point.minimise(
-            Subproblem(rows, held, offset), task.goal, state.theta, alpha, state.warm, budget
+            Subproblem(rows, held, offset, terms), task.goal, state.theta, alpha, state.warm, budget
         )
         alpha, steps = put(places, state.alpha, vertex.alpha), state.steps + steps
         if search is None or places is None:
@@ -180,6 +181,11 @@ class SupportPoints:
 
 def _in_span(task: Task) -> Binary:
     return task.problem if task.shared.span is None else task.shared.span.posed(task.problem)
+
+
+def _terms_in_x(task: Task, theta: Array) -> Array:
+    problem = task.problem
+    return problem.design.sums(task.shared.span.lift(theta), problem.cost, sized=True).sizes
 
 
 def _or_even(rows: Binary, theta: Array, alpha: Array) -> Array:
