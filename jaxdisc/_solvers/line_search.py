@@ -47,7 +47,7 @@ def line_search(
         trusted: Whether to take Newton's first length, whatever slope it leaves.
         longest: The greatest length to take, if there is one.
     """
-    close = 1 + 8 * epsilon(de)
+    close, de = 1 + 8 * epsilon(de), problem.effective(start, de)
 
     def attempt(search: Search) -> Search:
         t, point, now, low, high, tries, _ = search

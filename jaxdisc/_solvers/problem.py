@@ -97,6 +97,10 @@ class Binary(NamedTuple):
         """Return the loss term's second derivative along de."""
         return xp.vdot(point.hessian * de, de)
 
+    def effective(self, point: Point, de: Array) -> Array:
+        """Return de without any part that the loss ignores."""
+        return de
+
     def centred(self, theta: Array) -> Array:
         return theta
 
@@ -211,12 +215,14 @@ class Softmax(NamedTuple):
         return xp.maximum(point.hessian, epsilon(self.cost) * self.truth)
 
     def times(self, point: Point, de: Array) -> Array:
-        q = point.hessian
-        return self.from_rivals(self.cost * q * (xp.sum(q * de, axis=0) - de))
+        return self.from_rivals(self.cost * point.hessian * -self.effective(point, de))
 
     def bend(self, point: Point, de: Array) -> Array:
-        q = point.hessian
-        return xp.vdot(self.cost, xp.sum(q * xp.square(de - xp.sum(q * de, axis=0)), axis=0))
+        squares = point.hessian * xp.square(self.effective(point, de))
+        return xp.vdot(self.cost, xp.sum(squares, axis=0))
+
+    def effective(self, point: Point, de: Array) -> Array:
+        return de - xp.sum(point.hessian * de, axis=0)
 
     def centred(self, theta: Array) -> Array:
         """Return planes that sum to 0, or under an L1 penalty whose intercepts do.
