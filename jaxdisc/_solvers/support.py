@@ -184,8 +184,14 @@ def _in_span(task: Task) -> Binary:
 
 
 def _terms_in_x(task: Task, theta: Array) -> Array:
-    problem = task.problem
-    return problem.design.sums(task.shared.span.lift(theta), problem.cost, sized=True).sizes
+    """Return |Z||θ| for a θ of the span, or 0 where it can't be large enough to matter."""
+    problem, span, goal = task.problem, task.shared.span, task.goal
+    greatest = xp.sqrt(xp.max(xp.sum(xp.square(span.design.columns), axis=0))) * length(theta)
+    return xp.when(
+        goal.eps * greatest > goal.clearance,
+        lambda: problem.design.sums(span.lift(theta), problem.cost, sized=True).sizes,
+        xp.zeros_like(problem.cost),
+    )
 
 
 def _or_even(rows: Binary, theta: Array, alpha: Array) -> Array:
