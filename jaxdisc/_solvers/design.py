@@ -98,11 +98,15 @@ class Dense(NamedTuple):
 
 
 class Implicit(NamedTuple):
-    """Z as products with x itself, dense or `Sparse`, from which the centre is taken afterwards."""
+    """Z as products with x itself, dense or `Sparse`, from which the centre is taken afterwards.
+
+    `narrow` is the same x in float32, if that is at hand.
+    """
 
     x: Any
     centre: Array
     one: float
+    narrow: Any = None
 
     @_each_plane
     def matvec(self, theta: Array) -> Array:
@@ -123,7 +127,7 @@ class Implicit(NamedTuple):
 
     @_each_plane
     def squares(self, weight: Array) -> Array:
-        x, centre, one = self
+        x, centre, one, _ = self
         if isinstance(x, Sparse):  # Its centre is 0.
             return Implicit(x.with_values(x.values * x.values), centre, one).rmatvec(weight)
         squares = xp.sum_rows(lambda x, w: matmul(w, xp.square(x - centre)), x, weight)
@@ -135,7 +139,7 @@ class Implicit(NamedTuple):
         return Dense.of(take(places, self.x), self.centre, self.one)
 
     def features(self, index: Array) -> "Implicit":
-        return self._replace(x=xp.take_columns(self.x, index), centre=xp.take(self.centre, index))
+        return Implicit(xp.take_columns(self.x, index), xp.take(self.centre, index), self.one)
 
     def fold(self, step: Callable[..., Any], start: Any, weight: Array, tall: bool = True) -> Any:
         n, d = self.x.shape
@@ -157,7 +161,8 @@ class Implicit(NamedTuple):
         return xp.fori_loop(xp.int32(0), xp.int32(-(-n // size)), add_block, start)[None]
 
     def narrowed(self) -> "Implicit":
-        return Implicit(self.x.astype(xp.float32), self.centre.astype(xp.float32), self.one)
+        x = self.x if self.narrow is None else self.narrow
+        return Implicit(x.astype(xp.float32), self.centre.astype(xp.float32), self.one)
 
 
 class Blocks(NamedTuple):
@@ -218,7 +223,7 @@ class Blocks(NamedTuple):
         return self._implicit.rows(places)
 
     def features(self, index: Array) -> "Blocks":
-        return Blocks(*self._implicit.features(index), self.far)
+        return Blocks(*self._implicit.features(index)[:3], self.far)
 
     def fold(self, step: Callable[..., Any], start: Any, weight: Array, tall: bool = True) -> Any:
         return self._implicit.fold(step, start, weight, tall)
@@ -310,8 +315,8 @@ def centred(x: Any, used: Array | None, fit_intercept: bool, dtype: Any) -> tupl
     """
     one = float(fit_intercept)
     if isinstance(x, Sparse):
-        x, centre = _centred_sparse(x.astype(dtype), used, fit_intercept)
-        return Implicit(x, xp.zeros_like(centre), one), centre
+        z, centre = _centred_sparse(copy := x.astype(dtype), used, fit_intercept)
+        return Implicit(z, xp.zeros_like(centre), one, x if z is copy else None), centre
     centre, _ = sample_centre(xp.stop_gradient(x), used, fit_intercept, dtype)
     if x.size <= COPIED:
         return Dense.of(x, centre, one), centre

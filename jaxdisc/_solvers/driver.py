@@ -27,8 +27,10 @@ from jaxdisc._solvers.design import centred, rough_spread
 from jaxdisc._solvers.job import Batch, Job, initial_plane, map_problems, with_status
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.multipliers import Multipliers
+from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.problem import null_plane
 from jaxdisc._solvers.route import Given, Route, choose
+from jaxdisc._solvers.smooth import Newton
 from jaxdisc._status import RUNNING, Status
 
 # A derivative needs the optimum to this power of the result's eps, so that rows near a kink come to
@@ -83,7 +85,7 @@ def minimise_all(
 
 def _path_axis(batch: Batch, shape: tuple[int, ...]) -> int | None:
     """Return the longest axis that changes only the penalty, if it is to be taken in turn."""
-    varying = plan.varying_axes((batch.labels, batch.weight, batch.init), len(shape))
+    varying = plan.varying_axes((batch.labels, batch.weight, batch.init, batch.rtol), len(shape))
     axes = [
         axis
         for axis, length in enumerate(shape)
@@ -138,7 +140,7 @@ def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> 
     """Take the methods in float32, and certify their plane."""
     assert shared.route.quick is not None
     methods, design, width, coordinates, eigenbasis, settles = shared.route.quick
-    problem, narrow, wide = task.problem, xp.float32, task.problem.cost.dtype
+    problem, narrow, full = task.problem, xp.float32, task.problem.cost.dtype
     rough = shared.job.posed(design, width, one.labels, problem.cost.astype(narrow), one.l1_ratio)
     if not problem.is_smooth:  # Rounding the costs must not change which class is the heavier.
         kink, base = (
@@ -159,22 +161,34 @@ def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> 
             quick.lanes,
         )
 
-    theta = (state.theta if coordinates is None else coordinates.lift(state.theta)).astype(wide)
+    theta = (state.theta if coordinates is None else coordinates.lift(state.theta)).astype(full)
     share = None
     if not problem.is_smooth:
         # A working set can't mend multipliers that narrowing left far from feasible.
-        share = xp.where(state.met | settles, Multipliers.shares(state), 0).astype(wide)
+        share = xp.where(state.met | settles, Multipliers.shares(state), 0).astype(full)
         sound = xp.isfinite(xp.sum(theta) + xp.sum(share))
         theta, share = xp.where(sound, theta, 0), xp.where(sound, share, 0)
     reached = Progress(theta, start.found, state.steps, start.status, share)
     if not settles:
         return reached
-    e = state.point.e.astype(wide)
+
+    def certify(given: tuple[Task, State], own: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        return _certified(methods[-1], shared.job.polished, *given, own[0]), xp.bool_(False)
+
+    # A group at a time, since a certificate holds a dozen float64 vectors for each problem.
+    waiting = reached, xp.bool_(True)
+    return xp.queued(lambda _, own: own[1], certify, (task, state), waiting, methods[0].lanes)[0]
+
+
+def _certified(last: Newton, polished: bool, task: Task, state: State, end: Progress) -> Progress:
+    """Return the `end` of the float32 steps with the certificate of their state."""
+    problem, theta, dtype = task.problem, end.theta, task.problem.cost.dtype
+    assert theta is not None
+    e = state.point.e.astype(dtype)
     if problem.l1 is not None:  # Where that leaves w = 0, the best intercept is known exactly.
         theta, e = xp.select(xp.all(theta[..., :-1] == 0), null_plane(problem), (theta, e))
-    state = state._replace(theta=theta, point=state.point._replace(e=e))
-    candidate = methods[-1].candidate(task, state)
-    found, met, _ = certificate.certify(problem, task.goal, candidate, sized=wide == narrow)
+    candidate = last.candidate(task, state._replace(theta=theta, point=state.point._replace(e=e)))
+    found, met, _ = certificate.certify(problem, task.goal, candidate, sized=dtype == xp.float32)
     # A derivative needs the aim itself, which is lower than the tolerance.
-    met = met & (start.status == RUNNING) & (state.met | (not shared.job.polished))
-    return reached._replace(found=found, status=xp.where(met, int(Status.CONVERGED), start.status))
+    met = met & (end.status == RUNNING) & (state.met | (not polished))
+    return end._replace(found=found, status=xp.where(met, int(Status.CONVERGED), end.status))
