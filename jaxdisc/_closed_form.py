@@ -10,8 +10,6 @@ import numpy as np
 from jax import Array
 
 from jaxdisc._inputs.arguments import (
-    as_rows,
-    as_table,
     batch_shape,
     refuse_bad_input,
     refuse_sparse,
@@ -89,18 +87,12 @@ class Form:
     for_classes: str
 
 
-def as_data(
-    x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike, factors: str = ""
-) -> tuple[Any, Rows]:
-    """Return checked data, unrounded. A function that `factors` its covariance gives its name."""
-    if factors:
-        refuse_sparse(x, factors)
-        x = with_shape(x)
-        refuse_large_square(x, "use fewer features, or mean_difference", "a covariance")
-    x = as_table(x)
-    rows = as_rows(x, y, sample_weight, where)
-    batch_shape(rows)
-    return x, rows
+def factorable(name: str, x: ArrayLike) -> Any:
+    """Return x, unless the function of this name can't factor its covariance."""
+    refuse_sparse(x, name)
+    x = with_shape(x)
+    refuse_large_square(x, "use fewer features, or mean_difference", "a covariance")
+    return x
 
 
 def computed(form: Form, x: Any, rows: Rows, *operands: Any) -> Any:

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxdisc._closed_form import COPIES, Form, Job, as_data, computed, keeps_scores, prepared
+from jaxdisc._closed_form import COPIES, Form, Job, computed, factorable, keeps_scores, prepared
 from jaxdisc._inputs.arguments import as_parameter, batch_shape
 from jaxdisc._inputs.columns import names_columns
-from jaxdisc._inputs.data import shares
+from jaxdisc._inputs.data import as_given, shares
 from jaxdisc._linalg.coordinates import centre_for_means
 from jaxdisc._linalg.covariance import pooled_covariance
 from jaxdisc._linalg.least_norm_solve import least_norm_solve
@@ -52,7 +52,7 @@ def mean_difference(
     >>> jd.mean_difference([[0.0, 0.0], [2.0, 0.0], [3.0, 1.0]], [0, 0, 1])
     Hyperplane(w=Array([2., 1.], dtype=float32), b=Array(-4.5, dtype=float32))
     """
-    return computed(_MEAN_DIFFERENCE, *as_data(x, y, sample_weight, where))
+    return computed(_MEAN_DIFFERENCE, *as_given(x, y, sample_weight, where))
 
 
 @names_columns
@@ -87,7 +87,7 @@ def fisher(
     >>> jd.fisher([[0.0], [2.0], [4.0], [6.0]], [0, 0, 1, 1], shrinkage=0).w.round(3)
     Array([4.], dtype=float32)
     """
-    x, rows = as_data(x, y, sample_weight, where, factors="fisher")
+    x, rows = as_given(factorable("fisher", x), y, sample_weight, where)
     return computed(_FISHER, x, rows, _as_shrinkage(shrinkage, rows))
 
 

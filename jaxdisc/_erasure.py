@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxdisc._closed_form import Form, Job, as_data, computed, keeps_scores, prepared
+from jaxdisc._closed_form import Form, Job, computed, factorable, keeps_scores, prepared
 from jaxdisc._inputs.arguments import as_points, as_unrounded, refuse_sparse
 from jaxdisc._inputs.columns import names_columns
-from jaxdisc._inputs.data import finite_rows, shares
+from jaxdisc._inputs.data import as_given, finite_rows, shares
 from jaxdisc._linalg.coordinates import centre_for_means
 from jaxdisc._linalg.covariance import Covariance, pooled_covariance
 from jaxdisc._linalg.gram_schmidt import biorthonormal
@@ -72,7 +72,7 @@ def eraser(x: ArrayLike, y: ArrayLike, *, where: ArrayLike = None) -> Eraser:
     >>> jd.eraser(x, [0, 0, 1, 1]).directions.round(3)
     Array([[2., 0.]], dtype=float32)
     """
-    x, rows = as_data(x, y, None, where, factors="eraser")
+    x, rows = as_given(factorable("eraser", x), y, None, where)
     if rows.y.ndim > 2 or (rows.where is not None and rows.where.ndim > 1):
         name, shape = ("y", rows.y.shape) if rows.y.ndim > 2 else ("where", rows.where.shape)
         raise ValueError(

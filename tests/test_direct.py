@@ -142,10 +142,15 @@ def test_what_is_too_large_to_whiten_is_refused_before_it_is_copied():
 @pytest.mark.parametrize("loss", SMOOTH, ids=str)
 def test_closed_forms_agree_with_autodiff(loss, x64):
     m, curve = np.linspace(-40, 40, 799) + 1e-3, curve_of(loss)
-    for name in ("value", "slope", "curvature"):
-        expected = getattr(Curve(loss), name)(m)
-        assert_close(on_host(getattr(curve, name), m - curve.kink), expected, 1e-12)
-        assert_close(getattr(curve, name)(jnp.asarray(m - curve.kink)), expected, 1e-12)
+
+    def forms(curve, e):
+        return [curve.value(e), curve.slope(e), *curve.derivatives(e)]
+
+    hosted = on_host(lambda e: forms(curve, e), m - curve.kink)
+    traced = forms(curve, jnp.asarray(m - curve.kink))
+    for *found, expected in zip(hosted, traced, forms(Curve(loss), m), strict=True):
+        assert_close(found[0], expected, 1e-12)
+        assert_close(found[1], expected, 1e-12)
 
 
 @pytest.mark.parametrize("most", [1, 4, 100])

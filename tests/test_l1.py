@@ -350,3 +350,10 @@ def test_a_large_job_with_no_support_gets_the_exact_intercept(x64):
     result = jd.solve(x, y, C=1e-9, l1_ratio=1.0)
     assert result.status == Status.CONVERGED and not result.plane.w.any()
     assert_close(result.plane.b, np.log(y.sum() / (~y).sum()), 1e-12, 0)
+
+
+def test_a_mapped_tolerance_is_not_taken_for_a_path():
+    (x, y), rtols = wide(30, 60), f32([0.5, 1e-5])
+    results = jax.vmap(lambda rtol: jd.solve(x, y, l1_ratio=1.0, rtol=rtol))(rtols)
+    assert np.all(results.status == Status.CONVERGED)
+    assert np.all(results.gap <= rtols * results.objective)

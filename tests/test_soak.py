@@ -68,6 +68,7 @@ HARD = {
     "far rows thin the plane": "separability.90x9-raw-0-147",
     "a far row spoils the witness": "separability.90x9-raw-0-18",
     "rounding moves the least margin": "separability.90x9-collinear-0-287",
+    "a far support point of wide rows": "max_margin.24x60-outliers-2-50",
     "a softmax's class has no row and no intercept": "softmax.16x24.origin-raw-1-33",
 }
 

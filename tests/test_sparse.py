@@ -13,8 +13,9 @@ from scipy.special import expit, logsumexp
 import jaxdisc as jd
 from jaxdisc import plot
 from jaxdisc._inputs.data import as_data
-from jaxdisc._runtime import convert, jax_sparse, plan
+from jaxdisc._runtime import convert, jax_sparse, numpy_sparse, plan
 from jaxdisc._runtime.sparse import Sparse, to_scipy
+from jaxdisc._solvers import design
 
 from helpers import (
     all_nan,
@@ -334,3 +335,16 @@ def test_harmless_columns_pass_the_checks():
     x = np.c_[X, np.ones(N), 1e9 * KEPT, 1 - 2.0**-30 * Y]
     narrow = as_data(sparse.csr_array(x), LATE, None, None)[0]
     assert_same(to_scipy(narrow).toarray(), f32(x))
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("way", [lambda f: f, jax.jit], ids=["direct", "jit"])
+def test_large_x_is_solved_in_its_own_dtype(fit_intercept, way, monkeypatch):
+    monkeypatch.setattr(design, "_COPIED_NONZEROS", 0)
+    monkeypatch.setattr(numpy_sparse, "_WIDENED_PART", 100)
+    result = way(lambda x: jd.solve(x, Y, fit_intercept=fit_intercept))(
+        BCSR.fromdense(X) if way is jax.jit else CSR
+    )
+    w = logistic_optimum(X, Y, C=1, fit_intercept=fit_intercept)[0]
+    assert result.status == jd.Status.CONVERGED
+    assert np.linalg.norm(f64(result.plane.w) - w) <= 1e-2 * np.linalg.norm(w)

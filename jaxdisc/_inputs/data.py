@@ -29,14 +29,22 @@ from jaxdisc._status import ConvergenceWarning, Status, describe_failure, gather
 _HARMLESS_SHIFT = 1e-4
 
 
+def as_given(
+    x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
+) -> tuple[Any, Rows]:
+    """Return checked data, with x unrounded."""
+    table = as_table(x)
+    rows = as_rows(table, y, sample_weight, where)
+    batch_shape(rows)
+    return table, rows
+
+
 def as_data(
     x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
 ) -> tuple[Array, Rows]:
     """Return checked data, and refuse data that the working precision would destroy."""
-    table, rows, wide = as_given_data(x, y, sample_weight, where)
-    if wide is not None:
-        refuse_lost_digits(wide, rows)
-    return table, rows
+    given, rows = as_given(x, y, sample_weight, where)
+    return rounded_unless_lost(given, rows), rows
 
 
 def refuse_lost_digits(x: Any, rows: Rows) -> None:
@@ -55,17 +63,6 @@ def rounded_unless_lost(given: Any, rows: Rows, classes: int | None = None) -> A
         rows = rows._replace(y=rows.y == np.arange(classes)[:, None])
     refuse_lost_digits(wide, rows)
     return table
-
-
-def as_given_data(
-    x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike
-) -> tuple[Array, Rows, np.ndarray | None]:
-    """Return checked data, and x as given if the working precision is narrower."""
-    given = as_table(x)
-    table = as_array("x", given)
-    rows = as_rows(table, y, sample_weight, where)
-    batch_shape(rows)
-    return table, rows, narrowed(given, table, rows)
 
 
 def as_rtol(rtol: ArrayLike, x: Any) -> Any:
@@ -113,11 +110,6 @@ def refuse_large_square(
         )
 
 
-def as_floats(x: Array) -> Array:
-    """Return x in the dtype to compute in, without copying it if it has that."""
-    return x if x.dtype == float_dtype(x) else x.astype(float_dtype(x))
-
-
 def as_exact_floats(x: Any) -> Any:
     """Return x in the narrower float that holds it, without copying it if it has that."""
     dtype = xp.widest_float() if needs_float64(x) else np.float32
@@ -130,7 +122,8 @@ def finite_rows(x: Array) -> Array:
         return xp.ones(len(x), bool)
     dtype = float_dtype(x)
     # A product reads x several times faster than a test of each entry. This one can't overflow.
-    return xp.isfinite(xp.products(xp.full(x.shape[1], 2.0**-40, dtype), as_floats(x)))
+    x = x if x.dtype == dtype else x.astype(dtype)
+    return xp.isfinite(xp.products(xp.full(x.shape[1], 2.0**-40, dtype), x))
 
 
 def batch_rows(rows: Rows, rank: int, dtype: jnp.dtype) -> Rows:

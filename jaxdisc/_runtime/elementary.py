@@ -51,12 +51,16 @@ def _refined_quotient(a: Array, b: Array) -> Array:
     return jnp.where(jnp.abs(residual) < 1, a * ((rough + rough * residual) * scale), a / b)
 
 
-def _log_near_one(f: Array) -> Array:
-    """Return log(1 + f) = 2 artanh(s), for s = f / (2 + f)."""
-    s, series = _refined_quotient(f, 2 + f), jnp.zeros_like(f)
-    for k in range(_TERMS, 0, -1):
+def log1p_series(f: Array, terms: int, divide: Callable[..., Array] = jnp.divide) -> Array:
+    """Return log(1 + f) = 2 artanh(s), for s = f / (2 + f), from so many terms of its series."""
+    s, series = divide(f, 2 + f), jnp.zeros_like(f)
+    for k in range(terms, 0, -1):
         series = s * s * (series + 2 / (2 * k + 1))
     return f - s * (f - series)
+
+
+def _log_near_one(f: Array) -> Array:
+    return log1p_series(f, _TERMS, _refined_quotient)
 
 
 def _log(a: Array) -> Array:

@@ -21,7 +21,7 @@ from jaxdisc._runtime.batching import (  # noqa: F401
     when,
 )
 from jaxdisc._runtime.control_flow import by_platform, fori_loop, scan, varying_alike, while_loop  # noqa: F401
-from jaxdisc._runtime.elementary import divide, exp, floor_to_power_of_two, log, log1p  # noqa: F401
+from jaxdisc._runtime.elementary import divide, exp, floor_to_power_of_two, log, log1p, log1p_series  # noqa: F401
 from jaxdisc._runtime.jax_factor import (  # noqa: F401
     eigh,
     inverse_cholesky,
@@ -143,12 +143,8 @@ def relu(a: Array) -> Array:
 
 
 def log1p_of_fraction(t: Array) -> Array:
-    # log(1 + t) = 2 artanh(t / (2 + t)). Each term of that series adds three bits, and on a CPU
-    # the whole of it is three times as fast as `log1p`.
-    s, series = t / (2 + t), jnp.zeros_like(t)
-    for k in range(jnp.finfo(t.dtype).nmant // 3, 0, -1):
-        series = s * s * (series + 2 / (2 * k + 1))
-    return t - s * (t - series)
+    # Each term adds three bits, and on a CPU the whole series is three times as fast as `log1p`.
+    return log1p_series(t, jnp.finfo(t.dtype).nmant // 3)
 
 
 def row_products(a: Array, b: Array, precision: Any) -> Array:

@@ -13,6 +13,8 @@ from jaxdisc._runtime.threads import available, threaded_map
 
 # A thread is worth waking for this many nonzeros.
 _LEAST_PART = 2**18
+# SciPy widens a part's values before it multiplies them, so a part has only about so many.
+_WIDENED_PART = 2**21
 # A product takes this many vectors at a time, which fill a line of the cache.
 _COLUMNS = 16
 
@@ -44,6 +46,8 @@ def _times(x: Sparse, v: Any, transposed: bool) -> Any:
 
         list((threaded_map if count > 1 else map)(fill, range(0, len(v.data), size)))
         return Lanes(product)
+    if v.dtype != x.dtype:
+        count = max(count, x.size // _WIDENED_PART)
     if count == 1:
         return _part(x, 0, len(x), transposed) @ v
 
@@ -51,8 +55,8 @@ def _times(x: Sparse, v: Any, transposed: bool) -> Any:
         return _part(x, *rows, transposed) @ (v[slice(*rows)] if transposed else v)
 
     cuts = x.rows[np.arange(1, count) * (x.size // count)].tolist()
-    parts = list(threaded_map(times, itertools.pairwise([0, *cuts, len(x)])))
-    return functools.reduce(np.add, parts) if transposed else np.concatenate(parts)
+    parts = threaded_map(times, itertools.pairwise([0, *cuts, len(x)]))
+    return functools.reduce(np.add, parts) if transposed else np.concatenate(list(parts))
 
 
 def _part(x: Sparse, first: int, end: int, transposed: bool) -> Any:

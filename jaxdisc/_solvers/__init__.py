@@ -7,7 +7,7 @@ first, since every model uses them:
     route            which methods it takes
     method           what a method must do, and the rounds in which it is run
     certificate      the duality gap, and the distance to the optimal w, of the plane as
-                     `rounding` returns it, with b amid its `intervals`
+                     `rounding` returns it, with b at the midpoint of any optimal `intervals`
     design           the forms in which x is multiplied, and `row_space` for wide x
     preconditioners  the forms of the inverse Hessian, and `stages` for which suits a size
 

@@ -14,10 +14,11 @@ from jaxdisc._solvers.certificate import (
     anchored,
     excused,
     length,
+    upper_length,
     with_scores_of,
 )
 from jaxdisc._solvers.design import Sums
-from jaxdisc._solvers.problem import Binary
+from jaxdisc._solvers.problem import Binary, margins
 from jaxdisc._solvers.rounding import Goal, Rounded
 from jaxdisc._solvers.witness import Dual, as_witness
 
@@ -57,7 +58,7 @@ def certify(problem: Binary, goal: Goal, candidate: Candidate) -> Assessment:
     lowest = 1 + least(e, problem.cost > 0)
     if candidate.near is not None:  # An exact e is 0 on the support points, whatever the rounding.
         rows = candidate.near[0]
-        measured = least(rows.signed(rows.design.matvec(candidate.theta)), rows.cost > 0)
+        measured = least(margins(rows, candidate.theta), rows.cost > 0)
         lowest = xp.where(exact, measured, lowest)
     lowest = positive_or_one(lowest)
     theta, classes = xp.divide(candidate.theta, lowest), 1 + problem.fit_intercept
@@ -67,9 +68,9 @@ def certify(problem: Binary, goal: Goal, candidate: Candidate) -> Assessment:
     primal = _measured(problem, goal, plane, sums)
 
     # At the optimum Σ witness · y z is w / ‖w‖², and it may miss that by its own rounding.
-    normal = theta / positive_or_one(length(theta[:-1], 0))
-    missed = excused(sums.total - normal / positive_or_one(length(theta[:-1], 0)), sums)
-    upper = length((sums.total - missed)[:-1]) + xp.sum(xp.abs(missed * normal))
+    normal = theta / positive_or_one(length(theta[:-1]))
+    missed = excused(sums.total - normal / positive_or_one(length(theta[:-1])), sums)
+    upper = upper_length((sums.total - missed)[:-1]) + xp.sum(xp.abs(missed * normal))
     dual = Dual(witness, xp.where(upper >= 0, upper, xp.inf), xp.bool_(False))
 
     met = primal.separates & (primal.lower >= (1 - goal.rtol + 2 * goal.eps) * dual.upper)
@@ -95,12 +96,12 @@ def _rounded(
     rows = near[0]
 
     def harm(rounded: Array) -> Array:
-        lowest = least(rows.signed(rows.design.matvec(rounded)), rows.cost > 0)
-        kept = xp.divide(lowest * length(theta[:-1]), length(rounded[:-1]))
+        lowest = least(margins(rows, rounded), rows.cost > 0)
+        kept = xp.divide(lowest * upper_length(theta[:-1]), upper_length(rounded[:-1]))
         return (1 - kept) / (goal.rtol / 2)
 
     def midway(theta: Array) -> Array:
-        m = rows.signed(rows.design.matvec(theta))
+        m = margins(rows, theta)
         shift = (least(m, rows.sign < 0) - least(m, rows.sign > 0)) / 2
         return xp.concatenate([theta[:-1], theta[-1:] + shift])
 
@@ -113,13 +114,13 @@ def _measured(problem: Binary, goal: Goal, plane: Rounded, sums: Sums) -> Primal
     m, kept, d = problem.signed(sums.scores), problem.cost > 0, len(plane.w)
     offset = matmul(xp.abs(plane.w), xp.abs(goal.centre))
     # `located` takes the offset in two words if the result has all the digits that we have.
-    error = dot_rounding(m, d) * (sums.sizes + (m.dtype != goal.dtype) * offset)
-    lower = xp.divide(least(m - error, kept), length(plane.w, 0))
+    error = dot_rounding(m, d) * (sums.abs_scores + (m.dtype != goal.dtype) * offset)
+    lower = xp.divide(least(m - error, kept), length(plane.w))
     lower = xp.where(xp.isfinite(lower), lower - 2 * goal.eps * xp.abs(lower), -xp.inf)
     # This is what rounding x, or the user's own product in the result's dtype, could take away.
-    terms = sums.sizes + offset + xp.abs(plane.b)
-    if goal.apart is not None:  # That bound is loose for rows that are nearer to 0 than the centre.
+    terms = sums.abs_scores + offset + xp.abs(plane.b)
+    if goal.fold is not None:  # That bound is loose for rows that are nearer to 0 than the centre.
         given = xp.concatenate([plane.w, plane.b])
-        terms = goal.apart.x.sums(given, xp.zeros_like(m), sized=True).sizes
+        terms = goal.fold.x.sums(given, xp.zeros_like(m), sized=True).abs_scores
     own = dot_rounding(xp.zeros((), goal.dtype), d) * terms
     return Primal(plane.w, plane.b[0], lower, (least(m - own, kept) > 0) & (lower > 0))

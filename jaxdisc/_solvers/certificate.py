@@ -20,6 +20,7 @@ from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.problem import (
     Point,
     Problem,
+    excess_at,
     fenchel_young,
     loss_term,
     null_plane,
@@ -29,7 +30,7 @@ from jaxdisc._solvers.problem import (
 )
 from jaxdisc._solvers.rounding import Goal, Rounded
 
-# v may miss by this many eps of its terms, by the bytes of its dtype, and a score by so many.
+# Rounding allowances, in eps of Σ|terms|: for v, keyed by its itemsize, and for a score.
 _ULPS, _SCORE_ULPS = {4: 4, 8: 64}, 2
 # w* is 0 if v is under this many of x's eps of its terms, and under this share of their spread.
 _LEVEL_ULPS, _LEVEL_SHARE = 16, 1e-3
@@ -76,7 +77,7 @@ class Assessment(NamedTuple):
 
     found: Any
     met: Array
-    sums: Sums
+    evidence: Any
 
 
 def certify(problem: Problem, goal: Goal, candidate: Candidate, sized: bool = True) -> Assessment:
@@ -109,8 +110,8 @@ def certify(problem: Problem, goal: Goal, candidate: Candidate, sized: bool = Tr
 
     sums = with_scores_of(problem, candidate.theta, plane, sums)
     distance, null = candidate.distance(sums), xp.all(theta[..., :-1] == 0)
-    error = distance + length(plane.w - theta[..., :-1])
-    near = error <= xp.sqrt(goal.rtol) * (length(plane.w, 0) - error)
+    error = distance + upper_length(plane.w - theta[..., :-1])
+    near = error <= xp.sqrt(goal.rtol) * (length(plane.w) - error)
     near = near | (null & (distance == 0))
     if sized:
         level = functools.partial(is_level, goal, sums, xp.abs(goal.centre))
@@ -128,8 +129,10 @@ def anchored(goal: Goal, carried: Array, returned: Array, exact: Array) -> Ancho
 def with_scores_of(problem: Problem, theta: Array, plane: Rounded, sums: Sums) -> Sums:
     """Return the sums of a rounded plane, with the scale and the intercept of θ put back."""
     c = plane.theta[..., -1:]
-    sizes = None if sums.sizes is None else sums.sizes - xp.abs(c) + xp.abs(theta[..., -1:])
-    return sums._replace(scores=(sums.scores - c) / plane.scale + theta[..., -1:], sizes=sizes)
+    sizes = (
+        None if sums.abs_scores is None else sums.abs_scores - xp.abs(c) + xp.abs(theta[..., -1:])
+    )
+    return sums._replace(scores=(sums.scores - c) / plane.scale + theta[..., -1:], abs_scores=sizes)
 
 
 def blank(problem: Problem, goal: Goal) -> Certificate:
@@ -155,18 +158,18 @@ def or_null(problem: Problem, goal: Goal, found: Certificate, short: Array) -> C
 
 def excused(r: Array, sums: Sums) -> Array:
     """Return the part of a gradient that the rounding of v can explain."""
-    if sums.spread is None:
+    if sums.abs_total is None:
         return xp.zeros_like(r)
-    allowed = _ULPS[r.dtype.itemsize] * epsilon(r) * sums.spread
+    allowed = _ULPS[r.dtype.itemsize] * epsilon(r) * sums.abs_total
     return xp.clip(r, -allowed, allowed)
 
 
 def noise(sums: Sums) -> Array:
-    """Return errors like those of v.
+    """Return a mock rounding error of v: ±eps |Z|ᵀ|α| / √n.
 
-    Those of its terms have random signs. A float32 sum of many like terms has a bias besides.
+    A float32 sum of many like terms is biased, so it is not divided by √n.
     """
-    spread = sums.spread
+    spread = sums.abs_total
     terms = sums.scores.shape[-1] if spread.dtype == np.float64 else 1
     signs = np.cos(_GOLDEN_ANGLE * np.arange(spread.shape[-1]), dtype=spread.dtype)
     return epsilon(spread) / terms**0.5 * spread * signs
@@ -178,17 +181,21 @@ def is_level(goal: Goal, sums: Sums, offset: Array) -> Array:
     Far from the origin that rounding can exceed a real difference between the classes. So v must
     also be negligible beside its column's spread, unless that is itself only rounding.
     """
-    v, spread = xp.abs(sums.total - excused(sums.total, sums))[..., :-1], sums.spread[..., :-1]
+    v, spread = xp.abs(sums.total - excused(sums.total, sums))[..., :-1], sums.abs_total[..., :-1]
     eps = max(_LEVEL_ULPS * goal.x_eps, _long_sum(sums))
-    rounding = eps * (spread + sums.spread[..., -1:] * offset)
+    rounding = eps * (spread + sums.abs_total[..., -1:] * offset)
     return xp.all(
         (v <= rounding) & ((v <= _LEVEL_SHARE * spread) | (_LEVEL_ULPS * spread <= rounding))
     )
 
 
-def length(a: Array, least: float = 1) -> Array:
-    """Return ‖a‖. `least` is 1 to count squares that underflow at their most, and 0 at nothing."""
-    return xp.sqrt(xp.vdot(a, a) + least * a.size * np.finfo(a.dtype).tiny)
+def length(a: Array) -> Array:
+    return xp.sqrt(xp.vdot(a, a))
+
+
+def upper_length(a: Array) -> Array:
+    """Return a bound on ‖a‖ that holds though its squares underflow."""
+    return xp.sqrt(xp.vdot(a, a) + a.size * np.finfo(a.dtype).tiny)
 
 
 def _long_sum(sums: Sums) -> float:
@@ -207,14 +214,14 @@ def _rounded(problem: Problem, goal: Goal, theta: Array, alpha: Array, near: Any
     allowed = xp.clip(lead, goal.eps * value, goal.rtol / 2 * value)
 
     def harm(rounded: Array) -> Array:
-        e = rows.excess(rows.design.matvec(rounded))
+        e = excess_at(rows, rounded)
         return xp.sum(fenchel_young(rows, multipliers, e)) / allowed
 
     return rounding.best_rounded(problem, goal, theta, scale, harm)
 
 
 def _dual_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array, v: Array) -> Array:
-    """Return the factor that brings every |v| under l1, unless R* would cost less than that."""
+    """Return min(1, l1 / max|v|) to scale α by, or 1 if an L2 part makes that dual higher."""
     assert problem.l1 is not None
     l1, l2 = problem.l1[0], problem.penalty[0]
     # The clearance keeps α feasible once it is rounded, on ordinary data.
@@ -226,7 +233,7 @@ def _dual_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array, v: Arr
 
 
 def _penalty_conjugate(problem: Problem, theta: Array, v: Array) -> Array:
-    """Return R*(v). What is left of v where there is no L2 penalty counts at the plane's size."""
+    """Return R*(v) = Σ uⱼ² / 2 penaltyⱼ for u = soft(v, l1), with |uⱼθⱼ| where penaltyⱼ = 0."""
     v = v if problem.l1 is None else soft_threshold(v, problem.l1)
     quadratic = xp.divide(v * v, 2 * positive_or_one(problem.penalty))
     return xp.sum(xp.where(problem.penalty > 0, quadratic, abs(v * theta)))
@@ -235,7 +242,10 @@ def _penalty_conjugate(problem: Problem, theta: Array, v: Array) -> Array:
 def _loss_rounding(problem: Problem, e: Array, alpha: Array, value: Array, sums: Sums) -> Array:
     """Return what the scores' independent roundings add to P, by its slope and by its bend."""
     eps = epsilon(value)
-    first, error = _SCORE_ULPS * eps * (value + length(alpha * sums.sizes, 0)), eps * sums.sizes
+    first, error = (
+        _SCORE_ULPS * eps * (value + length(alpha * sums.abs_scores)),
+        eps * sums.abs_scores,
+    )
     if problem.is_smooth:
         return first + xp.vdot(problem.weights(problem.at(e)) * error, error)
     return first + xp.vdot(problem.cost, xp.maximum(error - xp.abs(e), 0))

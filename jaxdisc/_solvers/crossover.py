@@ -12,13 +12,13 @@ from jax import Array
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import dot_rounding, epsilon, weighted_mean
 from jaxdisc._solvers import kkt
-from jaxdisc._solvers.certificate import excused, is_level, length, noise
+from jaxdisc._solvers.certificate import excused, is_level, length, noise, upper_length
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.kkt import Factor, Iterate, Subproblem
 from jaxdisc._solvers.problem import Binary, fenchel_young, hinge_point, null_plane
 from jaxdisc._solvers.rounding import Goal
 
-# A margin is 1 if it is so to this power of eps of its terms.
+# A margin counts as 1 if |e| ≤ eps^_TOLERANCE · |z|·|θ|.
 _TOLERANCE = 0.75
 # The free rows' weights grow by the inverse of this, beyond the last interior point's.
 _STIFFER = 1e-4
@@ -60,9 +60,9 @@ def vertex(rows: Subproblem, goal: Goal, point: Iterate, factor: Factor, sides: 
     theta, alpha, factor, error = _through_free_rows(rows, point, factor, sides)
     sums = problem.design.sums(theta, problem.signed(alpha), sized=True)
     sums, e = sums._replace(total=sums.total + rows.held), problem.excess(sums.scores)
-    size, slack = weighted_mean(sums.sizes, alpha), tolerance(sums.sizes, alpha)
+    size, slack = weighted_mean(sums.abs_scores, alpha), tolerance(sums.abs_scores, alpha)
     holds = xp.all(violations(problem, alpha, e) <= slack) & _is_stationary(rows, theta, sums)
-    terms = sums.sizes if rows.terms is None else rows.terms(theta)
+    terms = sums.abs_scores if rows.terms is None else rows.terms(theta)
     surplus = terms - _FAR * weighted_mean(terms, alpha)
     theta, shift = _cleared(problem, goal, factor, theta, surplus)
     found = Vertex(theta, alpha, e, holds, error + shift, size)
@@ -91,7 +91,7 @@ def _through_free_rows(
     room = xp.minimum(alpha, problem.cost - alpha)
     terms = problem.design.sums(point.theta, alpha, sized=True)
     # A penalty enforces e = 0. It is capped, so that rounding can't push α past a bound.
-    compliance = _STIFFER / factor.weight + tolerance(terms.sizes, alpha) / room
+    compliance = _STIFFER / factor.weight + tolerance(terms.abs_scores, alpha) / room
     factor = kkt.refactored(problem, factor, xp.where(room > 0, 1 / compliance, 0))
 
     def refine(k: Array, last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -103,7 +103,7 @@ def _through_free_rows(
 
     start = point.theta, alpha, point.theta
     theta, alpha, probe = xp.fori_loop(0, _REFINEMENTS + 1, refine, start)
-    return theta, xp.clip(alpha, 0, problem.cost), factor, _SAFETY * length(probe[:-1])
+    return theta, xp.clip(alpha, 0, problem.cost), factor, _SAFETY * upper_length(probe[:-1])
 
 
 def or_level(
@@ -132,7 +132,7 @@ def tolerance(sizes: Array, alpha: Array) -> Array:
 
 
 def violations(problem: Binary, alpha: Array, e: Array) -> Array:
-    """Return how far each row is on a side of the margin that its α rules out, or minus its gap."""
+    """Return each row's KKT violation: the greater of e if α > 0, and −e if α < cost."""
     return xp.maximum(xp.where(alpha > 0, e, -xp.inf), xp.where(alpha < problem.cost, -e, -xp.inf))
 
 
@@ -147,8 +147,8 @@ def _is_null_optimal(
 
 def _is_stationary(rows: Subproblem, theta: Array, sums: Sums) -> Array:
     r = sums.total - rows.problem.penalty * theta
-    r = r - excused(r, sums._replace(spread=sums.spread + xp.abs(rows.held)))
-    return (length(r, 0) <= epsilon(r) ** 0.5 * length(theta[:-1], 0)) & (r[-1] == 0)
+    r = r - excused(r, sums._replace(abs_total=sums.abs_total + xp.abs(rows.held)))
+    return (length(r) <= epsilon(r) ** 0.5 * length(theta[:-1])) & (r[-1] == 0)
 
 
 def _cleared(
@@ -163,7 +163,7 @@ def _cleared(
 
     def moved() -> tuple[Array, Array]:
         step = kkt.direction(problem, factor, xp.zeros_like(theta), target).theta
-        shift = length(step[:-1], 0)
+        shift = length(step[:-1])
         small = xp.square(shift) <= goal.clearance * xp.vdot(theta[:-1], theta[:-1])
         return xp.where(small, theta + step, theta), xp.where(small, shift, 0)
 
@@ -171,7 +171,7 @@ def _cleared(
 
 
 def marked(problem: Binary, alpha: Array, e: Array) -> Array:
-    """Return e with 0 on the free rows alone, even once it is rounded to float32."""
+    """Return e with 0 on free rows, and elsewhere its KKT sign, which survives float32."""
     least = 4 * float(xp.finfo(xp.float32).tiny)
     off = xp.where(alpha > 0, xp.minimum(e, -least), xp.maximum(e, least))
     return xp.where((alpha > 0) & (alpha < problem.cost), 0, off)

@@ -71,13 +71,11 @@ class Logistic(Curve):
     def slope(self, e: Array) -> Array:
         return xp.divide(1, 1 + xp.exp(e))
 
-    def curvature(self, e: Array) -> Array:
-        odds = xp.exp(e)
-        return 1 / (2 + odds + 1 / odds)
-
     def derivatives(self, e: Array) -> tuple[Array, Array]:
-        slope = self.slope(e)
-        return slope, slope * (1 - slope)
+        # odds · slope is 1 − slope without its cancellation, or NaN where the odds overflow.
+        odds = xp.exp(e)
+        slope = xp.divide(1, 1 + odds)
+        return slope, slope * xp.fmin(odds * slope, 1)
 
     def best_intercept(self, up: Array, down: Array) -> Array:
         return xp.log(xp.divide(up, down))

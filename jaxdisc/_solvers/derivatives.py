@@ -125,7 +125,7 @@ def tangent(data: Data, one: Inputs, at: Optimum) -> Optimum:
         free = (e == 0) & (cost > 0)
         dtheta, change = sensitivity.of_hinge(problem, span, free, right, de.astype(dtype))
         dalpha = dalpha + change
-    else:
+    else:  # A placeholder: with no room for a Hessian, `unsure` marks this undefined.
         dtheta = right
     if interval is not None:  # b keeps to the middle between two rows.
         middle = problem.design.rmatvec(interval.ends)

@@ -20,6 +20,8 @@ from jaxdisc._runtime.sparse import Sparse
 
 #: x of up to this many entries is copied.
 COPIED = 2**19
+# Sparse x with more nonzeros than this stays in its own dtype, and each product widens it.
+_COPIED_NONZEROS = 2**23
 # A column that lies within this many spreads of 0 loses no digit that counts to implicit centring.
 _NEAR_ORIGIN = 16
 # The weighted squares of a column with a greater spread than this may overflow float32.
@@ -31,8 +33,8 @@ class Sums(NamedTuple):
 
     scores: Array
     total: Array
-    sizes: Any = None
-    spread: Any = None
+    abs_scores: Any = None
+    abs_total: Any = None
 
 
 def _each_plane(product: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,7 +90,7 @@ class Dense(NamedTuple):
     def fold(self, step: Callable[..., Any], start: Any, weight: Array, tall: bool = True) -> Any:
         """Run `total = step(total, block, weight)` on `Dense` blocks. Stack the shards' totals.
 
-        Blocks are `tall` if each updates a square, which must pay off.
+        With `tall`, a block has several rows a column, to amortise a d × d update.
         """
         return step(start, self, weight)[None]
 
@@ -98,15 +100,11 @@ class Dense(NamedTuple):
 
 
 class Implicit(NamedTuple):
-    """Z as products with x itself, dense or `Sparse`, from which the centre is taken afterwards.
-
-    `narrow` is the same x in float32, if that is at hand.
-    """
+    """Z as products with x itself, dense or `Sparse`, from which the centre is taken afterwards."""
 
     x: Any
     centre: Array
     one: float
-    narrow: Any = None
 
     @_each_plane
     def matvec(self, theta: Array) -> Array:
@@ -127,9 +125,10 @@ class Implicit(NamedTuple):
 
     @_each_plane
     def squares(self, weight: Array) -> Array:
-        x, centre, one, _ = self
+        x, centre, one = self
         if isinstance(x, Sparse):  # Its centre is 0.
-            return Implicit(x.with_values(x.values * x.values), centre, one).rmatvec(weight)
+            squares = x.with_values(xp.square(x.values.astype(centre.dtype)))
+            return Implicit(squares, centre, one).rmatvec(weight)
         squares = xp.sum_rows(lambda x, w: matmul(w, xp.square(x - centre)), x, weight)
         return xp.concatenate([squares, one * xp.sum(weight)[None]])
 
@@ -139,7 +138,7 @@ class Implicit(NamedTuple):
         return Dense.of(take(places, self.x), self.centre, self.one)
 
     def features(self, index: Array) -> "Implicit":
-        return Implicit(xp.take_columns(self.x, index), xp.take(self.centre, index), self.one)
+        return self._replace(x=xp.take_columns(self.x, index), centre=xp.take(self.centre, index))
 
     def fold(self, step: Callable[..., Any], start: Any, weight: Array, tall: bool = True) -> Any:
         n, d = self.x.shape
@@ -161,14 +160,14 @@ class Implicit(NamedTuple):
         return xp.fori_loop(xp.int32(0), xp.int32(-(-n // size)), add_block, start)[None]
 
     def narrowed(self) -> "Implicit":
-        x = self.x if self.narrow is None else self.narrow
-        return Implicit(x.astype(xp.float32), self.centre.astype(xp.float32), self.one)
+        return Implicit(self.x.astype(xp.float32), self.centre.astype(xp.float32), self.one)
 
 
 class Blocks(NamedTuple):
     """Z as large dense x, which is widened to the centre's dtype and centred a block at a time.
 
-    Unless it is `far` from the origin or narrow, NumPy multiplies x as it is, which is faster.
+    `far` is whether x is far from the origin or of a lesser dtype. If not, NumPy multiplies x as it
+    is and takes the centre off afterwards, which is faster.
     """
 
     x: Array
@@ -211,7 +210,7 @@ class Blocks(NamedTuple):
         sums = Sums(rows[0] + c, with_ones(columns[0], r))
         if not sized:
             return sums
-        return sums._replace(sizes=rows[1] + xp.abs(c), spread=with_ones(columns[1], xp.abs(r)))
+        return Sums(*sums[:2], rows[1] + xp.abs(c), with_ones(columns[1], xp.abs(r)))
 
     def gram(self, weight: Array) -> Array:
         return self._implicit.gram(weight)
@@ -223,7 +222,7 @@ class Blocks(NamedTuple):
         return self._implicit.rows(places)
 
     def features(self, index: Array) -> "Blocks":
-        return Blocks(*self._implicit.features(index)[:3], self.far)
+        return Blocks(*self._implicit.features(index), self.far)
 
     def fold(self, step: Callable[..., Any], start: Any, weight: Array, tall: bool = True) -> Any:
         return self._implicit.fold(step, start, weight, tall)
@@ -315,8 +314,8 @@ def centred(x: Any, used: Array | None, fit_intercept: bool, dtype: Any) -> tupl
     """
     one = float(fit_intercept)
     if isinstance(x, Sparse):
-        z, centre = _centred_sparse(copy := x.astype(dtype), used, fit_intercept)
-        return Implicit(z, xp.zeros_like(centre), one, x if z is copy else None), centre
+        x, centre = _centred_sparse(x, used, fit_intercept, dtype)
+        return Implicit(x, xp.zeros_like(centre), one), centre
     centre, _ = sample_centre(xp.stop_gradient(x), used, fit_intercept, dtype)
     if x.size <= COPIED:
         return Dense.of(x, centre, one), centre
@@ -338,9 +337,11 @@ def about(x: Any, centre: Array, one: float) -> Any:
     return Dense.of(x, centre, one) if x.size <= COPIED else Blocks(x, centre, one, xp.bool_(True))
 
 
-def _centred_sparse(x: Sparse, used: Array | None, fit_intercept: bool) -> tuple[Sparse, Array]:
+def _centred_sparse(
+    x: Sparse, used: Array | None, fit_intercept: bool, dtype: Any
+) -> tuple[Sparse, Array]:
     """Centre the columns that every used row stores. The others lie within √n spreads of 0."""
-    origin = xp.zeros(x.width, x.dtype)
+    x, origin = x.astype(dtype) if x.size <= _COPIED_NONZEROS else x, xp.zeros(x.width, dtype)
     if not fit_intercept:
         return x, origin
     sample = xp.take(x, spread_rows(len(x), used)[1::3])
@@ -349,7 +350,7 @@ def _centred_sparse(x: Sparse, used: Array | None, fit_intercept: bool) -> tuple
         stored = x.values != 0
         count = xp.segment_sum(stored.astype(xp.int32), x.columns, x.width)
         full = count == (len(x) if used is None else xp.sum(used))
-        centre = xp.where(full, rough_median(sample), 0)
+        centre = xp.where(full, rough_median(sample), 0).astype(dtype)
         return x.with_values(xp.where(stored, x.values - xp.take(centre, x.columns), 0)), centre
 
     return xp.only_if(xp.any(xp.all(sample != 0, axis=0)), moved, lambda: (x, origin))

@@ -164,7 +164,7 @@ def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> 
     theta = (state.theta if coordinates is None else coordinates.lift(state.theta)).astype(full)
     share = None
     if not problem.is_smooth:
-        # A working set can't mend multipliers that narrowing left far from feasible.
+        # A working set can't mend multipliers that screening left far from feasible.
         share = xp.where(state.met | settles, Multipliers.shares(state), 0).astype(full)
         sound = xp.isfinite(xp.sum(theta) + xp.sum(share))
         theta, share = xp.where(sound, theta, 0), xp.where(sound, share, 0)

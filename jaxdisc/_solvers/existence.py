@@ -1,8 +1,8 @@
 """With no penalty: whether the loss has an optimum, and the way to it.
 
 A Newton step that changes no multiplier's sign leaves multipliers with Σαyz = 0, so by Stiemke's
-lemma an optimum exists, and the step measures the way to it. Multipliers that are lost in rounding
-prove nothing, so the other rows must span the sum of theirs. The alternative is a direction of
+lemma an optimum exists, and the step measures the way to it. Rows whose α is lost in rounding
+prove nothing, so their Σyz must lie in the span of the others. The alternative is a direction of
 `recession`, which raises some margin and lowers none.
 """
 
@@ -84,11 +84,11 @@ def _examine(
     alpha = xp.where(trusted, point.alpha - xp.where(level, 0, change), 0)
 
     def distance(sums: Sums) -> Array:
-        error = length(dw, 0)
+        error = length(dw)
         if dw.dtype == xp.float32:  # The step can't see what the gradient's own rounding hides.
             rounding = turned.centred(matmul(noise(sums), design.basis))
             doubt = solve_hessian(turned, point, inverse.solve, rounding, eps**0.5)
-            error = error + length(design.lift(doubt)[..., :-1], 0)
+            error = error + length(design.lift(doubt)[..., :-1])
         return xp.where(trusted, _SAFETY * error, xp.inf)
 
     problem = turned._replace(design=design.design)

@@ -21,7 +21,7 @@ from jaxdisc._runtime.numerics import epsilon, positive_or_one, weighted_mean
 from jaxdisc._solvers import crossover, kkt
 from jaxdisc._solvers.crossover import Vertex
 from jaxdisc._solvers.kkt import Factor, Iterate, Subproblem
-from jaxdisc._solvers.problem import objective, pull, score_scale
+from jaxdisc._solvers.problem import excess_at, objective, pull, score_scale
 from jaxdisc._solvers.rounding import Goal
 
 # A warm start's slacks are at least this share of the scores, since hugging the bounds allows no
@@ -111,7 +111,7 @@ def _mu(rows: Subproblem, room: Array, slack: Array) -> Array:
 def _centred(rows: Subproblem, theta: Array, alpha: Array, warm: Array) -> _State:
     """Return a state near a plane and its multipliers, at which all products are equal."""
     problem, usual = rows.problem, weighted_mean(alpha, alpha)
-    kept, e = problem.cost > 0, problem.excess(problem.design.matvec(theta))
+    kept, e = problem.cost > 0, excess_at(problem, theta)
     room = xp.stack([alpha, problem.cost - alpha])
     # A warm start's slack is the mean |e| of the rows whose α is not on the bound that e calls for.
     astray = xp.minimum(xp.where(e > 0, room[0], room[1]), usual)

@@ -13,7 +13,7 @@ from jaxdisc._runtime.numerics import matmul
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._solvers.design import Blocks
 from jaxdisc._solvers.problem import Problem, posed
-from jaxdisc._solvers.rounding import Apart, Goal
+from jaxdisc._solvers.rounding import Fold, Goal
 
 # From this many nonzeros on, a step spends its time in kernels, which threads can share.
 _THREADED = 2**17
@@ -41,12 +41,12 @@ class Job(NamedTuple):
         return Size.of(x)._replace(classes=getattr(self.loss, "classes", 1))
 
     def goal(self, centre: Array, rtol: Any, x: Any = None, kept: Array | None = None) -> Goal:
-        """Return the goal. A problem that keeps other rows than its batch gives x and its own."""
-        apart = None
+        """Return the goal. For a problem with a mask of its own, pass x and its `kept` rows."""
+        fold = None
         if kept is not None and self.fit_intercept and not isinstance(x, Sparse):
             middle = sample_centre(x, kept, True, centre.dtype)[0] - centre
-            apart = Apart(middle, Blocks(x, xp.zeros_like(centre), 1.0, xp.bool_(True)))
-        return Goal(centre, rtol, self.dtype, self.x_eps, self.polished, apart=apart)
+            fold = Fold(middle, Blocks(x, xp.zeros_like(centre), 1.0, xp.bool_(True)))
+        return Goal(centre, rtol, self.dtype, self.x_eps, self.polished, fold=fold)
 
     def posed(
         self, design: Any, width: int, labels: Array, cost: Array, l1_ratio: Any = None

@@ -17,7 +17,7 @@ from jaxdisc._linalg.factor import inverse_root
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul
 from jaxdisc._solvers.design import Dense
-from jaxdisc._solvers.problem import Binary, pull
+from jaxdisc._solvers.problem import Binary, excess_at, pull
 
 # The coordinates are renewed once a pivot has fallen to this power of eps of its diagonal entry.
 _STALE = 0.4
@@ -29,7 +29,7 @@ class Subproblem(NamedTuple):
     """A hinge on some rows, and the Σαyz of all others, whose multipliers are `held`.
 
     Attributes:
-        offset: What each column was measured from or made of, whose rounding it carries.
+        offset: |centre|, or `Span.sizes`. A column of x is uncertain by x's eps times this.
         terms: Returns the sizes of the terms in a θ's scores on x, if the rows are in a span.
     """
 
@@ -74,7 +74,7 @@ class Factor(NamedTuple):
 def iterate_at(rows: Subproblem, theta: Array, alpha: Array) -> Iterate:
     problem = rows.problem
     residual = rows.held + pull(problem, alpha) - problem.penalty * theta
-    return Iterate(theta, alpha, problem.excess(problem.design.matvec(theta)), residual)
+    return Iterate(theta, alpha, excess_at(problem, theta), residual)
 
 
 def unfactored(problem: Binary) -> Factor:

@@ -66,7 +66,7 @@ class _Trial(NamedTuple):
 
 
 def minimise(lasso: Lasso, forcing: Array | float) -> tuple[Array, Array]:
-    """Return a step, and whether it cuts the subgradient to the share `forcing` of what it was."""
+    """Return a step, and whether the subgradient fell by `forcing` or can fall no more."""
 
     def residual(state: _Turn) -> Array:
         return least_subgradient(lasso.theta + state.step, state.gradient, lasso.threshold)

@@ -17,7 +17,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import least, positive_or_one
 from jaxdisc._runtime.shards import put, take
 from jaxdisc._solvers import bounds, method, stages, support, verdict
-from jaxdisc._solvers.certificate import Anchor, length
+from jaxdisc._solvers.certificate import Anchor, upper_length
 from jaxdisc._solvers.design import centred
 from jaxdisc._solvers.job import Batch, Job, initial_plane, map_problems, with_status
 from jaxdisc._solvers.method import Progress, Task
@@ -99,7 +99,7 @@ def _posed(shared: _Shared, one: Batch) -> tuple[Task, Progress]:
 
 
 def _on_all_rows(shared: _Shared, batch: Batch, shape: tuple[int, ...], copies: int) -> Progress:
-    """Which separating plane is found depends on the coordinates, so folds don't share them."""
+    """Settle each verdict on all rows. Its plane depends on the `Units`, so folds share none."""
     job, x, size = shared.job, shared.x, shared.job.size(shared.x)
     problems = copies * math.prod(shape)
     outer = plan.varying_axes(batch.weight, len(shape))
@@ -122,7 +122,7 @@ def _on_all_rows(shared: _Shared, batch: Batch, shape: tuple[int, ...], copies: 
 
 
 def _on_working_sets(shared: _Shared, count: int, one: Batch) -> Progress:
-    """A witness on some rows is one for all, so only the plane has to meet the other rows."""
+    """Settle a verdict by constraint generation. A witness on some rows is one for all."""
     task, start = _posed(shared, one)
     problem, goal, no = task.problem, task.goal, xp.bool_(False)
     kept, d = problem.cost > 0, len(goal.centre)
@@ -146,7 +146,7 @@ def _on_working_sets(shared: _Shared, count: int, one: Batch) -> Progress:
         rows = xp.when(again, lambda: sets.rows.after(places, -take(places, m), 1 - m), sets.rows)
         return _Sets(progress, rows, xp.minimum(violators, sets.fewest), idle)
 
-    # With no plane yet, each class has as many chances as the other.
+    # With no plane yet, a row's priority is the other class's share, which balances the first set.
     theta, positive = start.found.theta, problem.sign > 0
     share = xp.vdot(problem.cost, positive.astype(theta.dtype)) / positive_or_one(
         xp.sum(problem.cost)
@@ -178,7 +178,7 @@ def _conclude(shared: _Shared, generated: int | None, own: tuple[Batch, Progress
         return bounds.wider(bounds.of_plane(problem, goal, finding.theta), found.primal)
 
     # The verdict's plane has margin 1/‖w‖. It is measured unless the maximum has bettered it.
-    beaten = found.primal.separates & (found.primal.lower * length(finding.theta[:-1]) > 1)
+    beaten = found.primal.separates & (found.primal.lower * upper_length(finding.theta[:-1]) > 1)
     primal = xp.when(~(converged | beaten), with_first_plane, found.primal)
     overlaps = finding.dual.overlaps & ~primal.separates
     tighter = ~overlaps & (found.dual.upper < finding.dual.upper)

@@ -13,7 +13,6 @@ from jax import Array
 
 from jaxdisc._runtime.backend import xp
 from jaxdisc._solvers.certificate import Assessment
-from jaxdisc._solvers.design import Sums
 from jaxdisc._status import RUNNING, Status
 
 #: The steps aim at this share of the tolerance.
@@ -28,8 +27,8 @@ class Task(NamedTuple):
     """All that a method reads.
 
     Attributes:
-        goal: None in a float32 stage, which is never certified itself.
-        shared: What the method needs of x besides its design, such as a basis.
+        goal: None in the driver's float32 stages, which are not certified themselves.
+        shared: What it needs besides the design: an `Eigenbasis`, `Views`, `Units` or row weights.
     """
 
     problem: Any
@@ -68,8 +67,8 @@ class Method(Protocol):
     def assess(self, task: Task, state: Any, built: Any) -> tuple[Assessment, Any]:
         """Certify the state. Also return the status if it falls short, which may be `RUNNING`."""
 
-    def resumed(self, task: Task, state: Any, sums: Sums) -> Any:
-        """Return the state to go on from, after a certificate with these sums."""
+    def resumed(self, task: Task, state: Any, evidence: Any) -> Any:
+        """Return the state to go on from, after an assessment with this evidence."""
 
 
 class _Rounds(NamedTuple):
@@ -90,7 +89,7 @@ def run(method: Method, task: Task, start: Progress) -> Progress:
 
     def certified(rounds: _Rounds, built: Any) -> _Rounds:
         state = rounds.state
-        (found, met, sums), ending = method.assess(task, state, built)
+        (found, met, evidence), ending = method.assess(task, state, built)
         stalls = rounds.stalls + state.stalled.astype(xp.int32)
         status = xp.where(stalls >= _STALLS, int(Status.STALLED), xp.int32(RUNNING))
         status = xp.where(ending == RUNNING, status, ending)
@@ -99,7 +98,7 @@ def run(method: Method, task: Task, start: Progress) -> Progress:
             met, int(Status.CONVERGED), xp.where(spent, int(Status.MAX_STEPS), status)
         )
         again = xp.only_if(
-            status == RUNNING, lambda: method.resumed(task, state, sums), lambda: state
+            status == RUNNING, lambda: method.resumed(task, state, evidence), lambda: state
         )
         return _Rounds(again, found, _TIGHTER * rounds.aim, stalls, status)
 

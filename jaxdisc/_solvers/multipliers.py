@@ -5,7 +5,7 @@ about the last multipliers α₀, which is smooth and has α = clip(α₀ − κ
 multipliers reach their bounds exactly, and converge at any κ. A greater κ needs fewer iterations
 and makes each harder.
 
-Where there is room for a Hessian, this only narrows down the rows that `support` then solves on.
+Where there is room for a Hessian, this only screens the rows that `support` then solves on.
 """
 
 import dataclasses
@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdisc import losses
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, positive_or_one, weighted_mean
 from jaxdisc._solvers import newton, smooth
-from jaxdisc._solvers.certificate import Assessment, Candidate, certify, length
+from jaxdisc._solvers.certificate import Assessment, Candidate, certify, upper_length
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.problem import (
     Binary,
+    excess_at,
     fenchel_young,
     hinge_point,
     null_plane,
@@ -36,14 +36,14 @@ from jaxdisc._status import RUNNING
 _FIRST = 4.0
 # An iteration is over once its own gap is this share of what it has moved the multipliers.
 _SOLVED = 0.2
-# κ grows by this factor: always while it narrows rows down, and else unless the move has halved.
+# κ grows by this factor: always while it screens rows, and else unless the move has halved.
 _GROWTH = 3.0
-# If the free rows hug the margin, κ jumps until they move α this far, by at most this factor.
+# When screening, κ grows until κ · mean|e| of the free rows is this, by at most this factor.
 _STRIDE, _LONGEST_JUMP = 0.1, 300.0
 # κ stops growing once κ · `score_scale` reaches this. Free rows then tie on the margin.
 _SHARPEST = 1000.0
-# Narrowing ends after so many iterations, and a solve has stalled after so many that gain nothing.
-_NARROWINGS, _PATIENCE = 8, 12
+# Screening ends after so many iterations, and a solve has stalled after so many that gain nothing.
+_SCREENINGS, _PATIENCE = 8, 12
 # The rows that are left must bring Σαy to 0, so it may be at most this share of their cost.
 _IMBALANCE = 0.1
 # w may be on its way to 0 once it is this share of the aim, against the terms of Σαyz.
@@ -55,11 +55,6 @@ class Envelope(NamedTuple):
 
     share: Array
     kappa: Array
-
-    @property
-    def loss(self) -> losses.Loss:
-        """The loss that is most like it."""
-        return losses.smooth_hinge
 
     def derivatives(self, e: Array) -> tuple[Array, Array]:
         share = self.share - self.kappa * e
@@ -132,7 +127,7 @@ class Multipliers(smooth.Newton):
         else:
             stride = _STRIDE / positive_or_one(kappa * weighted_mean(xp.abs(e), free))
             growth = xp.clip(stride, _GROWTH, _LONGEST_JUMP)
-            spent = memory.iterations + 1 >= _NARROWINGS
+            spent = memory.iterations + 1 >= _SCREENINGS
             few = (xp.sum(free > 0) <= self.rows) | spent
             usual = xp.sum(problem.cost) / xp.sum(problem.cost > 0, dtype=e.dtype)
             done = level | few & (xp.abs(state.residual[-1]) <= _IMBALANCE * self.rows * usual)
@@ -147,7 +142,7 @@ class Multipliers(smooth.Newton):
         def restarted() -> State:
             staged = problem._replace(curve=envelope)
             # The carried e holds the rounding of earlier, larger steps, which κ would multiply.
-            fresh = e if self.rows is None else staged.excess(staged.design.matvec(state.theta))
+            fresh = e if self.rows is None else excess_at(staged, state.theta)
             new = state._replace(point=staged.at(fresh), memory=memory)
             return newton.restarted(newton.refined(staged, new, None))
 
@@ -179,12 +174,12 @@ class Multipliers(smooth.Newton):
 
 
 def gap_bound(task: Task, theta: Array, alpha: Array, sums: Sums) -> Array:
-    """Return √(2 gap), which bounds ‖w − w*‖, or inf if a row far beyond the margin has α > 0."""
+    """Return ‖v − w‖ + √(2 Σ Fenchel–Young gaps) ≥ ‖w − w*‖, or inf if `_holds_far_row`."""
     problem, clearance = task.problem, task.goal.clearance
     e, r = problem.excess(sums.scores), (sums.total - theta)[:-1]
     # The plane may do better once its support points clear the margin.
     gaps = (xp.sum(fenchel_young(problem, alpha, a)) for a in (e, e + clearance * (e + 1)))
-    bound = length(r) + xp.sqrt(2 * xp.minimum(*gaps))
+    bound = upper_length(r) + xp.sqrt(2 * xp.minimum(*gaps))
     return xp.where(_holds_far_row(alpha, e, task.goal.rtol), xp.inf, bound)
 
 
@@ -209,7 +204,7 @@ def _is_done(problem: Binary, state: State, inverse: Any, aim: Array) -> Array:
 
 def _is_vanishing(problem: Binary, state: State, aim: Array) -> Array:
     """Return whether Σαyz is all but 0, for an α that is complementary to the plane with w = 0."""
-    alpha, v = state.point.alpha, state.residual + problem.penalty * state.theta
+    alpha, v = state.point.alpha, newton.carried_pull(problem, state)
     e = problem.excess(xp.zeros_like(alpha))
     tight = xp.sum(fenchel_young(problem, alpha, e)) <= epsilon(e) * xp.sum(alpha)
     return tight & xp.all(xp.abs(v) <= _VANISHED * aim * state.memory.size)

@@ -16,7 +16,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, positive_or_one
 from jaxdisc._solvers.line_search import line_search
 from jaxdisc._solvers.method import is_going
-from jaxdisc._solvers.problem import Point, Problem, margins, null_plane, objective, pull
+from jaxdisc._solvers.problem import Point, Problem, excess_at, margins, null_plane, objective, pull
 
 # A gradient is only rounding once it is this many eps of the multipliers.
 _ROUNDING = 8
@@ -35,10 +35,9 @@ class Pace(NamedTuple):
 
     Attributes:
         period: The least number of steps.
-        misfit: It is then kept while the steps are fast, and their first tries leave under this
-            share of the slope, so that the Hessian has hardly changed.
-        exact: Whether it is the whole Hessian. That is kept through slow steps too if none so far
-            had a greater misfit, since a new one would be the same.
+        misfit: After that it is kept while the steps are fast and |P′(1) / P′(0)| is under this,
+            which shows that the Hessian has hardly changed.
+        exact: Whether it is the whole Hessian. Then slow steps keep it too, until one misfits.
         patience: The steps that may pass with no gain.
         longest: The greatest multiple of a step to take, or None.
     """
@@ -63,8 +62,8 @@ class State(NamedTuple):
 
     Attributes:
         residual: Minus the gradient of P, without any L1 term.
-        anchor: Earlier multipliers and their Σαyz, to which only the change is added, or None. The
-            rounding of that sum then stands still, and the steps don't chase it.
+        reference: (α₀, v₀) or None. Then v = v₀ + Σ(α − α₀)yz, so each step sees the same rounding
+            of v₀, and doesn't chase a new one.
         direction: None if each step has a fresh Hessian, and so needs no conjugacy.
         leverage: How far the steps have moved each row, squared and against the mean, or None. A
             sample that missed a rare feature lets its rows move far, so the next favours them.
@@ -77,7 +76,7 @@ class State(NamedTuple):
     theta: Array
     point: Point
     residual: Array
-    anchor: tuple[Array, Array] | None
+    reference: tuple[Array, Array] | None
     direction: Direction | None
     least: Array
     idle: Array
@@ -104,7 +103,7 @@ def best_start(problem: Problem, theta: Array | None) -> tuple[Array, Array, Arr
     null, e = null_plane(problem)
     if theta is None:
         return null, e, xp.bool_(True)
-    given = problem.excess(problem.design.matvec(theta))
+    given = excess_at(problem, theta)
     level = ~(objective(problem, theta, given) < (1 - _LEVEL) * objective(problem, null, e))
     theta, e = xp.select(level, (null, e), (theta, given))
     return theta, e, level
@@ -118,27 +117,27 @@ def start(problem: Problem, theta: Array, e: Array, steps: Array, fresh: bool) -
     return State(theta, point, residual, None, direction, inf, xp.int32(0), None, steps, no, no, no)
 
 
-def adopted(state: State, sampled: bool, anchored: bool) -> State:
-    """Return the state with no record of a stall, and with room for a leverage or an anchor."""
+def adopted(state: State, sampled: bool, referred: bool) -> State:
+    """Return the state with no record of a stall, and with room for a leverage or a reference."""
     leverage = xp.zeros(state.point.e.shape[-1], state.theta.dtype) if sampled else None
-    anchor = (xp.zeros_like(state.point.e), xp.zeros_like(state.theta)) if anchored else None
+    reference = (xp.zeros_like(state.point.e), xp.zeros_like(state.theta)) if referred else None
     return state._replace(
-        anchor=anchor, leverage=leverage, stalled=xp.bool_(False), idle=xp.int32(0)
+        reference=reference, leverage=leverage, stalled=xp.bool_(False), idle=xp.int32(0)
     )
 
 
 def refined(problem: Problem, state: State, drift: Array | None) -> State:
     """Return a state to go on from afresh, with `drift` added to e."""
     point = state.point if drift is None else problem.at(state.point.e + drift)
-    return anchored_at(problem, state, point, _balanced_pull(problem, point.alpha))
+    return referred_to(problem, state, point, _balanced_pull(problem, point.alpha))
 
 
-def anchored_at(problem: Problem, state: State, point: Point, v: Array) -> State:
+def referred_to(problem: Problem, state: State, point: Point, v: Array) -> State:
     """Return a state to go on from afresh, at a point whose Σαyz is v."""
     return state._replace(
         point=point,
         residual=v - problem.penalty * state.theta,
-        anchor=state.anchor and (point.alpha, v),
+        reference=state.reference and (point.alpha, v),
         least=xp.full_like(state.least, xp.inf),
         idle=xp.int32(0),
         met=xp.bool_(False),
@@ -146,14 +145,19 @@ def anchored_at(problem: Problem, state: State, point: Point, v: Array) -> State
     )
 
 
-def residual_at(problem: Problem, theta: Array, alpha: Array, anchor: Any) -> Array:
-    v = _balanced_pull(problem, alpha if anchor is None else alpha - anchor[0])
-    return (v if anchor is None else anchor[1] + v) - problem.penalty * theta
+def residual_at(problem: Problem, theta: Array, alpha: Array, reference: Any) -> Array:
+    v = _balanced_pull(problem, alpha if reference is None else alpha - reference[0])
+    return (v if reference is None else reference[1] + v) - problem.penalty * theta
 
 
 def _balanced_pull(problem: Problem, alpha: Array) -> Array:
-    """Only the penalty resists a shift of all the planes of a softmax, so noise must not push."""
+    """Return Σαyz. A softmax's must sum to 0 over the classes: its loss is flat that way."""
     return problem.balanced(pull(problem, alpha), alpha)
+
+
+def carried_pull(problem: Problem, state: State) -> Array:
+    """Return the state's Σαyz, with no pass over x."""
+    return state.residual + problem.penalty * state.theta
 
 
 def restarted(state: State) -> State:
@@ -214,12 +218,8 @@ def _step(
 
 
 def is_rounding(decrement: Array, scale: Array) -> Array:
-    return ~(decrement > rounding(scale))
-
-
-def rounding(scale: Array) -> Array:
-    """Return the decrement of a step that follows only rounding. `scale` is Σ|α|."""
-    return (_ROUNDING * epsilon(scale)) ** 2 * scale
+    """Return whether a step with this decrement follows only rounding. `scale` is Σ|α|."""
+    return ~(decrement > (_ROUNDING * epsilon(scale)) ** 2 * scale)
 
 
 def moved(problem: Problem, state: State, theta: Array, point: Point, de: Array) -> State:
@@ -229,7 +229,7 @@ def moved(problem: Problem, state: State, theta: Array, point: Point, de: Array)
         squares = xp.square(de) if de.ndim == 1 else xp.sum(xp.square(de), axis=0) / len(de)
         mean = positive_or_one(problem.bend(state.point, de)) / xp.sum(problem.weights(state.point))
         leverage = xp.fmax(leverage, xp.minimum(squares / mean, _MOST_LEVERAGE))
-    residual = residual_at(problem, theta, point.alpha, state.anchor)
+    residual = residual_at(problem, theta, point.alpha, state.reference)
     return state._replace(theta=theta, point=point, residual=residual, leverage=leverage)
 
 

@@ -17,8 +17,8 @@ from jaxdisc._runtime.numerics import epsilon, matmul, positive_or_one, weighted
 from jaxdisc._solvers.design import Dense, Turned
 from jaxdisc._solvers.problem import Binary, Point, Problem, hessian_product
 
-# Many directions of wide data have only the penalty's curvature, and dividing by the whole diagonal
-# would scatter those. So its fourth root is left in, up to this factor.
+# Damped Jacobi: M⁻¹ = min(D^¼, this) / D. Plain 1 / D would spread the cluster of eigenvalues at 1
+# that wide data has.
 _MOST_LEFT = 4.0
 # Woodbury's formula cancels, so its diagonal stays above this power of eps times the rows' own.
 _LEAST_DIAGONAL = 0.9
@@ -244,7 +244,7 @@ def _variances(design: Any, weight: Array, mean: Array, total: Array) -> Array:
 
 
 def _missed(rows: Array, chance: Array) -> Array:
-    """Return the curvature of the directions that a sample of this size only begins to see."""
+    """Estimate the curvature outside a sample's span: the mean pivot of its later half."""
     # A Cholesky pivot is the part of a row that the rows before it don't span.
     gram = matmul(rows, rows.T)
     pivots = xp.diagonal(inverse_root(gram)) ** -2

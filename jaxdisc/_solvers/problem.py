@@ -39,9 +39,8 @@ class Binary(NamedTuple):
     Attributes:
         sign: The labels as ±1, and 0 for a removed row.
         kink: A number or `[n]`.
-        base: What θ's intercept is measured from. For the hinge it is the heavier class's label.
-            A strong penalty leaves that class's margins within 1e-20 of 1, say, and which of its
-            rows support the plane lies in those digits.
+        base: θ stores c − base. For the hinge it is the heavier class's label, and else 0. At a
+            tiny C that class's margins are 1 ± 1e-20, and only the offset keeps those digits.
     """
 
     design: Any
@@ -338,7 +337,7 @@ def stationarity(problem: Problem, theta: Array, v: Array) -> Array:
 
 
 def hinge_point(hinge: Binary, alpha: Array, e: Array) -> Point:
-    """Return the point of any multipliers. A free one may move, as if the loss curved there."""
+    """Return the point of any α. Its curvature min(α, cost − α) lets `feasible` move free α."""
     return Point(e, alpha, xp.minimum(alpha, hinge.cost - alpha))
 
 
@@ -348,8 +347,13 @@ def fenchel_young(hinge: Binary, alpha: Array, e: Array) -> Array:
 
 
 def score_scale(hinge: Binary, theta: Array, alpha: Array, e: Array) -> Array:
-    """Return the size of the differences between margins that matter: 1, unless w is small."""
+    """Return min(1, the α-weighted mean of |w·(x − centre)|), the scale on which e varies."""
     return xp.minimum(weighted_mean(xp.abs(hinge.sign * (e + hinge.kink) - theta[-1]), alpha), 1)
+
+
+def excess_at(problem: Problem, theta: Array) -> Array:
+    """Return the e of a plane, in one pass over x."""
+    return problem.excess(problem.design.matvec(theta))
 
 
 def margins(problem: Problem, step: Array) -> Array:

@@ -16,11 +16,18 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import matmul, positive_or_one
 from jaxdisc._solvers import lasso, newton, quadratic, smooth, stages
-from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length
+from jaxdisc._solvers.certificate import (
+    Assessment,
+    Candidate,
+    certify,
+    excused,
+    length,
+    upper_length,
+)
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.line_search import line_search
 from jaxdisc._solvers.method import Progress, Task, is_going
-from jaxdisc._solvers.newton import State
+from jaxdisc._solvers.newton import State, carried_pull
 from jaxdisc._solvers.preconditioners import Draw
 from jaxdisc._solvers.problem import (
     Problem,
@@ -35,7 +42,7 @@ from jaxdisc._status import RUNNING
 # A working set has room for at least this many features that are not in use.
 _FEWEST_CANDIDATES = 64
 # A compiled program also holds a working set of this size, if the widest is much greater.
-_NARROW = 384
+_SMALL_SET = 384
 # A cycle has at most so many steps, and ends once their slope is down to this share.
 _CYCLE_STEPS, _CYCLE_GAIN = 4, 0.01
 # Up to so many values, each step has a new Hessian, whose products read the rows.
@@ -82,15 +89,15 @@ class ProximalNewton(smooth.Newton):
 
     @classmethod
     def of(cls, size: Size, eps: float, quick: bool) -> "ProximalNewton":
-        # The support of an L1 penalty is no larger than the number of rows.
+        # A pure L1 optimum has at most n nonzeros. A wider support goes on with no Gram matrix.
         widest = min(quadratic.widest_gram(size), size.d)
         widest = widest if widest == size.d else min(widest, 2 * size.n + _FEWEST_CANDIDATES)
-        sizes = (_NARROW, widest) if quick and 2 * _NARROW <= widest < size.d else (widest,)
+        sizes = (_SMALL_SET, widest) if quick and 2 * _SMALL_SET <= widest < size.d else (widest,)
         rows = quadratic.gram_rows(size._replace(d=widest))
         copied = size.n * widest if widest < size.d else 0
         values = size.classes * widest * (6 * widest + 2 * rows) + copied
         lanes = min(plan.lanes(size), plan.group_size(values))
-        # This method builds its own Hessians, so only the stage's limits count.
+        # This method builds its own Hessians, so the stage's `build` and `pace` are unused.
         stage = stages.own_stage(size)._replace(lanes=lanes, fresh=True, sampled=True)
         return cls(stage, size, eps, sizes)
 
@@ -108,8 +115,8 @@ class ProximalNewton(smooth.Newton):
         theta, wanted = state.theta[..., :-1], (xp.abs(state.residual) - problem.l1)[..., :-1]
         priority = xp.max(xp.where(theta != 0, xp.inf, wanted).reshape(-1, size.d), axis=0)
         used, wanted = (xp.sum(a, dtype=xp.int32) for a in (priority == xp.inf, priority > 0))
-        # The set at most doubles. Beside each violator comes a feature that nearly is one, and an
-        # eighth more, since the steps may tip them.
+        # Add two candidates a violator and used / 8 more, since the steps may tip near violators.
+        # The set at most doubles.
         count = used + xp.minimum(used, 2 * (wanted - used) + used // 8) + _FEWEST_CANDIDATES
 
         def on(sizes: tuple[int, ...], factored: bool) -> State:
@@ -124,7 +131,7 @@ class ProximalNewton(smooth.Newton):
             new = xp.when(fits, lambda: on(self.sizes, True), state)
             new = xp.when(~fits, lambda: on((size.d,), False), new)
         # The steps may have tipped features outside the working set.
-        settled = ~self._enters(problem, new.theta, _pull(problem, new))
+        settled = ~self._enters(problem, new.theta, carried_pull(problem, new))
         stalled = new.stalled & (settled | (new.idle >= _PATIENCE))
         new = new._replace(met=self._seems_met(problem, new, aim), stalled=stalled)
         return xp.select(is_going(state, task.max_steps), new, state), None
@@ -142,15 +149,15 @@ class ProximalNewton(smooth.Newton):
         def own(a: Array) -> Array:
             return xp.take(a.T, places).T
 
-        design, anchor = problem.design.features(index), state.anchor
+        design, reference = problem.design.features(index), state.reference
         few = problem._replace(design=design, penalty=own(problem.penalty), l1=own(problem.l1))
         first = state._replace(theta=own(state.theta), residual=own(state.residual))
-        first = first._replace(anchor=anchor and (anchor[0], own(anchor[1])))
+        first = first._replace(reference=reference and (reference[0], own(reference[1])))
         size = self.size._replace(d=count)
         end = self._descend(task._replace(problem=few), first, aim, size, factored)
         theta = xp.put(state.theta.T, places, end.theta.T).T
-        residual = newton.residual_at(problem, theta, end.point.alpha, anchor)
-        return end._replace(theta=theta, residual=residual, anchor=anchor)
+        residual = newton.residual_at(problem, theta, end.point.alpha, reference)
+        return end._replace(theta=theta, residual=residual, reference=reference)
 
     def _descend(self, task: Task, state: State, aim: Array, size: Size, factored: bool) -> State:
         problem, small = task.problem, self.size.stored <= _FEW_VALUES
@@ -194,7 +201,8 @@ class ProximalNewton(smooth.Newton):
         # With an exact Hessian, closer solves near the end keep Newton's fast convergence.
         closer = xp.clip(-state.memory.slope / positive_or_one(scale), _CLOSEST, _FORCING)
         step, solved = lasso.minimise(model, _FORCING if explicit else closer)
-        step, de = problem.centred(step), margins(problem, problem.centred(step))
+        step = problem.centred(step)
+        de = margins(problem, step)
 
         # On [0, 1] the L1 term lies under its chord, so the search takes it for linear.
         new = theta + step
@@ -212,10 +220,12 @@ class ProximalNewton(smooth.Newton):
 
         after = newton.moved(problem, state, theta + t * step, reached, de)
         after = newton.judged(after, -slope, -t * slope, scale, _PATIENCE)
-        before = length(least_subgradient(theta, gradient, l1)[..., :-1])
-        last = _Last(xp.where(solved, length(step[..., :-1], 0), xp.inf), before, slope)
+        before = upper_length(least_subgradient(theta, gradient, l1)[..., :-1])
+        last = _Last(xp.where(solved, length(step[..., :-1]), xp.inf), before, slope)
         if explicit:
-            hessian = hessian.updated(t * step, _pull(problem, state) - _pull(problem, after))
+            hessian = hessian.updated(
+                t * step, carried_pull(problem, state) - carried_pull(problem, after)
+            )
         return after._replace(steps=state.steps + 1, memory=last), hessian
 
     def _enters(self, problem: Problem, theta: Array, v: Array) -> Array:
@@ -226,15 +236,15 @@ class ProximalNewton(smooth.Newton):
 
     def _seems_met(self, problem: Problem, state: State, aim: Array) -> Array:
         """Foretell the certificate."""
-        theta, v = state.theta, _pull(problem, state)
+        theta, v = state.theta, carried_pull(problem, state)
         w, r = theta[..., :-1], stationarity(problem, theta, v)
         # Scaling α into its domain costs the gap about max|r| / l1 of the penalty.
-        mass, allowed = xp.sum(xp.abs(w)), xp.sqrt(aim) * length(w, 0)
+        mass, allowed = xp.sum(xp.abs(w)), xp.sqrt(aim) * length(w)
         assert problem.l1 is not None
         value = mass * problem.l1[0] + xp.sum(xp.abs(state.point.alpha)) / 4
         tight = xp.max(xp.abs(r)) * mass <= aim / 2 * value
         near = (2 * _SAFETY * state.memory.length <= allowed) & ~self._enters(problem, theta, v)
-        proved = length(r, 0) <= problem.penalty[0] * allowed / 2
+        proved = length(r) <= problem.penalty[0] * allowed / 2
         return (tight | proved) & near & ~_should_vanish(problem, theta, v)
 
     def candidate(self, task: Task, state: State) -> Candidate:
@@ -243,14 +253,15 @@ class ProximalNewton(smooth.Newton):
 
         def distance(sums: Sums) -> Array:
             v = sums.total - excused(stationarity(problem, theta, sums.total), sums)
-            r, last = length(stationarity(problem, theta, v)[..., :-1], 0), state.memory
+            r, last = length(stationarity(problem, theta, v)[..., :-1]), state.memory
             estimate = _SAFETY * last.length * xp.maximum(r / last.subgradient, 1)
-            estimate = xp.where(self._enters(problem, theta, v), xp.inf, estimate)
+            enters = self._enters(problem, theta, v)
+            estimate = xp.where(enters, xp.inf, estimate)
             # An L2 part makes P strongly convex, as in `smooth`.
             shift, l2 = problem.excess(sums.scores) - point.e, problem.penalty[0]
-            raw = length(stationarity(problem, theta, sums.total)[..., :-1])
+            raw = upper_length(stationarity(problem, theta, sums.total)[..., :-1])
             bound = raw / l2 + xp.sqrt(problem.bend(point, shift) / l2) / 2
-            null = xp.all(theta[..., :-1] == 0) & ~self._enters(problem, theta, v)
+            null = xp.all(theta[..., :-1] == 0) & ~enters
             found = xp.where(null, 0, xp.fmin(estimate, bound))
             found = xp.where(_should_vanish(problem, theta, v), xp.inf, found)
             return smooth.unless_drifted(task, state, sums, found.astype(theta.dtype))
@@ -259,11 +270,6 @@ class ProximalNewton(smooth.Newton):
 
     def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
         return certify(task.problem, task.goal, self.candidate(task, state)), RUNNING
-
-
-def _pull(problem: Problem, state: State) -> Array:
-    """Return Σαyz."""
-    return state.residual + problem.penalty * state.theta
 
 
 def _should_vanish(problem: Problem, theta: Array, v: Array) -> Array:

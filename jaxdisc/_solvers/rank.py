@@ -90,5 +90,5 @@ def robust_units(
     sums = design.fold(add, xp.zeros((2, width), kept.dtype), kept, tall=False)
     logs, counts = xp.sum(sums, axis=0)
     unit = xp.clip(xp.exp(logs / positive_or_one(counts)), least, most)
-    sizes = design.sums(1 / unit, kept, sized=True).sizes
+    sizes = design.sums(1 / unit, kept, sized=True).abs_scores
     return unit, xp.where(kept > 0, 1 / xp.square(xp.maximum(sizes / (_FAR * width), 1)), 0)

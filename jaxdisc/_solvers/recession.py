@@ -12,7 +12,7 @@ from jax import Array
 from jaxdisc._linalg.conjugate_gradients import conjugate_gradients
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, positive_or_one
-from jaxdisc._solvers.certificate import length
+from jaxdisc._solvers.certificate import length, upper_length
 from jaxdisc._solvers.problem import Problem, margins, pull
 
 # A margin is 0 if it is under this power of eps of its terms.
@@ -59,8 +59,8 @@ def examine(
 ) -> tuple[Array, Array]:
     """Return whether no recession can leave the `settled` margins at 0, and whether one is found.
 
-    The plane recedes if the classes are apart, and its Newton step if only some rows are. Neither
-    may lean the way of a far row whose multiplier has underflowed, but the sum of such rows does.
+    Three guesses are tried: θ, for complete separation; the Newton step, for quasi-complete; and
+    the sum of the unsettled rows, for a far row whose multiplier has underflowed.
     """
     rows = _Margins(problem, xp.sqrt(weight))
     has_rival = problem.leads(problem.from_rivals(xp.ones(settled.shape, weight.dtype))) > 0
@@ -72,7 +72,7 @@ def examine(
         return _recedes(rows, xp.take(guesses, k[None])[0], settled & (k > 0), found)
 
     found = xp.fori_loop(xp.int32(0), xp.int32(len(guesses)), tried, xp.bool_(False))
-    return length(loose) < 0.5, found
+    return upper_length(loose) < 0.5, found
 
 
 def _recedes(rows: _Margins, guess: Array, held: Array, found: Array) -> Array:
@@ -81,14 +81,14 @@ def _recedes(rows: _Margins, guess: Array, held: Array, found: Array) -> Array:
     def projected(search: _Search) -> _Search:
         held = search.held | (rows.of(search.direction) < 0)
         direction = rows.holding(held, search.direction)
-        lead, size = rows.of(direction), length(direction, 0)
+        lead, size = rows.of(direction), length(direction)
         rises = xp.any(lead > _VANISHED * size / len(rows.root)) & (size > _VANISHED)
         found = rises & xp.all(lead >= -(epsilon(size) ** _ZERO) * size)
         return _Search(direction, held, found, search.turns + 1)
 
     def going(search: _Search) -> Array:
-        left = length(search.direction, 0) > _VANISHED
+        left = length(search.direction) > _VANISHED
         return ~search.found & left & (search.turns < _PROJECTIONS)
 
-    first = _Search(guess / positive_or_one(length(guess, 0)), held, found, xp.int32(0))
+    first = _Search(guess / positive_or_one(length(guess)), held, found, xp.int32(0))
     return xp.while_loop(going, projected, first).found

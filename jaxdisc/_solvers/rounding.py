@@ -23,7 +23,7 @@ _NUDGE = 15
 _PLAIN_SCORE = 16
 
 
-class Apart(NamedTuple):
+class Fold(NamedTuple):
     """A `middle` of one problem's rows, measured from the centre, and a design of `x` about 0."""
 
     middle: Array
@@ -39,7 +39,7 @@ class Goal(NamedTuple):
         x_eps: The rounding of x as it was given.
         wants_e: Whether a derivative will need e.
         spread: About that of each column, or 0.
-        apart: For a problem with a mask of its own, whose rows may lie far from the centre.
+        fold: For a problem with a mask of its own, whose rows may lie far from the centre.
     """
 
     centre: Array
@@ -48,7 +48,7 @@ class Goal(NamedTuple):
     x_eps: float
     wants_e: bool
     spread: Any = 0.0
-    apart: Apart | None = None
+    fold: Fold | None = None
 
     @property
     def eps(self) -> float:
@@ -64,7 +64,7 @@ class Goal(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """The user's `w` and `b`, which are those of some θ times `scale`, and their own θ.
+    """The rounded `w` and `b` of `scale` · θ, and that rounded plane as a `theta` again.
 
     Each keeps the dtype of θ, and b has a last axis of 1.
     """
@@ -78,10 +78,10 @@ class Rounded(NamedTuple):
 def rounded(
     problem: Problem, goal: Goal, theta: Array, scale: Any = 1.0, nudge: bool = False
 ) -> Rounded:
-    """Round w, and then the b that keeps the score amid the rows. A `nudge` helps b round well."""
+    """Round w, refit b to keep the score at the rows' centre, and round that, after a `nudge`."""
     w, c = goal.rounded(scale * theta[..., :-1]), scale * (theta[..., -1:] + problem.base)
-    if goal.apart is not None:
-        c = c + matmul(scale * theta[..., :-1] - w, goal.apart.middle)[..., None]
+    if goal.fold is not None:
+        c = c + matmul(scale * theta[..., :-1] - w, goal.fold.middle)[..., None]
     b = problem.centred(c - matmul(w, goal.centre)[..., None])
     if nudge and problem.fit_intercept and goal.dtype != theta.dtype:
         far = xp.max(xp.abs(b)) > _NUDGE
@@ -159,7 +159,7 @@ def nudged(goal: Goal, w: Array, b: Array, most: int = _NUDGE) -> tuple[Array, A
     Beside a column of dates or ids b is in the millions, and its rounding moves every score. Each
     ulp of that column's coefficient gives it another rounding, and moves the scores far less.
     """
-    centre = goal.centre if goal.apart is None else goal.centre + goal.apart.middle
+    centre = goal.centre if goal.fold is None else goal.centre + goal.fold.middle
     eps, terms = goal.eps, xp.abs(w * centre)
     largest = (terms == xp.max(terms, axis=-1)[..., None]) & (terms > 0)
     ulp = xp.where(largest, eps * power_of_two(xp.abs(w)), 0)

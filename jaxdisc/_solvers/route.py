@@ -133,9 +133,9 @@ def _hinge_route(given: Given, size: Size) -> Route:
     if not small and not quick[0].factored:
         # Steps with no Hessian may spare us a costly one. A derivative needs it in any case.
         return Route(final, first(views.narrow, None, settles=not given.job.polished), views)
-    # A third of a working set is left for the rows that narrowing misjudges.
-    narrowing = first(views.narrow, 2 * rows // 3, settles=False) if rows < size.n else None
-    return Route(final, narrowing, views)
+    # A third of a working set is left for the rows that screening misjudges.
+    screening = first(views.narrow, 2 * rows // 3, settles=False) if rows < size.n else None
+    return Route(final, screening, views)
 
 
 def _eigenbasis(stage: stages.Stage, narrow: Any, batch: Batch) -> Eigenbasis | None:

@@ -9,7 +9,14 @@ from jax import Array
 
 from jaxdisc._runtime.backend import xp
 from jaxdisc._solvers import newton
-from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length, noise
+from jaxdisc._solvers.certificate import (
+    Assessment,
+    Candidate,
+    certify,
+    excused,
+    noise,
+    upper_length,
+)
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
@@ -41,7 +48,7 @@ class Newton:
 
     def adopted(self, task: Task, state: State) -> State:
         """Return a state, which may be an earlier stage's, as this stage needs it."""
-        return newton.adopted(state, self.stage.sampled, anchored=task.goal is not None)
+        return newton.adopted(state, self.stage.sampled, referred=task.goal is not None)
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
         is_met = functools.partial(newton.seems_met, task.problem, aim)
@@ -84,10 +91,10 @@ def drift(task: Task, state: State, sums: Sums) -> Array | None:
 
     Only a hinge has any. With no curvature to start from, its first steps can be huge.
     """
-    if not task.problem.is_kinked or sums.sizes is None:
+    if not task.problem.is_kinked or sums.abs_scores is None:
         return None
     error = task.problem.excess(sums.scores) - state.point.e
-    return xp.where(xp.abs(error) > _DRIFT_ULPS * task.goal.eps * (sums.sizes + 1), error, 0)
+    return xp.where(xp.abs(error) > _DRIFT_ULPS * task.goal.eps * (sums.abs_scores + 1), error, 0)
 
 
 def unless_drifted(task: Task, state: State, sums: Sums, distance: Array) -> Array:
@@ -103,9 +110,9 @@ def _gradient_bound(problem: Problem, theta: Array, point: Point, sums: Sums) ->
     δ. The first moves w by at most ‖r‖, and the second by half of δ's length in the Hessian's norm.
     """
     r = (sums.total - theta)[..., :-1]
-    doubt = 0 if sums.spread is None else length(noise(sums)[..., :-1])
+    doubt = 0 if sums.abs_total is None else upper_length(noise(sums)[..., :-1])
     shift = problem.excess(sums.scores) - point.e
-    return length(r) + doubt + xp.sqrt(problem.bend(point, shift)) / 2
+    return upper_length(r) + doubt + xp.sqrt(problem.bend(point, shift)) / 2
 
 
 def _newton_bound(problem: Problem, theta: Array, point: Point, inverse: Any, sums: Sums) -> Array:
@@ -117,4 +124,4 @@ def _newton_bound(problem: Problem, theta: Array, point: Point, inverse: Any, su
         step = problem.centred(inverse.solve(doubt))
     else:  # The rounding of a float32 Hessian can hide its weakest directions.
         step = solve_hessian(problem, point, inverse.solve, doubt, _STEP_ACCURACY)
-    return length(r - rounding) + length(step[..., :-1])
+    return upper_length(r - rounding) + upper_length(step[..., :-1])

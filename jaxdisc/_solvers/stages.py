@@ -25,21 +25,21 @@ _SHARING, _LEAST_PATIENCE = 8, 2
 # It is fitted to a problem again after so many steps.
 _SHARED_PERIOD = 5
 # Hessians and steps cost this much more in float64, so a cheap stage goes on that much longer.
-_WIDE_COST = 3
+_FLOAT64_COST = 3
 # Conjugacy fades after this many steps with a Hessian of the problem's own.
 _LONGEST_PERIOD = 24
 # A rough Hessian gains little from being fresh. It is first kept for so many steps.
 _FIRST_PERIOD = 4
-# A Hessian that costs a step is kept while steps leave under this share of their slope.
+# A factored Hessian is kept while a whole step leaves |P′(1)| under this share of |P′(0)|.
 _MISFIT = 0.05
 # The steps that may pass with no gain, with a factored Hessian and without.
 _PATIENCE, _ROUGH_PATIENCE = 8, 50
 # Up to so many multiplications each step gets a new Hessian, and a softmax factors the whole of it.
 _FRESH, _JOINT = 2**20, 2**27
-# With no Hessian, the many steps cost as much as one of this side would.
+# A matrix-free solve costs about this many multiplications for each stored value.
 _ROUGH_WORK = 64
-# An interior point costs as much for each row as the first number of multiplications, besides its
-# Hessian. Up to the second number, a step takes about as long as its overhead.
+# An interior-point step's multiplications a row, besides its Hessian, and the total up to which
+# its overhead dominates.
 _ROW_WORK, _FEW_ROWS = 1000, 2**22
 
 
@@ -76,7 +76,7 @@ def is_small(size: Size, problems: int) -> bool:
 
 
 def has_few_rows(size: Size, problems: int) -> bool:
-    """Return whether interior points on all rows take less time than narrowing them down would."""
+    """Return whether interior points on all rows take less time than screening them would."""
     work = size.stored * size.k + _ROW_WORK * size.n
     return problems * (work if size.factored else _ROUGH_WORK * size.stored) <= _FEW_ROWS
 
@@ -110,7 +110,7 @@ def quick_stages(size: Size, problems: int, quadratic: bool) -> tuple[Stage, ...
     A rough Hessian gets about as many steps as a better one would cost.
     """
     if shares_a_hessian(size, problems, quadratic):
-        most = max(costs.patience(size), _SHARED_PERIOD) * (_WIDE_COST if quadratic else 1)
+        most = max(costs.patience(size), _SHARED_PERIOD) * (_FLOAT64_COST if quadratic else 1)
         shared = Stage(
             lambda problem, point, _, basis: basis.fitted(problem.design, point.hessian),
             lambda _: Pace(_SHARED_PERIOD, 0, False, 3 * _SHARED_PERIOD),
@@ -119,7 +119,7 @@ def quick_stages(size: Size, problems: int, quadratic: bool) -> tuple[Stage, ...
             limit=lambda max_steps: xp.minimum(most, max_steps // 2),
         )
         return (shared,) if quadratic else (shared, own_stage(size))
-    if size.factored and (most := _WIDE_COST * costs.matrix_free_steps(size)):
+    if size.factored and (most := _FLOAT64_COST * costs.matrix_free_steps(size)):
         rough = own_stage(size._replace(factored=False))
         return (rough._replace(limit=lambda max_steps: xp.minimum(most, max_steps // 2)),)
     return (own_stage(size),)
@@ -128,7 +128,7 @@ def quick_stages(size: Size, problems: int, quadratic: bool) -> tuple[Stage, ...
 def final_stage(size: Size, penalised: bool, kinked: bool = False) -> Stage:
     """Return the stage in float64.
 
-    Newton's own steps can zigzag across a kink, where conjugacy gets on.
+    Pure Newton steps zigzag across a kink, so a `kinked` loss keeps conjugate directions.
     """
     width = size.classes * (size.d + 1)
     work, most = (size.n + width) * width**2, _JOINT if size.classes > 1 else _FRESH

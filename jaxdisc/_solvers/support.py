@@ -15,7 +15,13 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, positive_or_one
 from jaxdisc._runtime.shards import put, take
 from jaxdisc._solvers import bounds, crossover, interior_point, multipliers, stages
-from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length
+from jaxdisc._solvers.certificate import (
+    Assessment,
+    Candidate,
+    certify,
+    excused,
+    upper_length,
+)
 from jaxdisc._solvers.crossover import Vertex
 from jaxdisc._solvers.design import Sums
 from jaxdisc._solvers.job import Job
@@ -163,14 +169,14 @@ class SupportPoints:
 
         def distance(sums: Sums) -> Array:
             r = sums.total - problem.penalty * theta
-            estimate = vertex.distance + length((r - excused(r, sums))[:-1])
+            estimate = vertex.distance + upper_length((r - excused(r, sums))[:-1])
             bound = multipliers.gap_bound(task, theta, alpha, sums)
             return xp.where(exact, xp.where(holds(sums), xp.fmin(estimate, bound), xp.inf), bound)
 
         candidate = Candidate(theta, point, distance, near, exact)
         assessment = (bounds.certify if self.hard else certify)(problem, task.goal, candidate)
         # If this is the optimum, only the result's dtype can have failed it.
-        final = exact & holds(assessment.sums)
+        final = exact & holds(assessment.evidence)
         return assessment, xp.where(final, int(Status.STALLED), xp.int32(RUNNING))
 
     def resumed(self, task: Task, state: _State, sums: Sums) -> _State:
@@ -186,10 +192,10 @@ def _in_span(task: Task) -> Binary:
 def _terms_in_x(task: Task, theta: Array) -> Array:
     """Return |Z||θ| for a θ of the span, or 0 where it can't be large enough to matter."""
     problem, span, goal = task.problem, task.shared.span, task.goal
-    greatest = xp.sqrt(xp.max(xp.sum(xp.square(span.design.columns), axis=0))) * length(theta)
+    greatest = xp.sqrt(xp.max(xp.sum(xp.square(span.design.columns), axis=0))) * upper_length(theta)
     return xp.when(
         goal.eps * greatest > goal.clearance,
-        lambda: problem.design.sums(span.lift(theta), problem.cost, sized=True).sizes,
+        lambda: problem.design.sums(span.lift(theta), problem.cost, sized=True).abs_scores,
         xp.zeros_like(problem.cost),
     )
 
@@ -219,6 +225,6 @@ def _holds_outside(task: Task, solved: _Solved, alpha: Array, sums: Sums) -> Arr
     if solved.places is None:
         return xp.bool_(True)
     violation = crossover.violations(task.problem, alpha, task.problem.excess(sums.scores))
-    rounding = 2 * _ULPS * task.goal.eps * (sums.sizes + solved.vertex.size)
-    wrong = violation > rounding + crossover.tolerance(sums.sizes, alpha)
+    rounding = 2 * _ULPS * task.goal.eps * (sums.abs_scores + solved.vertex.size)
+    wrong = violation > rounding + crossover.tolerance(sums.abs_scores, alpha)
     return ~xp.any(put(solved.places, wrong, xp.zeros(solved.places.size, bool)))

@@ -12,9 +12,11 @@ have. So a witness leaves them out. If that leaves its class means apart, the st
 those rows for two rounds, from the exact difference of the means. Three rounds are an attempt:
 
     attempt   penalty follows the eps of   far rows        left out, of the greatest shortfall
-    0         the result                   cost less       under 1e-6
+    0         the result, and then x       cost less       under 1e-6
     1         x                            count in full   under 1e-4
     2, 3      x                            cost less       under 1e-9, and 1e-12
+
+With no Hessian, more rows are left out.
 """
 
 import dataclasses
@@ -39,10 +41,10 @@ from jaxdisc._runtime.numerics import (
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._solvers import method, newton, preconditioners, stages
 from jaxdisc._solvers.certificate import Assessment
-from jaxdisc._solvers.design import Sums, about
+from jaxdisc._solvers.design import about
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State
-from jaxdisc._solvers.problem import Binary, posed, pull
+from jaxdisc._solvers.problem import Binary, margins, posed, pull
 from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.smooth import Newton
 from jaxdisc._solvers.stages import Stage
@@ -96,6 +98,13 @@ class Finding(NamedTuple):
         return cls(theta, no, theta[0], Dual(xp.zeros_like(sign), theta[0] + xp.inf, no))
 
 
+class _Evidence(NamedTuple):
+    """A witness's exact Σαyz, and each row's distance as `weighed` returns it."""
+
+    v: Array
+    distances: Array
+
+
 class _Memory(NamedTuple):
     """The course of the rounds.
 
@@ -112,7 +121,7 @@ class _Memory(NamedTuple):
 
     @property
     def attempt(self) -> Array:
-        return self.rounds // _ROUNDS
+        return xp.minimum(self.rounds // _ROUNDS, _ATTEMPTS - 1)
 
     @property
     def refining(self) -> Array:
@@ -220,7 +229,9 @@ class _Shortfalls(Newton):
         dtype, rounds = goal.centre.dtype, state.memory.rounds
         alpha = xp.where(self._counts(state), state.point.alpha, 0).astype(dtype)
         sign, x_eps = problem.sign.astype(dtype), max(goal.x_eps, goal.eps**2)
-        dual, difference, sizes = weighed(coordinates.x, sign, alpha, problem.fit_intercept, x_eps)
+        dual, difference, distances = weighed(
+            coordinates.x, sign, alpha, problem.fit_intercept, x_eps
+        )
         v = xp.concatenate([difference * xp.sum(alpha) / xp.sum(dual.witness), xp.zeros(1, dtype)])
 
         lowest = _least_margin(task, state)
@@ -231,10 +242,10 @@ class _Shortfalls(Newton):
         # A plane that is too thin may widen once the far rows aim at no more than the others.
         widens = (state.memory.attempt == 0) & (xp.max(problem.kink) > 1)
         over = (found.apart & ~widens) | (rounds + 1 >= _ROUNDS * self.attempts)
-        sums = Sums(problem.signed(state.point.e + problem.kink), v, sizes)
-        return Assessment(found, met, sums), xp.where(over, int(Status.STALLED), xp.int32(RUNNING))
+        ending = xp.where(over, int(Status.STALLED), xp.int32(RUNNING))
+        return Assessment(found, met, _Evidence(v, distances)), ending
 
-    def resumed(self, task: Task, state: State, sums: Sums) -> State:
+    def resumed(self, task: Task, state: State, evidence: Any) -> State:
         """Go on without the negligible rows, or begin the next attempt with all rows again."""
         coordinates, last = task.shared, state.memory
         rounds = xp.where(_least_margin(task, state) > 0, _ROUNDS, last.rounds + 1)
@@ -242,7 +253,7 @@ class _Shortfalls(Newton):
         refining, plain = following.refining, following.attempt == _PLAIN
         cost = xp.where(plain, xp.sign(task.problem.cost), task.problem.cost)
         counts = self._counts(state)
-        spoils = counts & (sums.sizes > _SPOILING)
+        spoils = counts & (evidence.distances > _SPOILING)
         cost = xp.where((counts & ~spoils) | ~refining, cost, 0)
         kink = xp.where(plain, 1, task.problem.kink)
         end = state.steps + xp.where(refining, _REFINEMENTS, xp.int32(_RETRIES))
@@ -250,11 +261,11 @@ class _Shortfalls(Newton):
         state = state._replace(memory=_Memory(cost, kink, rounds, end))
 
         problem = _in_round(task, state)
-        v = sums.total / xp.concatenate([coordinates.unit, xp.ones(1, sums.total.dtype)])
+        v = evidence.v / xp.concatenate([coordinates.unit, xp.ones(1, evidence.v.dtype)])
         v = (v if coordinates.span is None else coordinates.span.project(v)).astype(cost.dtype)
         point = problem.at(state.point.e + (last.kink - kink))
         v = xp.either(refining & ~xp.any(spoils), lambda: v, lambda: pull(problem, point.alpha))
-        return newton.anchored_at(problem, state, point, v)
+        return newton.referred_to(problem, state, point, v)
 
     def _counts(self, state: State) -> Array:
         """Flag the rows whose shortfall, as a share of their aim, is not negligible."""
@@ -289,7 +300,7 @@ def _tilted(goal: Goal, theta: Array, unit: Array) -> Array:
 def _to_scale(problem: Binary, theta: Array) -> Array:
     """Scale a plane so that its least margin is its aim, or else its errors are about as large."""
     theta = (theta / positive_or_one(xp.max(xp.abs(theta)))).astype(problem.cost.dtype)
-    m = problem.signed(problem.design.matvec(theta)) / problem.kink
+    m = margins(problem, theta) / problem.kink
     lowest, errors = least(m, problem.cost > 0), xp.maximum(-m, 0)
     return theta / xp.where(lowest > 0, lowest, weighted_mean(errors, xp.sign(errors)))
 

@@ -39,9 +39,9 @@ def as_witness(alpha: Array, sign: Array, fit_intercept: bool) -> Array:
 def weighed(
     x: Any, sign: Array, alpha: Array, fit_intercept: bool, x_eps: float
 ) -> tuple[Dual, Array, Array]:
-    """Return what any weights α ≥ 0 prove, the difference of their class means, and row sizes.
+    """Return what any weights α ≥ 0 prove, the difference of their class means, and distances.
 
-    Those count only the features in which the means are far apart, in units of their spread.
+    A row's distance is Σ |xⱼ − meanⱼ| / spreadⱼ over the features whose means are far apart.
 
     Each feature is measured against the spread of the weighted rows about their own mean, so that
     neither a unit nor an unweighted outlier can fake an overlap.
@@ -53,7 +53,7 @@ def weighed(
     overlaps = whole & xp.all(
         (xp.abs(difference) <= _AGREEMENT * x_eps * spread) & (spread < xp.inf)
     )
-    upper = length(xp.abs(difference) + _ULPS * epsilon(terms) * terms, 0) / classes
+    upper = length(xp.abs(difference) + _ULPS * epsilon(terms) * terms) / classes
     dual = Dual(witness, xp.where(whole & (upper >= 0), upper, xp.inf), overlaps)
     return dual, difference, sizes(xp.where(xp.abs(difference) > _APART * spread, 1 / spread, 0))
 
@@ -69,9 +69,9 @@ def _dense_sums(x: Array, sign: Array, witness: Array, fit_intercept: bool) -> t
     sums = design.sums(zero, sign * witness, sized=True)
 
     def sizes(w: Array) -> Array:
-        return design.sums(xp.concatenate([w, zero[-1:]]), witness, sized=True).sizes
+        return design.sums(xp.concatenate([w, zero[-1:]]), witness, sized=True).abs_scores
 
-    return sums.total[:-1], sums.spread[:-1], sums.spread[:-1], sizes
+    return sums.total[:-1], sums.abs_total[:-1], sums.abs_total[:-1], sizes
 
 
 def _sparse_sums(x: Sparse, sign: Array, witness: Array, fit_intercept: bool) -> tuple[Any, ...]:
