@@ -1,11 +1,11 @@
 """The other solvers: how each is set up for our objective, and how its plane is read.
 
-All minimise ½‖w‖² + C Σ loss or ‖w‖₁ + C Σ loss, with Snap ML's `regularizer` as 1 / C.
+All minimise ½‖w‖² + C Σ loss or ‖w‖₁ + C Σ loss, with Snap ML's `regularizer` as 1 / C, and the
+penalties of cyanure, skglm and adelie as 1 / nC.
 
-LinearSVC, Snap ML and the
-dual solvers of LIBLINEAR penalise the intercept as the weight of a constant column, so they also
-run with that column at 10, which cuts the penalty a hundredfold. Snap ML's primal logistic solver
-is left out, because it returns 0 for the intercept that it fitted.
+Snap ML and the dual solvers of LIBLINEAR penalise the intercept as the weight of a constant column,
+so they also run with that column at 10, which cuts the penalty a hundredfold. Snap ML's primal
+logistic solver is left out, because it returns 0 for the intercept that it fitted.
 """
 
 from itertools import chain
@@ -34,13 +34,11 @@ class Peer(NamedTuple):
         """The precisions that it computes in. Snap ML converts to float32 and liblinear to 64."""
         if self.library == "Snap ML":
             return ("float32",)
-        if self.library.startswith(("Logistic", "skglm")) and self.solver != "liblinear":
-            return "float32", "float64"
-        return ("float64",)
+        return ("float64",) if self.library in ("LIBLINEAR", "SciPy") else ("float32", "float64")
 
     def modes(self, count, size):
         """Return ways to use the cores on `count` problems of `size` entries, likeliest first."""
-        if count == 1 or self == SKGLM_PATH:
+        if count == 1 or self == ADELIE:
             modes = "own threads", "one thread"
             return modes if size > 1e6 else modes[::-1]
         if self.library == "LIBLINEAR":  # It releases the GIL, and its data can't be pickled.
@@ -49,57 +47,43 @@ class Peer(NamedTuple):
 
 
 LBFGS = Peer("LogisticRegression", "lbfgs", 1e-2)
-LINEAR_SVC = Peer("LinearSVC", "dual", 1.0)
-KERNEL_SVC = Peer("SVC", "linear kernel", 1e-1)
-PATHS = [Peer("LogisticRegressionCV", s, 1e-2) for s in ("newton-cholesky", "newton-cg", "lbfgs")]
+CYANURE, ADELIE = Peer("cyanure", "", 1e-1), Peer("adelie", "", 1e-4)
 HIGHS, NNLS = Peer("SciPy", "HiGHS", 0), Peer("SciPy", "NNLS", 0)
 # Roughly the fastest first, since the best time so far cuts the later ones short.
 BY_LOSS = {
     "logistic": [
+        CYANURE,
         Peer("LogisticRegression", "newton-cholesky", 1e-2),
         Peer("LIBLINEAR", "-s 0 -R", 1e-1),
         Peer("LogisticRegression", "newton-cg", 1e-2),
-        Peer("Snap ML", "dual", 1e-1),
-        Peer("Snap ML", "dual", 1e-1, 10),
         LBFGS,
         Peer("LIBLINEAR", "-s 7", 1.0, 10),
-        Peer("LogisticRegression", "liblinear", 1e-2, 10),
-        Peer("LogisticRegression", "sag", 1e-1),
-        Peer("LogisticRegression", "saga", 1e-1),
     ],
-    "squared_hinge": [
-        Peer("LIBLINEAR", "-s 2 -R", 1e-1),
-        Peer("LinearSVC", "primal", 1e-2),
-        Peer("LinearSVC", "primal", 1e-2, 10),
-        Peer("Snap ML", "dual", 1e-1),
-        Peer("Snap ML", "dual", 1e-1, 10),
-        Peer("LIBLINEAR", "-s 1", 1.0),
-        LINEAR_SVC,
-    ],
+    "squared_hinge": [CYANURE, Peer("LIBLINEAR", "-s 2 -R", 1e-1), Peer("LIBLINEAR", "-s 1", 1.0)],
     "hinge": [
         Peer("Snap ML", "dual", 1e-1),
         Peer("LIBLINEAR", "-s 3", 1.0),
-        LINEAR_SVC,
         Peer("LIBLINEAR", "-s 3", 1.0, 10),
     ],
-    "softmax": [Peer("LogisticRegression", "newton-cg", 1e-2), LBFGS],
-    "l1_logistic": [Peer("skglm", "", 1e-2), Peer("LIBLINEAR", "-s 6 -R", 1e-1)],
+    "softmax": [CYANURE, Peer("LogisticRegression", "newton-cg", 1e-2), LBFGS],
+    "l1_logistic": [CYANURE, ADELIE, Peer("skglm", "", 1e-2), Peer("LIBLINEAR", "-s 6 -R", 1e-1)],
 }
-SKGLM_PATH = Peer("skglm", "with warm starts", 1e-2)
-_OTHERS = [*PATHS, SKGLM_PATH, KERNEL_SVC, HIGHS, NNLS]
-NAMED = {str(peer): peer for peer in chain(*BY_LOSS.values(), _OTHERS)}
+NAMED = {str(peer): peer for peer in chain(*BY_LOSS.values(), [HIGHS, NNLS])}
 
 
 def for_sparse_data(loss):
     """Return the peers that suit sparse x with very many features."""
-    dense = "newton-cholesky", "sag", "saga", "liblinear"
-    return [peer for peer in BY_LOSS[loss] if peer.solver not in dense]
+    return [peer for peer in BY_LOSS[loss] if peer.solver != "newton-cholesky"]
 
 
 def for_wide_data(loss):
-    """Return the peers in the order for d ≫ n: a d×d Hessian last, and an n×n kernel welcome."""
-    field = sorted(BY_LOSS[loss], key=lambda peer: peer.solver == "newton-cholesky")
-    return [*field, KERNEL_SVC] if loss == "hinge" else field
+    """Return the peers in the order for d ≫ n, with a d×d Hessian last."""
+    return sorted(BY_LOSS[loss], key=lambda peer: peer.solver == "newton-cholesky")
+
+
+def passes(tol):
+    """Return the passes that stand for a tolerance of cyanure's, whose own test costs it time."""
+    return round(5 * tol**-0.2)
 
 
 def _limits(tol):
@@ -110,21 +94,10 @@ def estimator_plane(peer, loss, x, sign, C, tol, threads):
     """Fit one of scikit-learn's or Snap ML's estimators. A `tol` of None means its defaults."""
     options = {"intercept_scaling": float(peer.column), "random_state": 0, **_limits(tol)}
     if peer.library == "Snap ML":
-        import snapml
+        from snapml import SupportVectorMachine
 
         options |= {"regularizer": 1 / C, "fit_intercept": True, "n_jobs": threads}
-        if loss == "logistic":
-            model = snapml.LogisticRegression(dual=True, **options)
-        else:
-            model = snapml.SupportVectorMachine(loss=loss, **options)
-    elif peer.library == "LinearSVC":
-        from sklearn.svm import LinearSVC
-
-        model = LinearSVC(C=C, loss=loss, dual=peer.solver == "dual", **options)
-    elif peer == KERNEL_SVC:
-        from sklearn.svm import SVC
-
-        model = SVC(C=C, kernel="linear", **_limits(tol))
+        model = SupportVectorMachine(loss=loss, **options)
     else:
         from sklearn.linear_model import LogisticRegression
 
@@ -135,35 +108,48 @@ def estimator_plane(peer, loss, x, sign, C, tol, threads):
     return np.column_stack([np.atleast_2d(model.coef_), scale * np.ravel(model.intercept_)]).ravel()
 
 
-def skglm_planes(x, sign, Cs, tol):
-    """Fit skglm's L1 logistic regression at each C in turn, each from the last one's plane."""
+def cyanure_plane(loss, x, sign, C, tol, threads):
+    """Fit cyanure, whose squared hinge has a factor of ½."""
+    from cyanure.estimators import Classifier
+
+    name = {"squared_hinge": "sqhinge", "softmax": "multiclass-logistic"}.get(loss, "logistic")
+    limits = {} if tol is None else {"max_iter": passes(tol), "duality_gap_interval": ITERATIONS}
+    model = Classifier(
+        loss=name,
+        penalty="l1" if loss == "l1_logistic" else "l2",
+        lambda_1=1 / (C * len(sign) * (2 if loss == "squared_hinge" else 1)),
+        n_threads=threads,
+        verbose=False,
+        **limits,
+    ).fit(x, sign - 1 if loss == "softmax" else sign.astype(x.dtype))
+    return np.column_stack(
+        [model.coef_.reshape(x.shape[1], -1).T, model.intercept_.ravel()]
+    ).ravel()
+
+
+def skglm_plane(x, sign, C, tol):
     from skglm import SparseLogisticRegression
 
     limits = {} if tol is None else {"tol": tol, "max_iter": 1000}
-    model, planes = SparseLogisticRegression(warm_start=True, **limits), []
-    for C in Cs:
-        model.set_params(alpha=1 / (C * len(sign))).fit(x, sign.astype(x.dtype))
-        planes.append(np.append(model.coef_, model.intercept_))
-    return np.array(planes)
+    model = SparseLogisticRegression(1 / (C * len(sign)), **limits).fit(x, sign.astype(x.dtype))
+    return np.append(model.coef_, model.intercept_)
 
 
-def path_planes(peer, x, sign, C, tol, jobs):
-    """Fit `LogisticRegressionCV` to problems that run through the folds for each C in turn."""
-    from sklearn.linear_model import LogisticRegressionCV
+def adelie_planes(x, sign, Cs, tol, threads):
+    """Fit adelie's path of L1 logistic regressions. The planes that it gives up on are 0."""
+    import adelie
 
-    folds = [(np.flatnonzero(s), np.flatnonzero(s == 0)) for s in sign[C[0] == C]]
-    model = LogisticRegressionCV(
-        Cs=C[:: len(folds)],
-        cv=folds,
-        solver=peer.solver,
-        scoring="accuracy",
-        refit=False,
-        n_jobs=jobs,
-        l1_ratios=(0,),
-        use_legacy_attributes=False,
-        **_limits(tol),
-    ).fit(x, sign.sum(0) > 0)
-    return model.coefs_paths_[:, 0, :, 0].swapaxes(0, 1).reshape(len(C), -1)
+    path = adelie.grpnet(
+        x,
+        adelie.glm.binomial((sign > 0).astype(x.dtype)),
+        lmda_path=(1 / (len(sign) * Cs)).astype(x.dtype),
+        early_exit=False,
+        n_threads=threads,
+        progress_bar=False,
+        **({} if tol is None else {"tol": tol}),
+    )
+    planes = np.column_stack([path.betas.toarray(), path.intercepts])
+    return np.pad(planes, [(0, len(Cs) - len(planes)), (0, 0)])
 
 
 def liblinear_problem(peer, x, sign, twin=None):

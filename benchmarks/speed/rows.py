@@ -83,8 +83,7 @@ def _compare(job, loss, x, y, winner, *, field=None, sample=None, trials=None, *
     if not all(call.error <= ACCURACY for call in (direct, warm) if call):
         notes.append(f"jaxdisc misses {ACCURACY:.0e}, so the accuracy is not equal.")
     job = f"{job}, {' × '.join(f'{size:,}' for size in x.shape[-2:])}, {loss.replace('_', ' ')}"
-    also = peers.LINEAR_SVC if loss == "hinge" else None
-    return Row(job, direct, compiling, warm, runs, notes, also)
+    return Row(job, direct, compiling, warm, runs, notes)
 
 
 @functools.cache
@@ -110,9 +109,7 @@ def folds(folder, shrink, winner):
     x, classes = data.pooled(folder, max(4096 // shrink, 256))
     train = np.arange(len(x)) % 5 != np.arange(5)[:, None]
     y, C = classes == data.SHIRT, np.logspace(-3, 1, 10)[:, None]
-    field = peers.PATHS + peers.BY_LOSS["logistic"]
-    job = "5 folds × 10 values of C"
-    return _compare(job, "logistic", x, y, winner, field=field, C=C, where=train)
+    return _compare("5 folds × 10 values of C", "logistic", x, y, winner, C=C, where=train)
 
 
 def different_x(folder, shrink, winner):
@@ -150,8 +147,8 @@ def text_classes(folder, shrink, winner):
     return _compare(job, "logistic", x, y, winner, field=field, sample=2 * cpu_count())
 
 
-def softmax(folder, shrink, winner):
-    return _compare("ten classes", "softmax", *data.fashion(folder, 60_000 // shrink), winner)
+def softmax(n, folder, shrink, winner):
+    return _compare("ten classes", "softmax", *data.fashion(folder, n // shrink), winner)
 
 
 def text_softmax(folder, shrink, winner):
@@ -166,7 +163,7 @@ def l1_shirt(folder, shrink, winner):
 def l1_wide(C, folder, shrink, winner):
     x, classes = data.relu_features(folder, 2000 // shrink, 8192 // shrink)
     job = f"a path of {len(C)} values of C" if np.ndim(C) else f"ReLU features at C = {C}"
-    field = [peers.SKGLM_PATH] if np.ndim(C) else None
+    field = [peers.ADELIE] if np.ndim(C) else None
     return _compare(job, "l1_logistic", x, classes == data.SHIRT, winner, field=field, C=C)
 
 
@@ -253,7 +250,8 @@ ROWS = {
     "text-squared-hinge": functools.partial(text, "squared_hinge", 1.0),
     "text-hinge": functools.partial(text, "hinge", 1.0),
     "text-classes": text_classes,
-    "softmax": softmax,
+    "softmax": functools.partial(softmax, 60_000),
+    **{f"softmax-{n}": functools.partial(softmax, n) for n in (10_000, 30_000)},
     "text-softmax": text_softmax,
     "l1-shirt": l1_shirt,
     "l1-wide": functools.partial(l1_wide, 0.1),

@@ -1,11 +1,11 @@
-"""The solvers against scikit-learn, LIBLINEAR, Snap ML, skglm and SciPy.
+"""The solvers against cyanure, adelie, scikit-learn, LIBLINEAR, Snap ML, skglm and SciPy.
 
 A first call is direct, on NumPy arrays, in a fresh process after its imports. A warm call is under
 `jax.jit`. An error is the worst problem's float64 objective over the optimum, less 1. jaxdisc runs
 with default arguments. Each peer gets every core and the loosest tolerance that brings it within
 1e-4. A ratio is the time of the fastest such peer, or with none of the fastest default run, over
 ours. Searching all the peers takes most of half an hour, which
-`--peers benchmarks/speed/peers.json` avoids. Needs `pip install -e '.[benchmark]'`.
+`--peers benchmarks/speed/peers.json` avoids. docs/benchmarks.md says what to install.
 """
 
 import json
@@ -20,7 +20,7 @@ from benchmarks.speed.contest import fastest
 from benchmarks.speed.rows import ROWS
 from benchmarks.timing import hardware, print_table
 
-PACKAGES = "scikit-learn", "liblinear-multicore", "snapml", "skglm", "scipy"
+PACKAGES = "cyanure", "adelie", "scikit-learn", "liblinear-multicore", "snapml", "skglm", "scipy"
 HEADER = ["Job", "First call (s)", "Ratio", "Error", "Statuses"]
 HEADER += ["Warm, compiled (s)", "Ratio", "Error", "Statuses", "First compiled call (s)"]
 HEADER += ["Fastest peer", "Its setting", "Its time (s)", "Its error"]

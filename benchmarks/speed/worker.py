@@ -30,7 +30,10 @@ class Setting(NamedTuple):
     tol: float | None
 
     def __str__(self):
-        return f"{f'tol {self.tol:.0e}' if self.tol else 'defaults'}, {self.dtype}, {self.mode}"
+        limit = f"tol {self.tol:.0e}" if self.tol else "defaults"
+        if self.tol and self.peer == peers.CYANURE:
+            limit = f"{peers.passes(self.tol)} passes"
+        return f"{limit}, {self.dtype}, {self.mode}"
 
 
 class Worker(contextlib.AbstractContextManager):
@@ -95,7 +98,7 @@ def _load(folder, name):
 
 @functools.lru_cache(1)
 def _by_columns(folder, dtype):
-    """Return x in the order that skglm needs to be fast."""
+    """Return x in the order that skglm and adelie need to be fast."""
     return np.asfortranarray(_load(folder, dtype))
 
 
@@ -124,10 +127,12 @@ def _answers(folder, loss, setting, count, indices, threads):
     if peer.library == "skglm":
         (i,) = indices
         _, sign, C = _problem(folder, dtype, i)
-        return peers.skglm_planes(_by_columns(folder, dtype), sign, [C], tol)
+        return [peers.skglm_plane(_by_columns(folder, dtype), sign, C, tol)]
     problems = (_problem(folder, dtype, i) for i in indices)
     if peer.library == "SciPy":
         return [peers.is_separable(peer, x, sign) for x, sign, _ in problems]
+    if peer == peers.CYANURE:
+        return [peers.cyanure_plane(loss, *problem, tol, threads) for problem in problems]
     return [peers.estimator_plane(peer, loss, *problem, tol, threads) for problem in problems]
 
 
@@ -137,14 +142,15 @@ def _warm(folder, peer, dtype):
         "Snap ML": "snapml",
         "SciPy": "scipy.optimize",
         "LIBLINEAR": "liblinear.liblinearutil",
+        "cyanure": "cyanure.estimators",
+        "LogisticRegression": "sklearn.linear_model",
     }
-    for module in [modules[peer.library]] if peer.library in modules else ["sklearn.svm"]:
-        __import__(module)
+    __import__(modules.get(peer.library, peer.library))
     _, sign, C = _problem(folder, dtype, 0)
+    if peer.library in ("skglm", "adelie"):
+        x = _by_columns(folder, dtype)
     if peer.library == "skglm":  # This compiles its kernels.
-        peers.skglm_planes(
-            _by_columns(folder, dtype)[:200, :50].copy("F"), sign[:200], [100 * C, 200 * C], None
-        )
+        peers.skglm_plane(x[:200, :50].copy("F"), sign[:200], 100 * C, None)
     time.sleep(0.02)
 
 
@@ -160,12 +166,9 @@ def _prepared(folder, loss, setting, count):
         _converted(folder, peer, count)
 
     def run():
-        if peer == peers.SKGLM_PATH:
+        if peer == peers.ADELIE:
             x, sign = _by_columns(folder, dtype), _load(folder, "sign")[0]
-            return peers.skglm_planes(x, sign, _load(folder, "C"), tol)
-        if peer in peers.PATHS:
-            arrays = (_load(folder, name) for name in (dtype, "sign", "C"))
-            return peers.path_planes(peer, *arrays, tol, jobs)
+            return peers.adelie_planes(x, sign, _load(folder, "C"), tol, threads)
         task = delayed(_answers)
         return np.concatenate(pool(task(folder, loss, setting, count, c, threads) for c in chunks))
 

@@ -28,7 +28,7 @@ _RANK, _RANK_PART = 512, 16
 # A solve builds about this many Hessians, or takes about so many matrix-free steps. A square with
 # a side under the last is quick in any case.
 _HESSIANS, _USUAL_STEPS, _LEAST_SIDE = 3, 120, 512
-# The samples of all classes may hold as many values as x, or so many.
+# The Hessians of all classes may hold as many values as x, or so many.
 _SMALL_ARRAY = 2**25
 # A QR of under this many multiplications takes a few milliseconds.
 _QUICK_QR = 2**24
@@ -82,13 +82,24 @@ def hessian_values(size: Size) -> int:
     """Return how many values a problem holds to build and apply its Hessian."""
     rows = hessian_rows(size)
     one = 4 * size.k**2 + 2 * size.k * rows if size.factored else rows * (4 * rows + 3 * size.d)
-    return one * size.classes if own_hessians(size) else one
+    if hessians_at_once(size):
+        return one * size.classes
+    return one + size.classes * size.k**2 * own_hessians(size)
 
 
 def own_hessians(size: Size) -> bool:
     """Return whether each class of a softmax gets its own Hessian, and not a share in one."""
-    values = size.classes * hessian_rows(size) * size.k
-    return values <= max(size.stored, _SMALL_ARRAY)
+    squares = size.factored and size.d <= size.n and _fit(size, size.k**2)
+    return squares or hessians_at_once(size)
+
+
+def hessians_at_once(size: Size) -> bool:
+    """Return whether there is room for the samples of all classes, and not only their squares."""
+    return _fit(size, hessian_rows(size) * size.k)
+
+
+def _fit(size: Size, values: int) -> bool:
+    return size.classes * values <= max(size.stored, _SMALL_ARRAY)
 
 
 def working_rows(size: Size) -> int:

@@ -185,7 +185,10 @@ def _own_hessian(
     if size.classes == 1:
         return block(common, weight)
     if costs.own_hessians(size) or not penalised:
-        blocks = xp.per_class(block, common, weight)
+        if costs.hessians_at_once(size):
+            blocks = xp.per_class(block, common, weight)
+        else:
+            blocks = xp.scan(lambda _, weight: (None, block(common, weight)), None, weight)[1]
         return Classwise(blocks.mean, blocks.total, blocks)
     pooled = xp.sum(weight, axis=0) / size.classes
     if not size.factored or size.d > size.n:
