@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from jaxdisc._inputs import masks
 from jaxdisc._inputs.batch import as_batch, batch_axes, sound_rows
 from jaxdisc._inputs.data import as_exact_floats, finite_rows, rounded_unless_lost
 from jaxdisc._inputs.narrowing import refuse_lost_integers
@@ -116,7 +117,17 @@ def _run(solver: Any, job: Job, x: Any, problems: Problems) -> Any:
     problems = Problems(rows, ranked(C), ranked(rtol), ranked(max_steps), init, ranked(ratio))
     if xp.has_derivatives:
         return _traced(solver, job, shape, *varying_alike((x, problems)))
-    return _solve(solver, job, shape, 1, x, problems)
+    # With no penalty, fewer rows could leave no room for a Hessian.
+    if not job.penalised or (index := masks.few_kept(x, rows)) is None:
+        return _solve(solver, job, shape, 1, x, problems)
+    few, kept = masks.gathered_rows(x, rows, index)
+    found = _solve(solver, job, shape, 1, few, problems._replace(rows=kept))
+    field, classes = "dual" if solver is minimise_all else "witness", job.size(x).classes
+    # A softmax gives a removed row the probabilities that pull on nothing.
+    filler = (
+        np.arange(classes)[:, None] == rows.y[..., None, :] if classes > 1 else np.zeros(len(x))
+    )
+    return found._replace(**{field: masks.scattered(getattr(found, field), index, filler)})
 
 
 def _solve(solver: Any, job: Job, shape: Shape, copies: int, x: Any, problems: Problems) -> Any:
@@ -127,7 +138,9 @@ def _solve(solver: Any, job: Job, shape: Shape, copies: int, x: Any, problems: P
     # With no mask, a row that is not finite makes every problem bad, and only the rank of x is
     # worked out regardless. A GPU's factorisations may never return from a NaN.
     used = finite if used is None and not job.penalised else used
-    return solver(job, x if used is None else kept_rows(x, used), used, batch, shape, copies)
+    return solver(
+        job, x if used is None else masks.without_harm(x, used), used, batch, shape, copies
+    )
 
 
 def _as_batch(

@@ -1,6 +1,7 @@
 """Seeded data, float64 references and probes that the test files share."""
 
 import contextlib
+import tracemalloc
 
 import clarabel
 import jax
@@ -311,3 +312,13 @@ def highs_separates(x, y, fit_intercept=True):
     status = linprog(np.zeros(a.shape[1]), -a, -np.ones(len(x)), bounds=(None, None)).status
     assert status in (0, 2)
     return status == 0
+
+
+def peak_memory(solver, *arguments, **options):
+    """Return the most bytes that a direct call holds at once."""
+    tracemalloc.start()
+    try:
+        solver(*arguments, **options)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

@@ -98,11 +98,16 @@ def test_a_batch_with_a_class_that_a_fold_lacks(traced):
         assert np.isnan(result.plane.w[:, 2]).all()
 
 
-@pytest.mark.parametrize("form", ["sampled", "shared", "matrix-free", "sparse", "sparse and wide"])
+@pytest.mark.parametrize(
+    "form", ["sampled", "in turn", "shared", "matrix-free", "sparse", "sparse and wide"]
+)
 def test_each_form_of_the_hessian(form, monkeypatch):
-    x, y = blobs(*{"sampled": (9000, 60), "sparse and wide": (40, 90)}.get(form, (200, 30)), 5)
+    shapes = {"sampled": (9000, 60), "in turn": (9000, 61), "sparse and wide": (40, 90)}
+    x, y = blobs(*shapes.get(form, (200, 30)), 5)
     x *= coins(1, *x.shape, p=0.2)
     monkeypatch.setattr(convert, "SMALL_MATRIX", 0)
+    if form == "in turn":
+        monkeypatch.setattr(costs, "hessians_at_once", lambda size: False)
     if form in ("shared", "matrix-free"):
         monkeypatch.setattr(costs, "own_hessians", lambda size: False)
     if form == "matrix-free":

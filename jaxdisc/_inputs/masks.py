@@ -1,0 +1,47 @@
+"""Rows that no problem keeps. A direct call on large x pays for them as little as it can."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxdisc._measure.rows import Rows
+from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.sparse import Sparse, from_scipy, kept_rows, to_scipy
+from jaxdisc._solvers.design import COPIED
+
+# Up to this share of the rows, it is worth copying those that are kept.
+_FEW = 1 / 3
+# Up to this many times as long as any used row, a removed one can't make a product overflow.
+_HARMLESS = 2.0**10
+
+
+def without_harm(x: Any, used: Array) -> Any:
+    """Return x with 0 in the rows that are not used, or as it is if a weight of 0 removes them."""
+    if isinstance(x, Sparse) or x.size <= COPIED:
+        return kept_rows(x, used)
+    squares = xp.row_products(x, x, None)
+    bound = _HARMLESS**2 * xp.max(xp.where(used, squares, 0))
+    harmful = ~(xp.all(squares <= bound) & xp.isfinite(bound))
+    return xp.only_if(harmful, lambda: kept_rows(x, used), lambda: x)
+
+
+def few_kept(x: Any, rows: Rows) -> np.ndarray | None:
+    """Return the indices of the rows that some problem keeps, if they are few among many."""
+    if x.size <= COPIED or rows.kept is None:
+        return None
+    index = np.flatnonzero(rows.kept.reshape(-1, len(x)).any(axis=0))
+    return index if 0 < len(index) <= _FEW * len(x) else None
+
+
+def gathered_rows(x: Any, rows: Rows, index: np.ndarray) -> tuple[Any, Rows]:
+    """Return the data of these rows."""
+    own = from_scipy(to_scipy(x)[index]) if isinstance(x, Sparse) else x[index]
+    return own, Rows._make(a if a is None else a[..., index] for a in rows)
+
+
+def scattered(values: Any, index: np.ndarray, filler: Any) -> np.ndarray:
+    """Return the gathered rows' values among `[..., n]` filler. A bad problem's are all NaN."""
+    result = (0 * values[..., :1] + filler).astype(values.dtype)
+    result[..., index] = values
+    return result
