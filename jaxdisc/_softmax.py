@@ -33,6 +33,7 @@ def solve_softmax(
     init: Any = None,
     rtol: ArrayLike = None,
     max_steps: int = 2000,
+    progress: bool = False,
 ) -> Solution:
     """Minimise `Σₖ ½‖wₖ‖² + C Σ sᵢ (log Σₖ exp fₖ(xᵢ) − f_yᵢ(xᵢ))`, and prove the result.
 
@@ -64,7 +65,7 @@ def solve_softmax(
             f"init has w of shape {init.w.shape}, but needs a plane for each of {classes} classes"
         )
     loss = CrossEntropy(classes)
-    result = run_checked(loss, fit_intercept, x, rows, C, rtol, max_steps, init, l1_ratio)
+    result = run_checked(loss, fit_intercept, x, rows, C, rtol, max_steps, init, l1_ratio, progress)
     report(result, x, rows, ADVICE)
     return result
 

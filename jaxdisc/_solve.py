@@ -1,5 +1,6 @@
 """`solve`: check the input, and run the solver directly or compiled."""
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple, cast
 
@@ -17,9 +18,11 @@ from jaxdisc._inputs.loss_check import check_solvable
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
+from jaxdisc._runtime.direct import is_direct
 from jaxdisc._runtime.mesh import joined, leading, on_mesh
 from jaxdisc._runtime.numerics import float_dtype, trailing
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
+from jaxdisc._runtime.progress import counting_steps
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._solvers.curves import CrossEntropy
 from jaxdisc._solving import Problems, dispatch
@@ -85,6 +88,7 @@ def solve(
     init: Any = None,
     rtol: ArrayLike = None,
     max_steps: int = 2000,
+    progress: bool = False,
 ) -> Solution:
     """Minimise `P = ½‖w‖² + C Σ sᵢ loss(mᵢ)`, and prove how near the optimum the plane is.
 
@@ -114,6 +118,7 @@ def solve(
         rtol: `CONVERGED` means `gap ≤ rtol · objective` and `‖w − w*‖ ≤ √rtol · ‖w*‖`. The default
             is 1e-4 in float32 and 1e-8 in float64.
         max_steps: The most steps to take.
+        progress: Count the steps on screen, in a direct call on a CPU. Needs the extra `progress`.
 
     >>> result = jd.solve([[99.0], [101.0]], [0, 1], loss=jd.losses.hinge)
     >>> jd.Status(result.status).name, round(float(result.plane.b))
@@ -123,7 +128,7 @@ def solve(
     check_solvable(loss)
     table = as_table(x)
     rows = as_rows(table, y, sample_weight, where)
-    arguments = C, rtol, max_steps, as_init(init, table), l1_ratio
+    arguments = C, rtol, max_steps, as_init(init, table), l1_ratio, progress
     result = run_checked(loss, fit_intercept, table, rows, *arguments)
     report(result, table, rows, ADVICE)
     return result
@@ -139,6 +144,7 @@ def run_checked(
     max_steps: int,
     init: Hyperplane | None,
     l1_ratio: ArrayLike = None,
+    progress: bool = False,
 ) -> Solution:
     """Check the arguments that `solve` and `solve_softmax` share, and solve for x as given."""
     C, dtype = as_parameter("C", C), jax.dtypes.canonicalize_dtype(float_dtype(x))
@@ -149,7 +155,14 @@ def run_checked(
         arrays = *arrays, as_l1_ratio(l1_ratio, shape)
     options = Options(loss, bool(fit_intercept), dtype, drops_penalty(loss, x, C))
     numpy = isinstance(loss, CrossEntropy) or losses.is_built_in(loss)
-    return dispatch(minimise, compiled, options, x, arrays, numpy, getattr(loss, "classes", None))
+    if progress and not (numpy and is_direct((x, arrays))):
+        raise ValueError(
+            "progress=True needs a direct call on a CPU, with a built-in loss. A compiled solve "
+            "reports nothing until it ends"
+        )
+    classes = getattr(loss, "classes", None)
+    with counting_steps() if progress else contextlib.nullcontext():
+        return dispatch(minimise, compiled, options, x, arrays, numpy, classes)
 
 
 def minimise(options: Options, x: Any, rows: Rows, C: Any, *rest: Any) -> Solution:

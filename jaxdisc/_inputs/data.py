@@ -112,8 +112,7 @@ def refuse_large_square(
 
 def as_exact_floats(x: Any) -> Any:
     """Return x in the narrower float that holds it, without copying it if it has that."""
-    dtype = xp.widest_float() if needs_float64(x) else np.float32
-    return x if x.dtype == dtype else x.astype(dtype)
+    return xp.read_as(x, xp.widest_float() if needs_float64(x) else np.float32)
 
 
 def finite_rows(x: Array) -> Array:

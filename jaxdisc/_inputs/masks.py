@@ -18,12 +18,11 @@ _HARMLESS = 2.0**10
 
 def without_harm(x: Any, used: Array) -> Any:
     """Return x with 0 in the rows that are not used, or as it is if a weight of 0 removes them."""
-    if isinstance(x, Sparse) or x.size <= COPIED:
+    if xp.has_derivatives or isinstance(x, Sparse) or x.size <= COPIED:
         return kept_rows(x, used)
-    squares = xp.row_products(x, x, None)
-    bound = _HARMLESS**2 * xp.max(xp.where(used, squares, 0))
-    harmful = ~(xp.all(squares <= bound) & xp.isfinite(bound))
-    return xp.only_if(harmful, lambda: kept_rows(x, used), lambda: x)
+    squares = xp.map_rows(lambda x: np.vecdot(x, x), x)
+    bound = _HARMLESS**2 * np.max(squares, where=used, initial=0)
+    return x if np.all(squares <= bound) and np.isfinite(bound) else kept_rows(x, used)
 
 
 def few_kept(x: Any, rows: Rows) -> np.ndarray | None:

@@ -12,6 +12,8 @@ LARGEST_SQUARE = 16_384
 _SMALL_SQUARE = 2048
 # A sample of this many rows a column gives a Hessian that cuts the error sixfold a step.
 _ROWS_PER_COLUMN = 6
+# A sample grows beyond that while it is cheap, up to this many values.
+_LARGE_SAMPLE = 2**23
 # A working set has this many rows a column, one row in so many, or so many: whichever is most.
 _WORKING_PER_COLUMN, _WORKING_SHARE, _FEWEST_WORKING = 3, 20, 768
 # The margins' working sets have this many rows a column, or so many. They pay once x holds so many
@@ -64,6 +66,11 @@ class Size(NamedTuple):
         return min(self.n, self.d)
 
     @property
+    def has_square(self) -> bool:
+        """Whether a Hessian is held as a d × d square, and not as rows."""
+        return self.factored and self.d <= self.n
+
+    @property
     def stored(self) -> int:
         return self.n * self.d if self.nonzeros is None else self.nonzeros
 
@@ -74,7 +81,7 @@ def hessian_rows(size: Size) -> int:
     if not size.factored:
         return 0 if size.nonzeros is not None else max(min(_RANK, k // 4), k // _RANK_PART, 1)
     cheap = 2 * _STEP_COST * size.stored // k**2, int(_overhead() / (k * (k + _SHORT_SIDE)))
-    rows = max(_ROWS_PER_COLUMN * k, *cheap)
+    rows = max(_ROWS_PER_COLUMN * k, min(max(cheap), _LARGE_SAMPLE // k))
     return n if 2 * rows > n else rows
 
 
@@ -82,24 +89,21 @@ def hessian_values(size: Size) -> int:
     """Return how many values a problem holds to build and apply its Hessian."""
     rows = hessian_rows(size)
     one = 4 * size.k**2 + 2 * size.k * rows if size.factored else rows * (4 * rows + 3 * size.d)
-    if hessians_at_once(size):
-        return one * size.classes
-    return one + size.classes * size.k**2 * own_hessians(size)
+    if not own_hessians(size):
+        return one
+    return one * size.classes if hessians_at_once(size) else one + size.classes * size.k**2
 
 
 def own_hessians(size: Size) -> bool:
     """Return whether each class of a softmax gets its own Hessian, and not a share in one."""
-    squares = size.factored and size.d <= size.n and _fit(size, size.k**2)
-    return squares or hessians_at_once(size)
+    kept = size.k if size.has_square else hessian_rows(size)
+    return size.classes * kept * size.k <= max(size.stored, _SMALL_ARRAY)
 
 
 def hessians_at_once(size: Size) -> bool:
-    """Return whether there is room for the samples of all classes, and not only their squares."""
-    return _fit(size, hessian_rows(size) * size.k)
-
-
-def _fit(size: Size, values: int) -> bool:
-    return size.classes * values <= max(size.stored, _SMALL_ARRAY)
+    """Return whether to build those side by side. In turn, only their squares add up."""
+    samples = size.classes * hessian_rows(size) * size.k
+    return not size.has_square or 2 * samples <= xp.current_plan().memory
 
 
 def working_rows(size: Size) -> int:

@@ -155,6 +155,13 @@ def lazily(function: Callable[..., Array], *arrays: Array) -> Array:
     return function(*arrays)
 
 
+rowwise = lazily
+
+
+def read_as(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
 def take(a: Array | Sparse, index: Array) -> Array:
     if isinstance(a, Sparse):
         return a[index]

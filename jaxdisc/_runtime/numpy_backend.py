@@ -8,7 +8,8 @@ from scipy.linalg import get_lapack_funcs
 
 from jaxdisc._runtime import lanes, numpy_sparse, plan
 from jaxdisc._runtime.lanes import Lanes, aligned, in_turn, matmul, values
-from jaxdisc._runtime.numpy_blocks import blockwise, fold_rows, fold_sparse_rows, lazily, map_rows  # noqa: F401
+from jaxdisc._runtime.numpy_blocks import blockwise, fold_rows, fold_sparse_rows, map_rows  # noqa: F401
+from jaxdisc._runtime.numpy_lazy import Lazy, cast, lazily, read_as, rowwise  # noqa: F401
 from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     batch_max,
     broadcast_map,
@@ -199,6 +200,8 @@ def take_columns(x: Any, index: np.ndarray) -> Any:
     """Return some columns of dense or sparse x, in the same form."""
     if type(x) is Sparse:
         return from_scipy(to_scipy(x)[:, index])
+    if type(x) is Lazy:
+        return Lazy(lambda x: x.take(index, axis=-1, mode="clip"), x)
     return x.take(index, axis=1, mode="clip")
 
 
@@ -218,7 +221,9 @@ def products(w: Any, x: Any, precision: Any = None) -> Any:
         return products(w.reshape(-1, w.shape[-1]), x).reshape(*w.shape[:-1], len(x))
     if type(x) is Sparse:
         return numpy_sparse.products(w, x)
-    return matmul(w, x.T) if x.dtype == w.dtype else _by_blocks(lambda x: matmul(w, x.T), x, w)
+    if x.dtype == w.dtype and type(x) is not Lazy:
+        return matmul(w, x.T)
+    return _by_blocks(lambda x: matmul(w, x.T), x, w)
 
 
 def in_one_product(w: Any, b: Any, x: Any, signs: Any) -> Any:
@@ -253,16 +258,11 @@ def products_in_order(w: Any, x: Any) -> Any:
 
 def _by_blocks(function: Callable[[Any], Any], x: Any, like: Any) -> Any:
     """Return `function(x)`, which ends in n, in another dtype. Only a block of x is ever cast."""
-
-    def cast(x: Any) -> Any:
-        if x.dtype.name == "bfloat16":  # It is the upper half of a float32, and casts slowly.
-            x = np.left_shift(x.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-        return x.astype(like.dtype, copy=False)
-
     if x.size <= plan.NUMPY.sweep:
-        return function(cast(x))
+        return function(cast(x[:], like.dtype))
     size = -(-plan.NUMPY.sweep // x.shape[1])
-    return concatenate([function(cast(x[i : i + size])) for i in range(0, len(x), size)], axis=-1)
+    blocks = (cast(x[i : i + size], like.dtype) for i in range(0, len(x), size))
+    return concatenate([function(block) for block in blocks], axis=-1)
 
 
 def row_products(a: np.ndarray, b: np.ndarray, precision: Any) -> Any:
@@ -272,6 +272,8 @@ def row_products(a: np.ndarray, b: np.ndarray, precision: Any) -> Any:
 
 def row_sum(r: Any, x: Any) -> Any:
     """Return `Σ rᵢ xᵢ` for `r: [n]`."""
+    if type(x) is Lazy:
+        return sum_rows(lambda x, r: matmul(r, x), x, r)
     return numpy_sparse.row_sum(r, x) if type(x) is Sparse else matmul(r, x)
 
 
@@ -295,7 +297,11 @@ def vdot(a: Any, b: Any) -> Any:
 def narrow_difference(x: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """Return `x − centre` rounded to float32, with no wider copy on the way."""
     centre = centre.astype(x.dtype)  # It is made of entries of x.
-    return np.subtract(x, centre, out=np.empty(x.shape, np.float32), casting="same_kind")
+
+    def narrow(x: np.ndarray) -> np.ndarray:
+        return np.subtract(x, centre, out=np.empty(x.shape, np.float32), casting="same_kind")
+
+    return rowwise(narrow, x)
 
 
 def plus_diagonal(matrix: Any, value: Any) -> Any:

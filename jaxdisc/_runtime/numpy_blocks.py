@@ -98,28 +98,6 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def lazily(function: Callable[..., Any], x: Any, *per_row: Any) -> Any:
-    """Return `function(x, *per_row)`, an array like x. A large one is made only as it is read."""
-    return function(x, *per_row) if x.size <= plan.NUMPY.sweep else _Lazy(function, x, *per_row)
-
-
-class _Lazy:
-    """Rows that a sweep can read a block at a time, and that `np.asarray` makes whole."""
-
-    def __init__(self, function: Callable[..., Any], *arrays: Any) -> None:
-        self.function, self.arrays = function, arrays
-        self.shape, self.size, self.dtype = arrays[0].shape, arrays[0].size, self[:1].dtype
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, rows: slice) -> Any:
-        return self.function(*(a[rows] for a in self.arrays))
-
-    def __array__(self, *_: Any, **__: Any) -> Any:
-        return self[:]
-
-
 def _fold(
     step: Step, total: Any, x: Any, per_row: Any, size: int, numbered: bool, rows: tuple[int, int]
 ) -> Any:

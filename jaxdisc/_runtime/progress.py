@@ -1,7 +1,10 @@
-"""A progress bar for a compiled loop."""
+"""A progress bar for a compiled loop, and a count of the steps of a direct solve."""
 
+import contextlib
+import contextvars
 import functools
 import importlib.util
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,6 +14,7 @@ from jaxdisc._runtime.batching import batch_max
 
 # The open bar for each total. Compiled programs are reused, so they can't own one.
 _bars: dict[int, Any] = {}
+_counter: contextvars.ContextVar[Any] = contextvars.ContextVar("counter", default=None)
 
 
 def require_tqdm() -> None:
@@ -22,6 +26,26 @@ def require_tqdm() -> None:
 def show_progress(steps: Array, total: int, *, last: bool = False) -> None:
     """Move the bar to the steps of the slowest problem, and close it if this is the `last` call."""
     jax.debug.callback(functools.partial(_draw, total, last), batch_max(steps))
+
+
+@contextlib.contextmanager
+def counting_steps() -> Iterator[None]:
+    """Show each `count_step`. A solve doesn't know how many it will need, so there is no total."""
+    require_tqdm()
+    from tqdm.auto import tqdm
+
+    with tqdm(desc="solve", unit="step") as counter:
+        token = _counter.set(counter)
+        try:
+            yield
+        finally:
+            _counter.reset(token)
+
+
+def count_step() -> None:
+    """Note a step of one problem, or of a group of them."""
+    if (counter := _counter.get()) is not None:
+        counter.update()
 
 
 def _draw(total: int, last: bool, steps: Array) -> None:

@@ -69,7 +69,7 @@ def kept_rows(x: Any, kept: Array) -> Any:
     """Return dense or sparse x with 0 in the rows that are not kept."""
     if isinstance(x, Sparse):
         return x.with_values(xp.where(xp.take(kept, x.rows), x.values, 0))
-    return xp.where(kept[:, None], x, 0)
+    return xp.rowwise(lambda x, kept: xp.where(kept[..., None], x, 0), x, kept)
 
 
 def is_sparse(value: Any) -> bool:

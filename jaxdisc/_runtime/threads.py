@@ -1,6 +1,7 @@
 """Threads for the kernels of a direct call that use one core: all but dense products."""
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import os
@@ -46,11 +47,11 @@ def threaded_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterat
         with in_numpy():
             return function(item)
 
-    items = list(items)
+    items, context = list(items), contextvars.copy_context()
     if (size := available()) > 1:
         # Once the main thread has ended, a pool takes no more work.
         with contextlib.suppress(RuntimeError):
-            return _pool(os.getpid(), size).map(run, items)
+            return _pool(os.getpid(), size).map(lambda a: context.copy().run(run, a), items)
     return map(function, items)
 
 

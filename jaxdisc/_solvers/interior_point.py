@@ -18,6 +18,7 @@ from jax import Array
 
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, positive_or_one, weighted_mean
+from jaxdisc._runtime.progress import count_step
 from jaxdisc._solvers import crossover, kkt
 from jaxdisc._solvers.crossover import Vertex
 from jaxdisc._solvers.kkt import Factor, Iterate, Subproblem
@@ -131,6 +132,7 @@ def _centred(rows: Subproblem, theta: Array, alpha: Array, warm: Array) -> _Stat
 
 def _step(rows: Subproblem, state: _State) -> _State:
     """Take a predictor and a corrector. A step that is not finite ends the run where it stands."""
+    count_step()
     problem, point, room, slack, mu = rows.problem, *state[:3], state.mu
     kept = problem.cost > 0
     weight = xp.where(kept, 1 / xp.sum(slack / room, axis=0), 0)

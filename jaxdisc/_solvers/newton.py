@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, positive_or_one
+from jaxdisc._runtime.progress import count_step
 from jaxdisc._solvers.line_search import line_search
 from jaxdisc._solvers.method import is_going
 from jaxdisc._solvers.problem import Point, Problem, excess_at, margins, null_plane, objective, pull
@@ -235,6 +236,7 @@ def moved(problem: Problem, state: State, theta: Array, point: Point, de: Array)
 
 def judged(state: State, decrement: Array, fall: Array, scale: Array, patience: int) -> State:
     """Return the state with the record of a step that lowered P by about `fall`."""
+    count_step()
     gained = (decrement < state.least / 2) | (fall > epsilon(scale) ** _GAIN * scale)
     idle = xp.where(gained, 0, state.idle + 1)
     stalled = is_rounding(decrement, scale) | (idle >= patience)

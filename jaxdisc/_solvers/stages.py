@@ -175,7 +175,7 @@ def _own_hessian(
     def block(common: Any, weight: Array) -> Any:
         design, penalty, draw = common
         sample = None if count == size.n else preconditioners.sample(design, weight, count, draw)
-        if size.factored and size.d <= size.n:
+        if size.has_square:
             rows, weight = (sample or (design, weight))[:2]
             return preconditioners.cholesky(rows, weight, penalty)
         return preconditioners.nystrom(design, weight, sample or Sample(design.rows(None), weight))
@@ -191,7 +191,7 @@ def _own_hessian(
             blocks = xp.scan(lambda _, weight: (None, block(common, weight)), None, weight)[1]
         return Classwise(blocks.mean, blocks.total, blocks)
     pooled = xp.sum(weight, axis=0) / size.classes
-    if not size.factored or size.d > size.n:
+    if not size.has_square:
         return preconditioners.about_own_means(block(common, pooled), design, weight)
     drawn = (
         (design, pooled) if count == size.n else preconditioners.sample(design, pooled, count, draw)
