@@ -47,10 +47,10 @@ def timed(model, **size):
     return least_time(seconds, lambda: once(run)[0]), int(np.max(result.steps))
 
 
-def sweep(model, axis):
+def sweep(base, model, axis):
     """Return a row of the table."""
     values = SWEEPS[axis]
-    results = [timed(model, **BASE | {axis: value}) for value in values]
+    results = [timed(model, **base | {axis: value}) for value in values]
     times = [seconds for seconds, _ in results]
     cliffs = [v for i, v in enumerate(values) if times[i] >= CLIFF * min(times[i:])]
     cells = (f"{v}: {t:.2g} ({steps})" for v, (t, steps) in zip(values, results, strict=True))
@@ -61,13 +61,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--axes", nargs="+", choices=SWEEPS, default=SWEEPS)
+    for axis, size in BASE.items():
+        parser.add_argument(f"--{axis}", type=int, default=size, help="while another is swept")
     options = parser.parse_args()
+    base = {axis: getattr(options, axis) for axis in BASE}
     warnings.simplefilter("ignore", jd.ConvergenceWarning)
     print(hardware(), end="\n\n", flush=True)
     pairs = [
         (m, a) for m in options.models for a in options.axes if a != "classes" or m == "softmax"
     ]
-    print_table(["Model", "Sweep", "Size: seconds (steps)", "Cliffs"], [sweep(*p) for p in pairs])
+    rows = [sweep(base, *pair) for pair in pairs]
+    print_table(["Model", "Sweep", "Size: seconds (steps)", "Cliffs"], rows)
 
 
 if __name__ == "__main__":
