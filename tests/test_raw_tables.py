@@ -317,6 +317,18 @@ def unpenalised_planes(x, y):
     return (model.coef_[0], model.intercept_[0]), jax.tree.map(f64, tuple(result.plane))
 
 
+@pytest.mark.parametrize("ulps", [1, 2, 3, 3.5])
+def test_with_no_penalty_a_column_of_rounding_displaces_no_other(ulps):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(200, 3))
+    y = z[:, 0] + z[:, 1] + rng.logistic(size=200) > 0
+    x = f32(np.c_[z[:, 0], 2e7 + 3e4 * z[:, 1], 1.7e18 * (1 + ulps * 2.0**-23 * z[:, 2])])
+    spread = f64([1, 3e4, 1e12])
+    best = np.r_[logistic_optimum((f64(x[:, :2]) - [0, 2e7]) / spread[:2], y)[0], 0]
+    for w, _ in unpenalised_planes(x, y):
+        assert_near(w * spread, best)
+
+
 @pytest.mark.parametrize("kind", ["a sum", "layer norm"])
 def test_with_no_penalty_rounding_is_not_taken_for_data(kind):
     x, y = table("ms", 0)

@@ -56,8 +56,9 @@ def test_no_claim_of_the_other_models_is_false_in_numpy(name):
     assert faults(records) == {}
 
 
-def test_no_claim_of_the_plan_for_a_tpu_is_false():
-    assert faults(soak.run(PROGRAMS["logistic.200x10"], batches=1, tpu=True)) == {}
+@pytest.mark.parametrize("name", ["logistic.200x10", "inf_softmax.200x4"])
+def test_no_claim_of_the_plan_for_a_tpu_is_false(name):
+    assert faults(soak.run(PROGRAMS[name], batches=2, tpu=True)) == {}
 
 
 HARD = {

@@ -11,6 +11,8 @@ from jaxdisc._runtime.numerics import dot_rounding, epsilon, matmul, positive_or
 _ROUNDINGS = 8
 # An entry of a null direction is taken for 0 under this power of eps, however exact the rows are.
 _LEAST_ENTRY = 2 / 3
+# It always counts from this share of the entries' root mean square.
+_LARGE_ENTRY = 0.5
 
 
 def least_norm_root(r: Array, rounding: Array, eps: Array | float) -> tuple[Array, Array, Array]:
@@ -28,7 +30,10 @@ def least_norm_root(r: Array, rounding: Array, eps: Array | float) -> tuple[Arra
 
     # In the caller's units, the rounding of a null direction could outweigh its true entries.
     null = _unmixed(xp.where(real, 0, axes.T), real[0])
-    stored = xp.abs(null) > xp.maximum(_ROUNDINGS * eps, epsilon(r) ** _LEAST_ENTRY)
+    least = xp.maximum(_ROUNDINGS * eps, epsilon(r) ** _LEAST_ENTRY)
+    # So could an entry that moves the scores by less than their noise, which is only chance.
+    chance = xp.minimum(noise / positive_or_one(spread), _LARGE_ENTRY / len(r) ** 0.5)
+    stored = xp.abs(null) > xp.maximum(least, chance[:, None])
     order = xp.argsort(noise)
     null = xp.qr((xp.where(stored, null, 0) / scale)[order])[0][xp.argsort(order)]
     pattern = stored.astype(r.dtype)

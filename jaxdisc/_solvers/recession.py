@@ -81,9 +81,10 @@ def _recedes(rows: _Margins, guess: Array, held: Array, found: Array) -> Array:
     def projected(search: _Search) -> _Search:
         held = search.held | (rows.of(search.direction) < 0)
         direction = rows.holding(held, search.direction)
-        lead, size = rows.of(direction), length(direction)
-        rises = xp.any(lead > _VANISHED * size / len(rows.root)) & (size > _VANISHED)
-        found = rises & xp.all(lead >= -(epsilon(size) ** _ZERO) * size)
+        lead = rows.of(direction)
+        # The direction's own length would count what moves all the scores of a softmax alike.
+        size = length(lead)
+        found = (size > _VANISHED) & xp.all(lead >= -(epsilon(size) ** _ZERO) * size)
         return _Search(direction, held, found, search.turns + 1)
 
     def going(search: _Search) -> Array:
