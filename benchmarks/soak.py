@@ -187,7 +187,7 @@ def labels_of(job, problem):
     # The cut of a plane would leave few problems with an optimum at C = inf.
     x = problem.x
     third = np.arange(len(x)) % 2 == 0 if job in INF else x[:, 0] > x[:, 1]
-    return (problem.y > 0) * (1 + third)
+    return (problem.y > 0).astype(np.int32) * (1 + third.astype(np.int32))
 
 
 def as_sparse(x):

@@ -1,5 +1,6 @@
 """Run a method at once in NumPy, where nothing asks for a compiled program."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ def can_widen(arrays: Any) -> bool:
 
 def on_host(run: Callable[..., Any], *arrays: Any) -> Any:
     """Return `run(*arrays)`, with NumPy as `xp` and with arguments and results in NumPy."""
+    _keep_freed_memory()
     with in_numpy():
         return jax.tree.map(np.asarray, run(*jax.tree.map(lambda a: np.asarray(a)[()], arrays)))
 
@@ -38,3 +40,10 @@ def run_directly(run: Callable[..., Any], *arrays: Any) -> Any:
     """Return `on_host(run, *arrays)` as JAX arrays, beside any argument that has a fixed device."""
     fixed = (a for a in jax.tree.leaves(arrays) if isinstance(a, jax.Array) and a.committed)
     return jax.device_put(on_host(run, *arrays), next((min(a.devices()) for a in fixed), None))
+
+
+# glibc 2.36 hands large temporaries back to the system, which takes longer than computing
+# them, until it has seen one large array freed. This one is never touched, so it costs nothing.
+@functools.cache
+def _keep_freed_memory() -> None:
+    np.empty(2**25 - 2**16, np.uint8)

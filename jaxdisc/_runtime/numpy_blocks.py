@@ -72,7 +72,6 @@ def blockwise(function: Callable[[Any], Any], x: Any, axis: int, planes: int) ->
     size = _sparse_rows(x, planes) if type(x) is Sparse else _dense_rows(x, planes)
     if size >= len(x):
         return function(x)
-    _keep_freed_memory()
     first = function(_cut(x, 0, size))
     axis %= first.ndim
     result = _aligned((*first.shape[:axis], len(x), *first.shape[axis + 1 :]), first.dtype)
@@ -85,13 +84,6 @@ def blockwise(function: Callable[[Any], Any], x: Any, axis: int, planes: int) ->
     return result
 
 
-# glibc 2.36 hands each block's temporaries back to the system, which takes longer than computing
-# them, until it has seen one large array freed. This one is never touched, so it costs nothing.
-@functools.cache
-def _keep_freed_memory() -> None:
-    np.empty(2**25 - 2**16, np.uint8)
-
-
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -101,7 +93,6 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def _fold(
     step: Step, total: Any, x: Any, per_row: Any, size: int, numbered: bool, rows: tuple[int, int]
 ) -> Any:
-    _keep_freed_memory()
     for first, end in itertools.pairwise([*range(*rows, size), rows[1]]):
         own = jax.tree.map(lambda a, block=slice(first, end): a[..., block], per_row)
         index = [np.arange(first, end, dtype=np.uint32)] if numbered else []

@@ -17,6 +17,8 @@ _LEAST_PART = 2**18
 _WIDENED_PART = 2**21
 # A product takes this many vectors at a time, which fill a line of the cache.
 _COLUMNS = 16
+# Up to this share of the rows, it pays to copy them and multiply only those.
+_FEW_ROWS = 0.4
 
 
 def products(w: Any, x: Sparse) -> Any:
@@ -27,7 +29,11 @@ def products(w: Any, x: Sparse) -> Any:
 
 
 def row_sum(r: Any, x: Sparse) -> Any:
-    """Return `Σ rᵢ xᵢ` for `r: [n]`."""
+    """Return `Σ rᵢ xᵢ` for `r: [n]`. Most of a hinge's rᵢ are 0, and their rows are skipped."""
+    if Lanes not in (type(r), type(x.values)) and x.size >= 2 * _LEAST_PART:
+        rows = np.flatnonzero(r != 0)
+        if len(rows) <= _FEW_ROWS * len(r):
+            return _part(x, 0, len(x), transposed=False)[rows].T @ r[rows]
     return _times(x, r, transposed=True)
 
 

@@ -18,10 +18,8 @@ from jaxdisc._runtime.numerics import matmul
 from jaxdisc._runtime.shards import take
 from jaxdisc._runtime.sparse import Sparse
 
-#: x of up to this many entries is copied.
+#: x of up to this many entries is copied. Beyond that, each product widens a block at a time.
 COPIED = 2**19
-# Sparse x with more nonzeros than this stays in its own dtype, and each product widens it.
-_COPIED_NONZEROS = 2**23
 # A column that lies within this many spreads of 0 loses no digit that counts to implicit centring.
 _NEAR_ORIGIN = 16
 # The weighted squares of a column with a greater spread than this may overflow float32.
@@ -127,7 +125,7 @@ class Implicit(NamedTuple):
     def squares(self, weight: Array) -> Array:
         x, centre, one = self
         if isinstance(x, Sparse):  # Its centre is 0.
-            squares = x.with_values(xp.square(x.values.astype(centre.dtype)))
+            squares = x.with_values(xp.square(x.astype(centre.dtype).values))
             return Implicit(squares, centre, one).rmatvec(weight)
         squares = xp.sum_rows(lambda x, w: matmul(w, xp.square(x - centre)), x, weight)
         return xp.concatenate([squares, one * xp.sum(weight)[None]])
@@ -166,8 +164,7 @@ class Implicit(NamedTuple):
 class Blocks(NamedTuple):
     """Z as large dense x, which is widened to the centre's dtype and centred a block at a time.
 
-    `far` is whether x is far from the origin or of a lesser dtype. If not, NumPy multiplies x as it
-    is and takes the centre off afterwards, which is faster.
+    Unless x is `far` from the origin, NumPy takes the centre off afterwards, which is faster.
     """
 
     x: Array
@@ -179,24 +176,37 @@ class Blocks(NamedTuple):
     def _implicit(self) -> Implicit:
         return Implicit(self.x, self.centre, self.one)
 
+    @property
+    def _is_swept(self) -> Array:
+        return self.far | (self.x.dtype != self.centre.dtype)
+
     def matvec(self, theta: Array) -> Array:
         def by_blocks() -> Array:
             return self.sums(theta, xp.zeros((*theta.shape[:-1], len(self.x)), theta.dtype)).scores
 
-        return xp.only_if(self.far, by_blocks, lambda: self._implicit.matvec(theta))
+        return xp.only_if(self._is_swept, by_blocks, lambda: self._implicit.matvec(theta))
 
     def rmatvec(self, r: Array) -> Array:
         def by_blocks() -> Array:
             return self.sums(xp.zeros((*r.shape[:-1], len(self.centre) + 1), r.dtype), r).total
 
-        return xp.only_if(self.far, by_blocks, lambda: self._implicit.rmatvec(r))
+        return xp.only_if(self._is_swept, by_blocks, lambda: self._implicit.rmatvec(r))
 
     @_each_plane
     def sums(self, theta: Array, r: Array, *, sized: bool = False) -> Sums:
+        def centred_after() -> Sums:
+            sums = self._sweep(lambda x: x.astype(theta.dtype), theta, r, sized)
+            moved = xp.concatenate([xp.sum(r) * self.centre, xp.zeros(1, r.dtype)])
+            return Sums(sums.scores - matmul(self.centre, theta[:-1]), sums.total - moved)
+
+        first = functools.partial(self._sweep, lambda x: x - self.centre, theta, r, sized)
+        return xp.only_if(self.far | sized, first, centred_after)
+
+    def _sweep(self, read: Callable[[Array], Array], theta: Array, r: Array, sized: bool) -> Sums:
         w, c = theta[:-1], self.one * theta[-1]
 
         def step(total: Array, x: Array, r: Array) -> tuple[Array, list[Array]]:
-            z = x - self.centre
+            z = read(x)
             forms = [(z, w, r), *([(xp.abs(z), xp.abs(w), xp.abs(r))] if sized else [])]
             columns = xp.stack([matmul(r, z) for z, _, r in forms])
             return total + columns, [xp.products(w, z) for z, w, _ in forms]
@@ -320,8 +330,7 @@ def centred(x: Any, used: Array | None, fit_intercept: bool, dtype: Any) -> tupl
     if x.size <= COPIED:
         return Dense.of(x, centre, one), centre
     spread = rough_spread(xp.stop_gradient(x), used, centre)
-    far = xp.any(xp.abs(centre) > _NEAR_ORIGIN * spread) | (x.dtype != dtype)
-    return Blocks(x, centre, one, far), centre
+    return Blocks(x, centre, one, xp.any(xp.abs(centre) > _NEAR_ORIGIN * spread)), centre
 
 
 def rough_spread(x: Any, used: Array | None, centre: Array) -> Array:
@@ -341,7 +350,7 @@ def _centred_sparse(
     x: Sparse, used: Array | None, fit_intercept: bool, dtype: Any
 ) -> tuple[Sparse, Array]:
     """Centre the columns that every used row stores. The others lie within √n spreads of 0."""
-    x, origin = x.astype(dtype) if x.size <= _COPIED_NONZEROS else x, xp.zeros(x.width, dtype)
+    x, origin = x.astype(dtype) if x.size <= COPIED else x, xp.zeros(x.width, dtype)
     if not fit_intercept:
         return x, origin
     sample = xp.take(x, spread_rows(len(x), used)[1::3])

@@ -20,6 +20,7 @@ from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
+from jaxdisc._runtime.numerics import matmul
 from jaxdisc._runtime.shards import shards
 from jaxdisc._solvers import certificate, method
 from jaxdisc._solvers.certificate import Anchor
@@ -95,21 +96,33 @@ def _path_axis(batch: Batch, shape: tuple[int, ...]) -> int | None:
 
 
 def _along_path(shared: _Shared, length: int, batch: Batch) -> Outcome:
-    """Solve the problems of a first axis in turn, each from the last one's plane."""
+    """Solve the problems of a first axis in turn, each from the last one's plane.
+
+    Float32 steps are all taken before any is certified, so that one pass over x serves a group.
+    """
     dtype, planes = batch.C.dtype, (shared.size.classes,) * (shared.size.classes > 1)
     first = Hyperplane(xp.zeros((*planes, shared.size.d), dtype), xp.zeros(planes, dtype))
-    common = jax.tree.map(lambda a: a[0], batch)
+    common, quick = jax.tree.map(lambda a: a[0], batch), shared.route.quick is not None
 
-    def step(plane: Hyperplane, own: tuple[Array, ...]) -> tuple[Hyperplane, Outcome]:
+    def step(plane: Hyperplane, own: tuple[Array, ...]) -> tuple[Hyperplane, Outcome | State]:
         fields = dict(zip(("C", "status", "l1_ratio"), own, strict=True))
-        outcome = _minimise(shared, common._replace(init=plane, **fields))
-        return Hyperplane._make(a.astype(dtype) for a in outcome.plane), outcome
+        one = common._replace(init=plane, **fields)
+        if not quick:
+            outcome = _minimise(shared, one)
+            return Hyperplane._make(a.astype(dtype) for a in outcome.plane), outcome
+        state = _quick_steps(shared, one, *_posed(shared, one))
+        w, c = state.theta[..., :-1].astype(dtype), state.theta[..., -1].astype(dtype)
+        return Hyperplane(w, c - matmul(w, shared.centre)), state
 
     own = tuple(xp.broadcast_to(a, (length,)) for a in (batch.C, batch.status, batch.l1_ratio))
-    return xp.scan(step, common.init or first, own)[1]
+    reached = xp.scan(step, common.init or first, own)[1]
+    if not quick:
+        return reached
+    lanes = plan.shared_lanes(shared.size)
+    return xp.map_axes(lambda a: _minimise(shared, *a), (batch, reached), (length,), [0], lanes)
 
 
-def _minimise(shared: _Shared, one: Batch) -> Outcome:
+def _posed(shared: _Shared, one: Batch) -> tuple[Task, Progress]:
     job = shared.job
     problem = job.posed(shared.design, shared.size.d, one.labels, one.C * one.weight, one.l1_ratio)
     goal = job.goal(shared.centre, one.rtol, shared.x, one.weight > 0 if shared.folds else None)
@@ -120,11 +133,20 @@ def _minimise(shared: _Shared, one: Batch) -> Outcome:
     task = Task(problem, goal, method.AIM * aim, one.max_steps, shared.route.views)
     status = xp.where(one.status == 0, xp.int32(RUNNING), one.status)
     theta, blank = initial_plane(problem, shared.centre, one.init), certificate.blank(problem, goal)
-    end = Progress(theta, blank, xp.int32(0), status)
-    if shared.route.quick is None:
-        end = method.run(shared.route.final, task, end)
+    return task, Progress(theta, blank, xp.int32(0), status)
+
+
+def _minimise(shared: _Shared, one: Batch, state: State | None = None) -> Outcome:
+    """Solve one problem, whose float32 steps may already have reached a `state`."""
+    task, start = _posed(shared, one)
+    job, problem, goal = shared.job, task.problem, task.goal
+    if (quick := shared.route.quick) is None:
+        end = method.run(shared.route.final, task, start)
     else:
-        end = method.run_queued(shared.route.final, task, _start_quickly(shared, one, task, end))
+        lanes = quick.methods[0].lanes if state is None else plan.shared_lanes(shared.size)
+        state = _quick_steps(shared, one, task, start) if state is None else state
+        end = _widened(shared, task, start, state, lanes)
+        end = method.run_queued(shared.route.final, task, end)
 
     short = end.status != int(Status.CONVERGED)
     better = functools.partial(certificate.or_null, problem, goal, end.found, short)
@@ -136,11 +158,11 @@ def _minimise(shared: _Shared, one: Batch) -> Outcome:
     return Outcome(Hyperplane(w, b), dual, value, gap, end.steps, end.status, found.anchor)
 
 
-def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> Progress:
-    """Take the methods in float32, and certify their plane."""
+def _quick_steps(shared: _Shared, one: Batch, task: Task, start: Progress) -> State:
+    """Take the methods in float32."""
     assert shared.route.quick is not None
-    methods, design, width, coordinates, eigenbasis, settles = shared.route.quick
-    problem, narrow, full = task.problem, xp.float32, task.problem.cost.dtype
+    methods, design, width, coordinates, eigenbasis, _ = shared.route.quick
+    problem, narrow = task.problem, xp.float32
     rough = shared.job.posed(design, width, one.labels, problem.cost.astype(narrow), one.l1_ratio)
     if not problem.is_smooth:  # Rounding the costs must not change which class is the heavier.
         kink, base = (
@@ -160,7 +182,14 @@ def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> 
             quick.adopted(steps, state),
             quick.lanes,
         )
+    return state
 
+
+def _widened(shared: _Shared, task: Task, start: Progress, state: State, lanes: int) -> Progress:
+    """Return the progress of the float32 steps, with a certificate if their plane is worth one."""
+    assert shared.route.quick is not None
+    methods, _, _, coordinates, _, settles = shared.route.quick
+    problem, full = task.problem, task.problem.cost.dtype
     theta = (state.theta if coordinates is None else coordinates.lift(state.theta)).astype(full)
     share = None
     if not problem.is_smooth:
@@ -177,7 +206,7 @@ def _start_quickly(shared: _Shared, one: Batch, task: Task, start: Progress) -> 
 
     # A group at a time, since a certificate holds a dozen float64 vectors for each problem.
     waiting = reached, xp.bool_(True)
-    return xp.queued(lambda _, own: own[1], certify, (task, state), waiting, methods[0].lanes)[0]
+    return xp.queued(lambda _, own: own[1], certify, (task, state), waiting, lanes)[0]
 
 
 def _certified(last: Newton, polished: bool, task: Task, state: State, end: Progress) -> Progress:

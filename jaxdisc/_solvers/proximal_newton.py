@@ -96,7 +96,7 @@ class ProximalNewton(smooth.Newton):
         rows = quadratic.gram_rows(size._replace(d=widest))
         copied = size.n * widest if widest < size.d else 0
         values = size.classes * widest * (6 * widest + 2 * rows) + copied
-        lanes = min(plan.lanes(size), plan.group_size(values))
+        lanes = min(plan.lanes(size), plan.group_size(values), xp.current_plan().coordinates)
         # This method builds its own Hessians, so the stage's `build` and `pace` are unused.
         stage = stages.own_stage(size)._replace(lanes=lanes, fresh=True, sampled=True)
         return cls(stage, size, eps, sizes)

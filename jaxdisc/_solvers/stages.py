@@ -29,7 +29,7 @@ _FLOAT64_COST = 3
 # Conjugacy fades after this many steps with a Hessian of the problem's own.
 _LONGEST_PERIOD = 24
 # A rough Hessian gains little from being fresh. It is first kept for so many steps.
-_FIRST_PERIOD = 4
+_FIRST_PERIOD = 6
 # A factored Hessian is kept while a whole step leaves |P′(1)| under this share of |P′(0)|.
 _MISFIT = 0.05
 # The steps that may pass with no gain, with a factored Hessian and without.
