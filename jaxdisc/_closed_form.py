@@ -23,6 +23,7 @@ from jaxdisc._inputs.data import (
     refuse_large_square,
     with_shape,
 )
+from jaxdisc._inputs.masks import without_harm
 from jaxdisc._inputs.narrowing import refuse_lost_result
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike
@@ -33,7 +34,6 @@ from jaxdisc._runtime.numerics import float_dtype, given_rounding, matmul, poiso
 from jaxdisc._runtime.plan import group_size
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.scope import in_float64
-from jaxdisc._runtime.sparse import kept_rows
 from jaxdisc._runtime.tangents import kinked
 from jaxdisc._solving import dispatch
 from jaxdisc._status import ADVICE, Status, gathered, name_problem
@@ -155,7 +155,7 @@ def prepared(x: Array, rows: Rows, rank: int) -> tuple[Array, Array, Array, Arra
     used = finite if rows.where is None else finite & xp.any(rows.where, axis=tuple(range(rank)))
     check = xp.broadcast_map(lambda rows: input_status(rows, finite, None, True), batch_shape(rows))
     weight = kept_weights(rows, xp.broadcast_to_rank(finite, rank + 1), dtype)
-    return kept_rows(x, used), rows.y.astype(dtype) > 0, weight, check(rows)
+    return without_harm(x, used), rows.y.astype(dtype) > 0, weight, check(rows)
 
 
 def keeps_scores(

@@ -58,6 +58,44 @@ def test_it_gives_what_float32_does(job, form, all_is_huge, tmp_path):
     assert np.linalg.norm(found - expected(job)) <= 2e-2 * np.linalg.norm(expected(job))
 
 
+WIDE_JOBS = {
+    "logistic": lambda x, y: jd.solve(x, y).plane,
+    "folds": lambda x, y: jd.solve(x, y, where=np.stack([KEPT[: len(y)], y | ~y])).plane,
+    "hinge": lambda x, y: jd.solve(x, y, loss="hinge", where=KEPT[: len(y)]).plane,
+    "l1": lambda x, y: jd.solve(x, y, l1_ratio=1, C=0.01).plane,
+    "softmax": lambda x, y: jd.solve_softmax(x, np.arange(len(y)) % 3).plane,
+    "max_margin": lambda x, y: jd.max_margin(x, y).plane,
+    "fisher": jd.fisher,
+    "unshrunk": functools.partial(jd.fisher, shrinkage=0),
+    "eraser": lambda x, y: [jd.eraser(x, y).probes],
+}
+
+
+@pytest.mark.parametrize("job", WIDE_JOBS)
+@pytest.mark.parametrize("repeated", [False, True])
+def test_wide_rows_give_what_float32_does(job, repeated, all_is_huge):
+    rows = np.arange(D) % (D - 3 * repeated)
+    x, y = X.T[rows], Y[rows]
+    found, usual = (f64(WIDE_JOBS[job](a, y)[0]) for a in (x.astype(np.float16), x))
+    assert np.linalg.norm(found - usual) <= 2e-2 * np.linalg.norm(usual)
+
+
+@pytest.mark.parametrize("solver", [jd.solve, jd.fisher, jd.eraser])
+def test_no_copy_of_wide_rows_is_made(solver, all_is_huge):
+    x = normal(6, 400, 150_000).astype(np.float16)
+    assert peak_memory(solver, x, Y[:400]) < 0.6 * 4 * x.size  # A sample of 27 rows weighs here.
+
+
+@pytest.mark.parametrize("solver", [jd.solve, jd.fisher, jd.mean_difference, jd.eraser])
+@pytest.mark.parametrize("filler", [1, np.nan])
+def test_a_mask_copies_nothing(solver, filler, monkeypatch):
+    monkeypatch.setattr(numpy_lazy, "HUGE", 2**19 if np.isnan(filler) else 2**40)
+    x = normal(6, 100_000, 200)
+    y, kept = x[:, 0] + normal(7, len(x)) > 0, coins(8, len(x), p=0.7)
+    usual, x[~kept] = peak_memory(solver, x, y), filler
+    assert peak_memory(solver, x, y, where=kept) < usual + 0.3 * x.nbytes
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_bad_float16_is_named_unless_it_is_masked(value, all_is_huge):
     x = X.astype(np.float16)

@@ -45,7 +45,7 @@ def write(path, n, d):
 def capped(job, path, y):
     """Return the cells of a job. It runs in a fresh process."""
     x = np.load(path, mmap_mode="r")
-    JOBS[job](x[: 4 * x.shape[1]], y[: 4 * x.shape[1]])  # This starts every thread.
+    JOBS[job](x[:3000, :768], y[:3000])  # This starts every thread.
     limit = int(1e6 * resident("VmData") + CAP * x.nbytes)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     tracemalloc.start()

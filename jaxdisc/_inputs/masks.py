@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxdisc._measure.rows import Rows
+from jaxdisc._runtime import numpy_lazy
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.sparse import Sparse, from_scipy, kept_rows, to_scipy
 from jaxdisc._solvers.design import COPIED
@@ -20,9 +21,14 @@ def without_harm(x: Any, used: Array) -> Any:
     """Return x with 0 in the rows that are not used, or as it is if a weight of 0 removes them."""
     if xp.has_derivatives or isinstance(x, Sparse) or x.size <= COPIED:
         return kept_rows(x, used)
+    if used.all():
+        return x
     squares = xp.map_rows(lambda x: np.vecdot(x, x), x)
     bound = _HARMLESS**2 * np.max(squares, where=used, initial=0)
-    return x if np.all(squares <= bound) and np.isfinite(bound) else kept_rows(x, used)
+    if np.all(squares <= bound) and np.isfinite(bound):
+        return x
+    # Clearing them in each pass takes several times as long as one copy.
+    return xp.lazily(kept_rows, x, used) if x.size > numpy_lazy.HUGE else kept_rows(x, used)
 
 
 def few_kept(x: Any, rows: Rows) -> np.ndarray | None:

@@ -57,14 +57,13 @@ class Covariance(NamedTuple):
 
     def times(self, v: Array) -> Array:
         """Return Σ times each row of `v: [k, d]`."""
-        z = xp.asarray(self.z)
-        return matmul(matmul(v, z.T) * self.share[None], z)
+        return matmul(matmul(v, self.z.T) * self.share[None], self.z)
 
     def scaled(self, gain: Array) -> "Covariance":
         """Return the covariance of the features times `[d]` factors."""
         return self._replace(
             gain=self.gain * gain,
-            z=xp.lazily(lambda z: z * gain[None], self.z),
+            z=xp.rowwise(lambda z: z * gain[None], self.z),
             variances=self.variances * gain * gain,
             rounding=self.rounding * gain,
             matrix=None if self.matrix is None else self.matrix * gain[:, None] * gain[None],
@@ -87,10 +86,10 @@ def pooled_covariance(
         return xp.only_if(~xp.all(kept), lambda: xp.clip(z, -limit, limit), lambda: z)
 
     def squares() -> Array:
-        return xp.sum(share[:, None] * z * z, axis=0)
+        return matmul(share, xp.lazily(xp.square, z))
 
     tall = len(x) >= x.shape[1]
-    z = xp.lazily(centred, x, kept, groups[-1]) if tall else centred(x, kept, groups[-1])
+    z = (xp.lazily if tall else xp.rowwise)(centred, x, kept, groups[-1])
     matrix = gram(z, share) if tall else None
     variances = squares() if matrix is None else xp.diagonal(matrix)
     if tall and xp.has_derivatives:

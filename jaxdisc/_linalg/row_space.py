@@ -36,7 +36,7 @@ def row_space(covariance: Covariance) -> tuple[Array, RowSpace]:
 
     Both come from a Cholesky factor, or from a QR if the rows are nearly dependent.
     """
-    z, share = xp.asarray(covariance.z), covariance.share
+    z, share = covariance.z, covariance.share
     # In each group, the mean and the other rows imply the heaviest one.
     implied = xp.stack([at_greatest(xp.where(group, share, 0)) for group in covariance.groups])
     spanning = (share > 0) & ~xp.any(implied, axis=0)
@@ -58,6 +58,6 @@ def row_space(covariance: Covariance) -> tuple[Array, RowSpace]:
         basis = row_basis(lambda which: rows[:, which], norm(rows.T), xp.ones_like(share))[1](None)
         basis = xp.where(real[None], basis, 0)
         identity = xp.eye(len(z), dtype=z.dtype)
-        return matmul(kept_rows(z, share > 0), basis), RowSpace(basis.T, identity)
+        return matmul(xp.asarray(kept_rows(z, share > 0)), basis), RowSpace(basis.T, identity)
 
     return xp.when(~sound, by_qr, (coordinates, span))

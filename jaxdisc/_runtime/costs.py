@@ -108,7 +108,7 @@ def hessians_at_once(size: Size) -> bool:
 
 def working_rows(size: Size) -> int:
     """Return on how many rows the hinge is finished."""
-    share = min(size.n // _WORKING_SHARE, size.stored // (2 * size.k))
+    share = min(size.n // _WORKING_SHARE, size.stored // (2 * size.k), _LARGE_SAMPLE // size.k)
     rows = max(_WORKING_PER_COLUMN * size.k, share, _FEWEST_WORKING)
     return size.n if 4 * rows > 3 * size.n else rows
 

@@ -7,9 +7,9 @@ import numpy as np
 from scipy.linalg import get_lapack_funcs
 
 from jaxdisc._runtime import lanes, numpy_sparse, plan
-from jaxdisc._runtime.lanes import Lanes, aligned, in_turn, matmul, values
+from jaxdisc._runtime.lanes import Lanes, aligned, in_turn, values
 from jaxdisc._runtime.numpy_blocks import blockwise, fold_rows, fold_sparse_rows, map_rows  # noqa: F401
-from jaxdisc._runtime.numpy_lazy import Lazy, cast, lazily, read_as, rowwise  # noqa: F401
+from jaxdisc._runtime.numpy_lazy import Lazy, Transposed, cast, lazily, product, read_as, rowwise  # noqa: F401
 from jaxdisc._runtime.numpy_loops import (  # noqa: F401
     batch_max,
     broadcast_map,
@@ -201,7 +201,7 @@ def take_columns(x: Any, index: np.ndarray) -> Any:
     if type(x) is Sparse:
         return from_scipy(to_scipy(x)[:, index])
     if type(x) is Lazy:
-        return Lazy(lambda x: x.take(index, axis=-1, mode="clip"), x)
+        return x.columns(index)
     return x.take(index, axis=1, mode="clip")
 
 
@@ -213,6 +213,10 @@ def with_room(count: Any, sizes: tuple[int, ...], run: Callable[[int], Any]) -> 
 # Linear algebra
 
 
+def matmul(a: Any, b: Any) -> Any:
+    return product(a, b) if type(b) in (Lazy, Transposed) else lanes.matmul(a, b)
+
+
 def products(w: Any, x: Any, precision: Any = None) -> Any:
     """Return `[*P, *N]` dot products of `w: [*P, d]` with `x: [*N, d]`, at full precision."""
     if x.ndim != 2:
@@ -221,7 +225,7 @@ def products(w: Any, x: Any, precision: Any = None) -> Any:
         return products(w.reshape(-1, w.shape[-1]), x).reshape(*w.shape[:-1], len(x))
     if type(x) is Sparse:
         return numpy_sparse.products(w, x)
-    if x.dtype == w.dtype and type(x) is not Lazy:
+    if x.dtype == w.dtype:
         return matmul(w, x.T)
     return _by_blocks(lambda x: matmul(w, x.T), x, w)
 
@@ -272,8 +276,6 @@ def row_products(a: np.ndarray, b: np.ndarray, precision: Any) -> Any:
 
 def row_sum(r: Any, x: Any) -> Any:
     """Return `Σ rᵢ xᵢ` for `r: [n]`."""
-    if type(x) is Lazy:
-        return sum_rows(lambda x, r: matmul(r, x), x, r)
     return numpy_sparse.row_sum(r, x) if type(x) is Sparse else matmul(r, x)
 
 

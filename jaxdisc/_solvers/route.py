@@ -89,14 +89,17 @@ def _smooth_route(given: Given, size: Size) -> Route:
     last = stages.final_stage(size, job.penalised, kinked=job.loss.softness is not None)
     if not job.penalised:
         return Route(Unpenalised(last))
-    if stages.is_small(size, count * given.copies):
+    quadratic = job.loss is losses.squared
+    # One step solves a quadratic, so on a CPU no number of small x makes up for a second stage.
+    copies = 1 if quadratic and not xp.current_plan().accelerated else given.copies
+    if stages.is_small(size, count * copies):
         return Route(Newton(last))
     span = None
     if stages.takes_row_space(size, count):
         span = RoughSpan.of(given.x, given.centre, float(job.fit_intercept))
     narrow = given.design.narrowed() if span is None else span.design
     size = _in_span(size, span)
-    quick = stages.quick_stages(size, count, quadratic=job.loss is losses.squared)
+    quick = stages.quick_stages(size, count, quadratic)
     eigenbasis = _eigenbasis(quick[0], narrow, given.batch)
     return Route(Newton(last), Quick(tuple(map(Newton, quick)), narrow, size.d, span, eigenbasis))
 
