@@ -37,6 +37,7 @@ from oracles.families import FAMILIES, Problem, draw
 from oracles.hinge import check_solution
 from oracles.l1 import check_l1
 from oracles.margins import check_bounds
+from oracles.regression import check_regression
 from oracles.smooth import ALLOWANCE, TPU_ALLOWANCE, check_smooth
 from oracles.unpenalised import check_unpenalised
 
@@ -56,14 +57,24 @@ L1 = {
     "net_squared_hinge": ("squared_hinge", 0.9),
     "net_softmax": ("softmax", 0.5),
 }
+#: The loss and the `l1_ratio` of each job with an offset, and whether it has penalty factors.
+REGRESSION = {
+    "offset_logistic": ("logistic", None, False),
+    "offset_net": ("smooth_hinge", 0.5, False),
+    "factor_logistic": ("logistic", None, True),
+    "factor_squared_hinge": ("squared_hinge", None, True),
+    "factor_net": ("logistic", 0.8, True),
+    "factor_squared": ("squared", 0.5, True),
+}
 CLOSED = "mean_difference", "fisher", "fisher_unshrunk", "fisher_shrunk", "eraser"
 #: The jobs behind each column of the table.
 GROUPS = {"smooth": SMOOTH, **{job: (job,) for job in ("hinge", "max_margin", "separability")}}
 GROUPS |= {"l1": tuple(L1), "softmax": ("softmax",), "ridge": ("squared",), "C=inf": tuple(INF)}
-GROUPS |= {"closed forms": CLOSED}
+GROUPS |= {"offsets and factors": tuple(REGRESSION), "closed forms": CLOSED}
 JOBS = [job for jobs in GROUPS.values() for job in jobs]
 #: Names that `--jobs` takes for several jobs.
 SHORTHANDS = {"smooth": SMOOTH_MODELS, "unpenalised": tuple(INF), "l1": tuple(L1)}
+SHORTHANDS |= {"regression": tuple(REGRESSION)}
 SHORTHANDS |= {"closed": CLOSED, "solvers": [job for job in JOBS if job not in CLOSED]}
 #: The greatest share of a model's problems that may end short needlessly.
 MOST_NEEDLESS = 1e-3
@@ -154,6 +165,11 @@ PROGRAMS = [
     Program("inf_softmax", 200, 4, 0.5),
     Program("inf_squared", 60, 6, 0.5),
     Program("inf", 150, 6, 0.5, sparse=True),
+    *(Program(job, 100, 8, 0.5) for job in REGRESSION),
+    Program("factor_logistic", 24, 60, 0.5),
+    Program("factor_net", 24, 60, 0.5),
+    Program("factor_logistic", 150, 10, 0.25, sparse=True),
+    Program("offset_logistic", 20000, 40, 0.03, lanes=2),
     *(Program(job, n, d, 0.5) for job in CLOSED for n, d in [(60, 8), (14, 32)]),
 ]
 
@@ -227,6 +243,13 @@ def closed_form(job, problem):
     return Outcome(value, jnp.where(jnp.isnan(value[0][0]), int(jd.Status.STALLED), 0))
 
 
+def regression_terms(job, x):
+    """Return a job's offset and penalty factors. The first and the last feature are unpenalised."""
+    n, d = x.shape
+    factor = np.r_[0, np.resize([1, 0.01, 30], d - 2), 0] if REGRESSION[job][2] else None
+    return np.float32(1 + 2 * np.sin(np.arange(n))), factor
+
+
 def call(job, fit_intercept, problem, sparse=False):
     """Run a job on a problem, or on a batch that shares x."""
     if job in CLOSED:
@@ -234,6 +257,10 @@ def call(job, fit_intercept, problem, sparse=False):
     x, y, where, weight, C = problem
     x = as_sparse(x) if sparse else x
     options = {"where": where, "fit_intercept": fit_intercept}
+    if job in REGRESSION:
+        (loss, ratio, _), (offset, factor) = REGRESSION[job], regression_terms(job, x)
+        options |= {"l1_ratio": ratio, "offset": offset, "penalty_factor": factor}
+        return jd.solve(x, y, loss=loss, C=C, sample_weight=weight, **options)
     if job in L1 or job in INF or job in ("softmax", "squared"):
         loss, ratio = L1.get(job, (INF.get(job, job), None))
         options |= {"C": np.inf if job in INF else C, "l1_ratio": ratio, "sample_weight": weight}
@@ -254,6 +281,9 @@ def check(job, fit_intercept, problem, result, tpu=False):
         needless = check_eraser(x, np.asarray(concepts_of(problem)), problem.where, result.value)
     elif job in CLOSED:
         needless = check_plane(x, y, weight, shrinkage_of(job, problem), result.value)
+    elif job in REGRESSION:
+        terms = *regression_terms(job, x), *REGRESSION[job][:2]
+        needless = check_regression(x, y, cost, *terms, result, allowance)
     elif job in INF:
         needless = check_unpenalised(x, y, weight, result, INF[job], allowance)
     elif job in SMOOTH_MODELS:

@@ -2,8 +2,9 @@
 
 # Importing `_export` registers the records with `jax.export`.
 from jaxdisc import _export, losses  # noqa: F401
+from jaxdisc._classes import class_accuracy, class_margin, probabilities, softmax_loss
 from jaxdisc._descent import History
-from jaxdisc._discriminants import fisher, mean_difference
+from jaxdisc._discriminants import LDA, fisher, lda, mean_difference
 from jaxdisc._erasure import Eraser, erase, eraser
 from jaxdisc._fit import Fit, fit
 from jaxdisc._geometry import (
@@ -39,6 +40,7 @@ from jaxdisc._runtime.target import plan_for
 from jaxdisc._search import Search, SearchInfo, SearchState, search
 from jaxdisc._softmax import solve_softmax
 from jaxdisc._solve import Solution, solve
+from jaxdisc._standard_errors import standard_errors
 from jaxdisc._status import ConvergenceWarning, Status, Verdict, raise_for_status
 
 __version__ = "0.2.0"
@@ -95,4 +97,11 @@ __all__ = [
     "solve",
     "solve_softmax",
     "to_augmented",
+    "LDA",
+    "lda",
+    "class_accuracy",
+    "class_margin",
+    "probabilities",
+    "softmax_loss",
+    "standard_errors",
 ]

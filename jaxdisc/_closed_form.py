@@ -35,6 +35,7 @@ from jaxdisc._runtime.plan import group_size
 from jaxdisc._runtime.programs import HEAVY, bounded_jit
 from jaxdisc._runtime.scope import in_float64
 from jaxdisc._runtime.tangents import kinked
+from jaxdisc._solvers.rounding import Goal, nudged
 from jaxdisc._solving import dispatch
 from jaxdisc._status import ADVICE, Status, gathered, name_problem
 
@@ -42,10 +43,12 @@ from jaxdisc._status import ADVICE, Status, gathered, name_problem
 COPIES = 8
 # Rounding a result has spoiled it if most scores move by this share of their spread.
 _SPOILED = 1e-2
+# A coefficient moves by at most this many ulps, so that b rounds well.
+_NUDGE = 255
 _ADVICE = ADVICE | {
     Status.NOT_FINITE: (
-        "x holds NaN or inf, or values so large that the result overflows; mend the rows or mask "
-        "them with where="
+        "x or the plane holds NaN or inf, or values so large that the result overflows; mend the "
+        "rows or mask them with where="
     ),
     Status.BAD_C: "shrinkage must lie in [0, 1]",
     Status.ONE_CLASS: (
@@ -98,14 +101,20 @@ def factorable(name: str, x: ArrayLike) -> Any:
 def computed(form: Form, x: Any, rows: Rows, *operands: Any) -> Any:
     """Return a closed form of checked arguments. In a direct call, raise if there is none."""
     dtype = jax.dtypes.canonicalize_dtype(float_dtype(x))
-    result, status = dispatch(_result, _compiled, (form, dtype), x, (rows, *operands))
+    found = dispatch(result_of, _compiled, (form, dtype), x, (rows, *operands))
+    return checked(form, dtype, x, rows, *found)
+
+
+def checked(form: Form, dtype: Any, x: Any, rows: Rows, result: Any, status: Array) -> Any:
+    """Return a form's result, unless its status can be seen to be a failure."""
     if not is_traced(status) and (codes := gathered(status)).any():
         refuse_bad_input(codes, rows, x, _ADVICE, form.for_classes)
         refuse_lost_result(x, rows, dtype, name_problem(codes != 0))
     return result
 
 
-def _result(options: tuple[Form, Any], x: Any, *arrays: Any) -> tuple[Any, Array]:
+def result_of(options: tuple[Form, Any], x: Any, *arrays: Any) -> tuple[Any, Array]:
+    """Return the record and the unchecked status of a form, in a dtype, by the current backend."""
     form, job = options[0], Job(options[1], given_rounding(x))
     if xp.has_derivatives:
         vectors, status = _in_scope(form, job, x, arrays)
@@ -124,7 +133,7 @@ def _result(options: tuple[Form, Any], x: Any, *arrays: Any) -> tuple[Any, Array
 
 
 _compiled = bounded_jit("options", maps=HEAVY)(
-    on_mesh(lambda options, *arrays: options[0].layout(*arrays))(_result)
+    on_mesh(lambda options, *arrays: options[0].layout(*arrays))(result_of)
 )
 
 
@@ -144,7 +153,9 @@ def _in_scope(form: Form, job: Job, x: Any, arrays: Any) -> tuple[Array, Array]:
     return vectors, xp.stop_gradient(status).astype(xp.int32)
 
 
-def prepared(x: Array, rows: Rows, rank: int) -> tuple[Array, Array, Array, Array]:
+def prepared(
+    x: Array, rows: Rows, rank: int, needs_both: bool = True
+) -> tuple[Array, Array, Array, Array]:
     """Return x as finite floats, and for a batch of this rank its labels, weights and statuses.
 
     Removed rows have weight 0, and an axis that an array shares has length 1.
@@ -153,7 +164,9 @@ def prepared(x: Array, rows: Rows, rank: int) -> tuple[Array, Array, Array, Arra
     rows, finite = batch_rows(rows, rank, dtype), finite_rows(xp.stop_gradient(x))
     # A row of weight 0 stays, since it has a derivative in that weight.
     used = finite if rows.where is None else finite & xp.any(rows.where, axis=tuple(range(rank)))
-    check = xp.broadcast_map(lambda rows: input_status(rows, finite, None, True), batch_shape(rows))
+    check = xp.broadcast_map(
+        lambda rows: input_status(rows, finite, None, needs_both), batch_shape(rows)
+    )
     weight = kept_weights(rows, xp.broadcast_to_rank(finite, rank + 1), dtype)
     return without_harm(x, used), rows.y.astype(dtype) > 0, weight, check(rows)
 
@@ -161,10 +174,29 @@ def prepared(x: Array, rows: Rows, rank: int) -> tuple[Array, Array, Array, Arra
 def keeps_scores(
     x: Any, share: Array, centre: Array, w: Array, error: Array, shift: Array
 ) -> Array:
-    """Return whether most rows keep their scores, given an error in w and in the centre's score.
+    """Return whether most rows keep their scores, given errors in K planes' w and centre's scores.
 
     A few far rows may not. Their terms cancel beyond the digits of any plane.
     """
-    scores, errors = (xp.products(v, x) - matmul(v, centre) for v in (w, error))
-    allowed = _SPOILED * matmul(share, xp.abs(scores))
-    return xp.sum(xp.where(xp.abs(errors + shift) <= allowed, 0, share)) <= 0.5
+    both = xp.concatenate([w, error])
+    scores, errors = (xp.products(both, x) - matmul(both, centre)[:, None]).reshape(2, len(w), -1)
+    allowed = _SPOILED * xp.max(matmul(xp.abs(scores), share))
+    return xp.sum(xp.where(xp.all(xp.abs(errors + shift) <= allowed, axis=0), 0, share)) <= 0.5
+
+
+def rounded_planes(
+    job: Job, x: Array, share: Array, centre: Array, w: Array, score: Array
+) -> tuple[Array, Array]:
+    """Return `[K, d + 1]` planes, given the centre's scores, and whether the result holds them."""
+    exact = xp.concatenate([w, (score - matmul(w, centre))[:, None]], axis=1)
+    if not job.narrows(x):
+        return exact, xp.ones((), bool)
+    x, share, centre, w, score = xp.stop_gradient((x, share, centre, w, score[:, None]))
+    goal = Goal(centre, xp.zeros((), w.dtype), job.dtype, job.x_eps, wants_e=False)
+    new = goal.rounded(w)
+    new, b = nudged(goal, new, score - matmul(new, centre)[:, None], _NUDGE)
+    # The score itself can be held no closer than its own rounding.
+    shift = goal.rounded(b) - b
+    shift = xp.where(xp.abs(shift) > goal.eps * xp.abs(score), shift, 0)
+    held = keeps_scores(x, share, centre, w, new - w, shift) | ~xp.all(xp.isfinite(shift))
+    return xp.straight_through(xp.concatenate([new, b], axis=1), exact), held

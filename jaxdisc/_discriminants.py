@@ -1,36 +1,51 @@
-"""Two classical discriminants, which need no iteration: the mean difference, and Fisher's."""
+"""The classical discriminants, which need no iteration: the mean difference, Fisher's, and LDA."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxdisc._closed_form import COPIES, Form, Job, computed, factorable, keeps_scores, prepared
+from jaxdisc._closed_form import COPIES, Form, Job, computed, factorable, prepared, rounded_planes
 from jaxdisc._inputs.arguments import as_parameter, batch_shape
+from jaxdisc._inputs.classes import against_the_last, count_classes
 from jaxdisc._inputs.columns import names_columns
-from jaxdisc._inputs.data import as_given, shares
+from jaxdisc._inputs.data import as_given, batch_rows, shares
 from jaxdisc._linalg.coordinates import centre_for_means
-from jaxdisc._linalg.covariance import pooled_covariance
-from jaxdisc._linalg.least_norm_solve import least_norm_solve
+from jaxdisc._linalg.gaussians import Gaussians
 from jaxdisc._linalg.moments import class_means
-from jaxdisc._linalg.pseudo_inverse import Shrunk, reduced
-from jaxdisc._linalg.shrinkage import best_shrinkage, row_count
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime import plan
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import is_hidden
-from jaxdisc._runtime.costs import Size
+from jaxdisc._runtime.costs import LARGEST_SQUARE, Size
 from jaxdisc._runtime.mesh import joined, leading
-from jaxdisc._runtime.numerics import matmul, positive_or_one
-from jaxdisc._solvers.rounding import Goal, nudged
-from jaxdisc._status import Status
+from jaxdisc._runtime.numerics import matmul
+from jaxdisc._status import Status, show_result
 
-# A coefficient moves by at most this many ulps, so that b rounds well.
-_NUDGE = 255
+
+class LDA(NamedTuple):
+    """The result of `lda`. A batch's axes lead in every field.
+
+    Attributes:
+        plane: K planes, whose `probabilities` are the classes' posteriors. A class with no kept
+            row has w = 0 and b = −inf.
+        axes: min(K − 1, d) planes through the overall mean, best first, so `decision(axes, x)`
+            reduces the dimension. Each has vᵀSv = 1, and the mean of the first class that is
+            present never scores above 0. Those beyond the rank of the means are 0.
+        explained: Each axis's share of the variance between the classes.
+    """
+
+    plane: Hyperplane
+    axes: Hyperplane
+    explained: Array
+
+    def __repr__(self) -> str:
+        return show_result(self)
 
 
 @names_columns
@@ -88,10 +103,39 @@ def fisher(
     Array([4.], dtype=float32)
     """
     x, rows = as_given(factorable("fisher", x), y, sample_weight, where)
-    return computed(_FISHER, x, rows, _as_shrinkage(shrinkage, rows))
+    return computed(_FISHER, x, rows, as_shrinkage(shrinkage, rows))
 
 
-def _as_shrinkage(shrinkage: ArrayLike, rows: Rows) -> Any:
+@names_columns
+def lda(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    n_classes: int | None = None,
+    shrinkage: ArrayLike = "auto",
+    sample_weight: ArrayLike = None,
+    where: ArrayLike = None,
+) -> LDA:
+    """Return the linear discriminant analysis of K classes: `wₖ = S⁻¹(μₖ − μ)`, and its axes.
+
+    S, the arguments, the batches and the limits are those of `fisher`, whose plane is the
+    difference of these for two classes. All fields are differentiable in `x`, except for axes
+    whose shares tie.
+
+    Args:
+        y: `[*B, n]` integer labels from 0 up.
+        n_classes: K. Left at None it is counted as in `solve_softmax`.
+
+    >>> result = jd.lda([[0.0], [2.0], [4.0], [6.0], [8.0], [10.0]], [0, 0, 1, 1, 2, 2])
+    >>> jd.classify(result.plane, [[1.0], [5.0]]), jd.decision(result.axes, [9.0])
+    (Array([0, 1], dtype=int32), Array([4.], dtype=float32))
+    """
+    x, rows = as_given(factorable("lda", x), y, sample_weight, where)
+    form = lda_form(count_classes(rows, n_classes, fit_intercept=True))
+    return computed(form, x, rows, as_shrinkage(shrinkage, rows))
+
+
+def as_shrinkage(shrinkage: ArrayLike, rows: Rows) -> Any:
     """Return checked numbers, or None for "auto"."""
     rule = 'shrinkage must be "auto" or lie in [0, 1]'
     if shrinkage is None or isinstance(shrinkage, str):
@@ -116,8 +160,11 @@ def _mean_difference(job: Job, x: Array, rows: Rows) -> tuple[Array, Array]:
         centre = centre_for_means(x, share > 0).astype(share.dtype)
 
         def plane(positive: Array) -> tuple[Array, Array]:
-            low, high = class_means(x, centre, share, positive)[0]
-            return _rounded(job, x, share, centre, high - low, -matmul(high - low, high + low) / 2)
+            means = class_means(x, centre, share, xp.stack([~positive, positive]))[0]
+            w = means[1:] - means[:1]
+            score = -matmul(w, means[0] + means[1]) / 2
+            planes, held = rounded_planes(job, x, share, centre, w, score)
+            return planes[0], held
 
         return plane
 
@@ -127,10 +174,18 @@ def _mean_difference(job: Job, x: Array, rows: Rows) -> tuple[Array, Array]:
     return planes, xp.where((status == 0) & ~held, int(Status.STALLED), status)
 
 
-def _fisher(job: Job, x: Array, rows: Rows, shrinkage: Array | None) -> tuple[Array, Array]:
-    shape = batch_shape(rows, shrinkage=shrinkage)
+def _discriminants(
+    classes: int | None, job: Job, x: Array, rows: Rows, shrinkage: Array | None
+) -> tuple[Array, Array]:
+    """Return the vectors of `lda` for so many classes, or with None those of `fisher`."""
+    shape, labels = batch_shape(rows, shrinkage=shrinkage), None
+    if classes is not None:
+        rows = batch_rows(rows, len(shape), xp.widest_float())
+        labels = rows.y.astype(xp.int32)
+        rows = rows._replace(y=against_the_last(rows.y.astype(xp.float32), rows.kept, classes))
     x, positive, weight, status = prepared(x, rows, len(shape))
-    status = xp.broadcast_to(status, shape)
+    labels = positive.astype(xp.int32) if labels is None else labels
+    status, count = xp.broadcast_to(status, shape), classes or 2
     if shrinkage is not None:
         shrinkage = xp.broadcast_to_rank(shrinkage.astype(weight.dtype), len(shape))
         valid = (shrinkage >= 0) & (shrinkage <= 1)
@@ -138,45 +193,40 @@ def _fisher(job: Job, x: Array, rows: Rows, shrinkage: Array | None) -> tuple[Ar
         shrinkage = xp.where(valid, shrinkage, 1)
 
     def with_rows(own: tuple[Array, Array]) -> Callable[[Array | None], Any]:
-        return _discriminant(job, x, *own, automatic=shrinkage is None)
+        members = xp.arange(count, dtype=xp.int32)[:, None] == xp.clip(own[0], 0, count - 1)
+        share, total = shares(own[1])
+        gaussians = Gaussians.of(x, job.x_eps, job.dtype, members, share, total, shrinkage is None)
+        finish = _log_odds if classes is None else _planes_and_axes
 
-    values = COPIES * x.size, COPIES * min(x.shape) ** 2 + COPIES * sum(x.shape)
-    planes, held = _map_in_stages(with_rows, (positive, weight), shrinkage, shape, values)
-    return planes, xp.where((status == 0) & ~held, int(Status.STALLED), status)
+        def with_shrinkage(a: Array | None) -> tuple[Array, Array]:
+            w, score, resolved = gaussians.planes(a, job.dtype)
+            vector, held = finish(job, gaussians, w, score)
+            return vector, held & resolved
+
+        return with_shrinkage
+
+    values = COPIES * (x.size + count * len(x)), COPIES * (min(x.shape) ** 2 + count * sum(x.shape))
+    vectors, held = _map_in_stages(with_rows, (labels, weight), shrinkage, shape, values)
+    return vectors, xp.where((status == 0) & ~held, int(Status.STALLED), status)
 
 
-def _discriminant(
-    job: Job, x: Array, positive: Array, weight: Array, automatic: bool
-) -> Callable[[Array | None], tuple[Array, Array]]:
-    """Factor one problem's covariance, and return its plane as a function of the shrinkage."""
-    share, total = shares(weight)
-    centre = centre_for_means(x, share > 0).astype(share.dtype)
-    shifts, priors = class_means(x, centre, share, positive)
-    classes = xp.stack([~positive, positive])
-    covariance = pooled_covariance(x, job.x_eps, share, centre, shifts, classes)
-    difference = (shifts[1] - shifts[0]) * covariance.gain
-    overall = covariance.variances + priors[0] * priors[1] * xp.square(difference)
-    varies = overall > xp.square(covariance.rounding)
-    difference = xp.straight_through(xp.where(varies, difference, 0), difference)
-    if automatic:  # In deviations, the diagonal of Σ is I.
-        diagonal = xp.maximum(covariance.variances, float(np.finfo(job.dtype).eps) * overall)
-        gain = xp.where(varies, xp.rsqrt(positive_or_one(diagonal)), 0)
-        covariance, difference = covariance.scaled(gain), difference * gain
-    factored = reduced(covariance)
+def _log_odds(job: Job, gaussians: Gaussians, w: Array, score: Array) -> tuple[Array, Array]:
+    planes, held = _rounded(job, gaussians, w[1:] - w[:1], score[1:] - score[:1])
+    return planes[0], held
 
-    def plane(a: Array | None) -> tuple[Array, Array]:
-        if a is None:
-            a = ridge = best_shrinkage(factored, difference, priors, row_count(share, total))
-        else:
-            ridge = a * covariance.mean_variance
-        shrunk = Shrunk(covariance, 1 - a, ridge)
-        w, resolved = least_norm_solve(shrunk, factored, difference[None], job.dtype)
-        w = w[0] * covariance.gain
-        score = xp.log(priors[1]) - xp.log(priors[0]) - matmul(w, shifts[0] + shifts[1]) / 2
-        augmented, held = _rounded(job, x, share, centre, w, score)
-        return augmented, held & resolved
 
-    return plane
+def _planes_and_axes(job: Job, gaussians: Gaussians, w: Array, score: Array) -> tuple[Array, Array]:
+    """Return an `LDA` as one vector. A class ends in 1 or in 0 if absent, an axis in its share."""
+    axes, explained = gaussians.axes(w)
+    planes, held = _rounded(job, gaussians, w, score)
+    axes, also = _rounded(job, gaussians, axes, -matmul(axes, gaussians.mean))
+    last = xp.concatenate([(gaussians.priors > 0).astype(w.dtype), explained])[:, None]
+    return xp.concatenate([xp.concatenate([planes, axes]), last], axis=1).ravel(), held & also
+
+
+def _rounded(job: Job, gaussians: Gaussians, w: Array, score: Array) -> tuple[Array, Array]:
+    covariance = gaussians.covariance
+    return rounded_planes(job, covariance.x, covariance.share, gaussians.centre, w, score)
 
 
 def _map_in_stages(
@@ -211,38 +261,45 @@ def _map_in_stages(
     return xp.map_axes(xp.checkpoint(run) if many else run, (first, second), shape, outer, most)
 
 
-def _rounded(
-    job: Job, x: Array, share: Array, centre: Array, w: Array, score: Array
-) -> tuple[Array, Array]:
-    """Return (w, b) as one vector, given the centre's score, and whether the result can hold it."""
-    exact = xp.concatenate([w, (score - matmul(centre, w))[None]])
-    if not job.narrows(x):
-        return exact, xp.ones((), bool)
-    x, share, centre, w, score = xp.stop_gradient((x, share, centre, w, score))
-    goal = Goal(centre, xp.zeros_like(score), job.dtype, job.x_eps, wants_e=False)
-    new = goal.rounded(w)
-    new, b = nudged(goal, new, (score - matmul(centre, new))[None], _NUDGE)
-    # The score itself can be held no closer than its own rounding.
-    shift = goal.rounded(b[0]) - b[0]
-    shift = xp.where(xp.abs(shift) > goal.eps * xp.abs(score), shift, 0)
-    held = keeps_scores(x, share, centre, w, new - w, shift) | ~xp.isfinite(shift)
-    return xp.straight_through(xp.concatenate([new, b]), exact), held
+def _layout(x: Array, rows: Rows, shrinkage: Any = None) -> Any:
+    return joined(leading(rows, scalars=shrinkage))
 
 
-def _shapes(x: Array, rows: Rows, shrinkage: Any = None) -> tuple[tuple[int, ...], ...]:
+def _shapes(length: Callable[[int], int], x: Array, rows: Rows, shrinkage: Any = None) -> Any:
     batch = batch_shape(rows, shrinkage=shrinkage)
-    return (*batch, x.shape[1] + 1), batch
+    return (*batch, length(x.shape[1])), batch
 
 
-def _planes(run: Callable[..., tuple[Array, Array]]) -> Form:
+def _planes(run: Callable[..., tuple[Array, Array]], for_classes: str) -> Form:
     """Return the closed form that gives a batch of planes by `run`."""
-    return Form(
-        run,
-        shapes=_shapes,
-        record=lambda augmented, d: Hyperplane(augmented[..., :d], augmented[..., d]),
-        layout=lambda x, rows, a=None: joined(leading(rows, scalars=a)),
-        for_classes="for all such planes at once y == np.unique(y)[:, None]",
-    )
+
+    def record(augmented: Array, d: int) -> Hyperplane:
+        return Hyperplane(augmented[..., :d], augmented[..., d])
+
+    return Form(run, functools.partial(_shapes, lambda d: d + 1), record, _layout, for_classes)
 
 
-_MEAN_DIFFERENCE, _FISHER = _planes(_mean_difference), _planes(_fisher)
+@functools.cache
+def lda_form(classes: int) -> Form:
+    """Return the closed form of `lda` for so many classes."""
+    if classes > LARGEST_SQUARE:
+        raise ValueError(
+            f"lda takes at most {LARGEST_SQUARE} classes, not {classes}; number them from 0, as "
+            "np.unique(y, return_inverse=True) does"
+        )
+
+    def record(vectors: Array, d: int) -> LDA:
+        table = vectors.reshape(*vectors.shape[:-1], -1, d + 2)
+        planes, axes = table[..., :classes, :], table[..., classes:, :]
+        b = xp.where(planes[..., -1] == 0, -xp.inf, planes[..., d])
+        axis_planes = Hyperplane(axes[..., :d], axes[..., d])
+        return LDA(Hyperplane(planes[..., :d], b), axis_planes, axes[..., -1])
+
+    shapes = functools.partial(_shapes, lambda d: (classes + min(classes - 1, d)) * (d + 2))
+    return Form(functools.partial(_discriminants, classes), shapes, record, _layout, "")
+
+
+_MEAN_DIFFERENCE = _planes(
+    _mean_difference, "for all such planes at once y == np.unique(y)[:, None]"
+)
+_FISHER = _planes(functools.partial(_discriminants, None), "for K classes use lda")

@@ -159,7 +159,7 @@ def _rounded_mean(job: Job, x: Array, share: Array, exact: Eraser) -> tuple[Arra
     def keeps(probe: Array, rounded: Array) -> Array:
         # A shift undoes no erasure, and adds only its square to the mean squared change.
         shift = xp.square(matmul(rounded, exact.mean - mean))
-        return keeps_scores(x, share, exact.mean, probe, rounded - probe, shift)
+        return keeps_scores(x, share, exact.mean, probe[None], (rounded - probe)[None], shift)
 
     return mean, xp.all(xp.vmap(keeps)(exact.probes, probes))
 

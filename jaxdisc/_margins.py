@@ -22,10 +22,10 @@ from jaxdisc._inputs.arguments import (
 )
 from jaxdisc._measure.reductions import (
     aligned,
-    fold_planes,
     least_distance,
     problem_count,
     rows_status,
+    share_of_rows,
     weighted_sum,
 )
 from jaxdisc._measure.rows import Rows
@@ -36,23 +36,22 @@ from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._runtime.door import direct_or_compiled
 from jaxdisc._runtime.mesh import joined, leading
 from jaxdisc._runtime.numerics import HIGHEST, poison, same_rank
-from jaxdisc._runtime.row_blocks import summed
-
-_FOR_CLASSES = "to score a plane for each class compare classify(planes, x) with y"
 
 
 def evaluate(
     measure: Callable[..., Array],
     arguments: tuple[Hyperplane, Array, Rows],
     *operands: Any,
+    for_classes: str = "class_margin",
     **options: Any,
 ) -> Array:
     """Return `measure(plane, x, rows, *operands, **options)`, and check the rows on the way.
 
     Bad labels or weights raise in a direct call, and give NaN (or False) in a traced one.
+    `for_classes` names the function that does the job for K planes.
     """
     value, status = _evaluate(*arguments, operands, measure=measure, **options)
-    refuse_bad_input(status, arguments[2], for_classes=_FOR_CLASSES)
+    refuse_bad_input(status, arguments[2], for_classes=f"for K classes use {for_classes}")
     return value
 
 
@@ -192,6 +191,7 @@ def accuracy(
     x: ArrayLike,
     y: ArrayLike,
     *,
+    sample_weight: ArrayLike = None,
     where: ArrayLike = None,
     radius: ArrayLike = None,
     ord: float = 2,
@@ -201,20 +201,22 @@ def accuracy(
 
     With a `radius` it is the robust accuracy: the share whose geometric margin exceeds the radius,
     so that no change of that size in the norm `ord` can make them wrong. Radii broadcast with the
-    planes, so a whole curve takes one pass over x.
+    planes, so a whole curve takes one pass over x. Weights act as repeats, so a batch of counts
+    gives a bootstrap.
 
     >>> jd.accuracy(([1.0], 0.0), [[-1.0], [2.0]], [1, 1])
     Array(0.5, dtype=float32)
     >>> jd.accuracy(([1.0], 0.0), [[-1.0], [2.0]], [0, 1], radius=[0.5, 1.5, 2.5])
     Array([1. , 0.5, 0. ], dtype=float32)
     """
-    plane, x, rows = as_labelled(plane, x, y, where=where)
+    plane, x, rows = as_labelled(plane, x, y, sample_weight, where)
     if radius is not None:
         radius = as_parameter("radius", radius)
         batch_shape(rows, plane.w, radius=radius)
         if not is_hidden(radius) and not np.all(np.asarray(radius) >= 0):
             raise ValueError(f"radius must be at least 0, but is {radius}")
-    return evaluate(_accuracy, (plane, x, rows), radius, ord=as_ord(ord), precision=precision)
+    options: Any = {"ord": as_ord(ord), "precision": precision, "for_classes": "class_accuracy"}
+    return evaluate(_accuracy, (plane, x, rows), radius, **options)
 
 
 def _accuracy(
@@ -231,24 +233,15 @@ def _accuracy(
         radius, length, rows = same_rank((radius, length[..., None], rows))
         plane, rows = aligned(plane, rows)
 
-    def judged(f: Array, y: Array) -> tuple[Array, Array]:
-        """Flag the rows that are right, and those that are undefined."""
+    def judged(x: Array, rows: Rows) -> tuple[Array, Array]:
+        f, y = scores(plane, x, precision), rows.signs(dtype)
         if radius is None:
             return (f > 0) == (y > 0), xp.isnan(f)
         distance = f / length
         return y * distance > radius, xp.isnan(distance) | ~(radius >= 0)
 
-    # Counts are integers, because float32 stops counting at 2²⁴.
-    def step(counts: tuple[Array, ...], x: Array, rows: Rows) -> tuple[Array, ...]:
-        right, undefined = judged(scores(plane, x, precision), rows.signs(dtype))
-        kept = xp.ones(rows.y.shape, bool) if rows.where is None else rows.where
-        flags = [a if rows.where is None else kept & a for a in (right, undefined, kept)]
-        return tuple(c + xp.count_nonzero(a, axis=-1) for c, a in zip(counts, flags, strict=True))
-
-    sizes: Any = {"operands": (plane, radius), "planes": problem_count((plane.w, rows, radius))}
-    right, undefined, total = fold_planes(step, summed, (0, 0, 0), plane, x, rows, **sizes)
-    share = xp.where(right == total, 1, right.astype(dtype) / total.astype(dtype))
-    return poison(share, (undefined > 0) | (total == 0))
+    sizes = {"operands": (plane, radius), "planes": problem_count((plane.w, rows, radius))}
+    return share_of_rows(judged, plane, x, rows, **sizes)
 
 
 def smooth_margin(

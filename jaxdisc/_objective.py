@@ -46,7 +46,8 @@ def margin_loss(
 def _loss_options(loss: LossLike | str) -> dict[str, Any]:
     """Return the options of `evaluate` for a loss. A user's own is JAX code, so it must compile."""
     own = as_loss(loss)
-    return {"loss": own.value} if losses.is_built_in(own) else {"loss": own, "compiled": True}
+    options = {"loss": own.value} if losses.is_built_in(own) else {"loss": own, "compiled": True}
+    return options | {"for_classes": "softmax_loss"}
 
 
 def mean_loss(plane: Hyperplane, x: Array, rows: Rows, loss: LossLike, geometric: bool) -> Array:

@@ -6,12 +6,12 @@ from jax.lax import PrecisionLike
 from jaxdisc._inputs.arguments import (
     as_count,
     as_labelled,
-    as_plane,
     as_points,
     as_unlabelled,
     float_plane,
     refuse_bad_input,
 )
+from jaxdisc._inputs.classes import as_class_planes
 from jaxdisc._measure.roc import roc_area
 from jaxdisc._measure.rows import Rows
 from jaxdisc._measure.selection import best_plane, nearest_rows
@@ -32,12 +32,7 @@ def classify(planes: PlaneLike, x: ArrayLike, *, precision: PrecisionLike = HIGH
     >>> jd.classify(([[-1.0], [0.0], [1.0]], [0.0, 1.0, 0.0]), [[-2.0], [0.5], [2.0]])
     Array([0, 1, 2], dtype=int32)
     """
-    planes = as_plane(planes, "planes")
-    if planes.w.ndim < 2 or planes.w.shape[-2] == 0:
-        raise ValueError(
-            f"w must have shape [..., K, d] with a plane for each class, but has shape "
-            f"{planes.w.shape}; for the two sides of one plane use predict"
-        )
+    planes = as_class_planes(planes, "predict")
     return _classify(planes, as_points(x, planes), precision=precision)
 
 
@@ -80,6 +75,7 @@ def auc(
     x: ArrayLike,
     y: ArrayLike,
     *,
+    sample_weight: ArrayLike = None,
     where: ArrayLike = None,
     precision: PrecisionLike = HIGHEST,
 ) -> Array:
@@ -87,12 +83,13 @@ def auc(
 
     A tie counts a half, and equal rows always tie, unless a lower `precision` lets a faster product
     round them apart. It is NaN if one class has no kept row, or if any f is NaN. Planes are ranked
-    a few at a time, so memory doesn't grow with their number.
+    a few at a time, so memory doesn't grow with their number. Weights act as repeats, so a batch of
+    counts gives a bootstrap.
 
     >>> jd.auc(([1.0], 0.0), [[1.0], [2.0], [3.0], [4.0]], [0, 1, 0, 1])
     Array(0.75, dtype=float32)
     """
-    plane, x, rows = as_labelled(plane, x, y, where=where)
+    plane, x, rows = as_labelled(plane, x, y, sample_weight, where)
     area, status = _auc(plane, in_column_order(x), rows, precision=precision)
     refuse_bad_input(status, rows)
     return area

@@ -2,18 +2,13 @@
 
 from typing import Any
 
-import jax
-import numpy as np
-
-from jaxdisc._inputs.arguments import as_count, as_rows, as_table, batch_shape
+from jaxdisc._inputs.arguments import as_rows, as_table, batch_shape
+from jaxdisc._inputs.classes import count_classes
 from jaxdisc._inputs.columns import names_columns
 from jaxdisc._inputs.data import as_init, report
-from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike
-from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._solve import ADVICE, Solution, run_checked
 from jaxdisc._solvers.curves import CrossEntropy
-from jaxdisc._status import name_problem
 
 # The scores and the planes of a problem are indexed by 32-bit integers.
 _MOST_VALUES = 2**31
@@ -54,7 +49,7 @@ def solve_softmax(
     x = as_table(x)
     rows = as_rows(x, y, sample_weight, where)
     batch_shape(rows)
-    classes, init = _count_classes(rows, n_classes, bool(fit_intercept)), as_init(init, x)
+    classes, init = count_classes(rows, n_classes, bool(fit_intercept)), as_init(init, x)
     if classes * max(x.shape) >= _MOST_VALUES:
         raise ValueError(
             f"{classes} classes and x of shape {x.shape} need 2**31 or more scores or "
@@ -68,29 +63,3 @@ def solve_softmax(
     result = run_checked(loss, fit_intercept, x, rows, C, rtol, max_steps, init, l1_ratio, progress)
     report(result, x, rows, ADVICE)
     return result
-
-
-def _count_classes(rows: Rows, given: int | None, fit_intercept: bool) -> int:
-    """Return K, and refuse the kept labels that can be seen to be none of its classes."""
-    count = None if given is None else as_count("n_classes", given, 2)
-    if hidden := any(map(is_hidden, rows)):
-        if count is None and is_hidden(rows.y):
-            raise TypeError("y is traced, so its classes can't be counted; pass n_classes")
-        rows = Rows(np.zeros(1) if count else rows.y, None, np.zeros(1, bool))
-    rows = jax.device_get(rows)
-    y, kept = np.broadcast_arrays(rows.y.astype(float), True if rows.kept is None else rows.kept)
-    valid = (y >= 0) & (y == np.floor(y)) & (y < (count or np.inf))
-    if (bad := kept & ~valid).any():
-        shown = ", ".join(f"{label:.8g}" for label in np.unique(y[bad])[:5])
-        rule = f"from 0 to {count - 1}" if count else "from 0 up"
-        raise ValueError(
-            f"{name_problem(bad.any(axis=-1))}y must hold integers {rule}, but holds {shown}; "
-            "np.unique(y, return_inverse=True) numbers any labels"
-        )
-    if count is None:
-        count = int(y.max(where=kept, initial=-1)) + 1
-        # A fold may lack the last classes. With an intercept, counting them changes no other plane.
-        removed = set(np.unique(y[~kept]).tolist()) if fit_intercept or hidden else set()
-        while count in removed:
-            count += 1
-    return max(count, 2)

@@ -15,6 +15,7 @@ from jaxdisc._inputs.columns import names_columns
 from jaxdisc._inputs.data import as_init, as_rtol, report
 from jaxdisc._inputs.l1_ratio import as_l1_ratio, refuse_l1
 from jaxdisc._inputs.loss_check import check_solvable
+from jaxdisc._inputs.regression import as_penalty_factor, with_offset
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import ArrayLike, Hyperplane
 from jaxdisc._runtime.backend import xp
@@ -63,12 +64,14 @@ class Options:
         loss: A `Loss` or a `CrossEntropy`.
         dtype: That of the results.
         unpenalised: "all" or "some", if that many of the problems have C = inf.
+        free: As in `Job`.
     """
 
     loss: Any
     fit_intercept: bool
     dtype: Any
     unpenalised: str | None = None
+    free: int = 0
 
 
 ADVICE = "The objective is still within the gap of its optimum."
@@ -82,6 +85,8 @@ def solve(
     loss: losses.Loss | str = losses.logistic,
     C: ArrayLike = 1.0,
     l1_ratio: ArrayLike = None,
+    penalty_factor: ArrayLike = None,
+    offset: ArrayLike = None,
     sample_weight: ArrayLike = None,
     where: ArrayLike = None,
     fit_intercept: bool = True,
@@ -92,9 +97,9 @@ def solve(
 ) -> Solution:
     """Minimise `P = ½‖w‖² + C Σ sᵢ loss(mᵢ)`, and prove how near the optimum the plane is.
 
-    Leading axes of `y`, `sample_weight`, `where`, `C`, `l1_ratio` and `init` make a batch of
-    problems that share `x`. The plane and the objective are differentiable in `x`, `C`,
-    `l1_ratio` and `sample_weight`.
+    Leading axes of `y`, `sample_weight`, `where`, `offset`, `C`, `l1_ratio` and `init` make a
+    batch of problems that share `x`. The plane and the objective are differentiable in `x`, `C`,
+    `l1_ratio`, `penalty_factor`, `offset` and `sample_weight`.
 
     With the hinge, the plane is scaled by up to 1 + rtol/3 so that its support points
     clear the margin, because C would multiply any shortfall. `squared` is scikit-learn's
@@ -110,6 +115,10 @@ def solve(
             there is no penalty, and the status is `UNBOUNDED` if there is then no optimum.
         l1_ratio: ρ in [0, 1], which makes the penalty `½(1 − ρ)‖w‖² + ρ‖w‖₁` and sets
             coefficients to exactly 0. It needs a finite C, and a loss other than the hinge.
+        penalty_factor: `[d]` numbers of at least 0, which multiply each feature's penalty. With 0
+            a feature is unpenalised, like b. The status is `UNBOUNDED` if such features leave no
+            optimum. A traced vector may hold up to 64 zeros. It needs a smooth loss.
+        offset: `[*B, n]` numbers that are added to the rows' scores. It needs a smooth loss.
         sample_weight: `[*B, n]` weights. A weight of 0 removes the row.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, the plane goes through the origin. `b` is never penalised.
@@ -127,8 +136,8 @@ def solve(
     loss = as_loss(loss)
     check_solvable(loss)
     table = as_table(x)
-    rows = as_rows(table, y, sample_weight, where)
-    arguments = C, rtol, max_steps, as_init(init, table), l1_ratio, progress
+    rows = with_offset(as_rows(table, y, sample_weight, where), offset, table, loss)
+    arguments = C, rtol, max_steps, as_init(init, table), l1_ratio, progress, penalty_factor
     result = run_checked(loss, fit_intercept, table, rows, *arguments)
     report(result, table, rows, ADVICE)
     return result
@@ -145,15 +154,20 @@ def run_checked(
     init: Hyperplane | None,
     l1_ratio: ArrayLike = None,
     progress: bool = False,
+    penalty_factor: ArrayLike = None,
 ) -> Solution:
     """Check the arguments that `solve` and `solve_softmax` share, and solve for x as given."""
     C, dtype = as_parameter("C", C), jax.dtypes.canonicalize_dtype(float_dtype(x))
     shape = batch_axes(loss, rows, init, C)
-    arrays: Any = rows, C, as_rtol(rtol, np.empty(0, dtype)), as_count("max_steps", max_steps), init
+    limits = as_rtol(rtol, np.empty(0, dtype)), as_count("max_steps", max_steps)
+    ratio, factor, free = None, None, 0
     if l1_ratio is not None:
         refuse_l1(loss, C)
-        arrays = *arrays, as_l1_ratio(l1_ratio, shape)
-    options = Options(loss, bool(fit_intercept), dtype, drops_penalty(loss, x, C))
+        ratio = as_l1_ratio(l1_ratio, shape)
+    if penalty_factor is not None:
+        factor, free = as_penalty_factor(penalty_factor, x, loss)
+    arrays = rows, C, *limits, init, ratio, factor
+    options = Options(loss, bool(fit_intercept), dtype, drops_penalty(loss, x, C), free)
     numpy = isinstance(loss, CrossEntropy) or losses.is_built_in(loss)
     if progress and not (numpy and is_direct((x, arrays))):
         raise ValueError(
@@ -170,8 +184,10 @@ def minimise(options: Options, x: Any, rows: Rows, C: Any, *rest: Any) -> Soluti
     job = _solving.job_for(options.loss, options.fit_intercept, x, options.dtype)
 
     def solved(C: Any, penalised: bool = True) -> Solution:
-        problems = Problems(rows, C, *rest)
-        return Solution(*_solving.minimise(job._replace(penalised=penalised), x, problems)[:6])
+        own, problems = job._replace(free=options.free), Problems(rows, C, *rest)
+        if not penalised:
+            own, problems = job._replace(penalised=False), problems._replace(factor=None)
+        return Solution(*_solving.minimise(own, x, problems)[:6])
 
     if options.unpenalised is None:
         return solved(C)
@@ -196,6 +212,7 @@ def _layout(
     max_steps: Any,
     init: Any = None,
     l1_ratio: Any = None,
+    factor: Any = None,
 ) -> Any:
     batch = leading(rows, batch_of(options.loss, init), scalars=(C, l1_ratio))
     classes = (None,) * isinstance(options.loss, CrossEntropy)

@@ -52,6 +52,7 @@ class Problems(NamedTuple):
     max_steps: Array
     init: Hyperplane | None
     l1_ratio: Array | None = None
+    factor: Array | None = None
 
 
 class _Known(NamedTuple):
@@ -103,7 +104,7 @@ def bracket(job: Job, x: Any, problems: Problems) -> Bracket:
 
 def _run(solver: Any, job: Job, x: Any, problems: Problems) -> Any:
     """Give each argument the batch's axes, or 1 where it is shared, and run the solver."""
-    rows, C, rtol, max_steps, init, ratio = problems
+    rows, C, rtol, max_steps, init, ratio, factor = problems
     shape = batch_axes(job.loss, rows, init, C)
     shape = shape if ratio is None else np.broadcast_shapes(shape, ratio.shape)
 
@@ -114,7 +115,8 @@ def _run(solver: Any, job: Job, x: Any, problems: Problems) -> Any:
         w = ranked(init.w, 1 + (job.size(x).classes > 1))
         init = Hyperplane(w, xp.broadcast_to(init.b, w.shape[:-1]))
     rows = Rows._make(ranked(a, 1) for a in rows)
-    problems = Problems(rows, ranked(C), ranked(rtol), ranked(max_steps), init, ranked(ratio))
+    scalars = ranked(C), ranked(rtol), ranked(max_steps)
+    problems = Problems(rows, *scalars, init, ranked(ratio), ranked(factor, 1))
     if xp.has_derivatives:
         return _traced(solver, job, shape, *varying_alike((x, problems)))
     # With no penalty, fewer rows could leave no room for a Hessian.
@@ -146,15 +148,23 @@ def _solve(solver: Any, job: Job, shape: Shape, copies: int, x: Any, problems: P
 def _as_batch(
     job: Job, problems: Problems, finite: Array, dtype: Any
 ) -> tuple[Batch, Array | None]:
-    rows, C, rtol, max_steps, init, ratio = problems
+    rows, C, rtol, max_steps, init, ratio, factor = problems
     needs_both = job.fit_intercept and rtol is not None
     labels, weight, C, status, used = as_batch(job.loss, needs_both, rows, C, finite, dtype)
-    rtol, init, ratio = jax.tree.map(lambda a: a.astype(dtype), (rtol, init, ratio))
+    numbers = rtol, init, ratio, factor, rows.offset
+    rtol, init, ratio, factor, offset = jax.tree.map(lambda a: a.astype(dtype), numbers)
     if ratio is not None:
         valid = (ratio >= 0) & (ratio <= 1)
         status = xp.where((status == 0) & ~valid, int(Status.BAD_C), status)
         ratio = xp.where(valid, ratio, 1)
-    return Batch(labels, weight, C, status, rtol, max_steps.astype(xp.int32), init, ratio), used
+    if factor is not None:
+        valid = xp.all((factor >= 0) & (factor < xp.inf), axis=-1)
+        valid = valid & (xp.sum(factor == 0, axis=-1) <= job.free)
+        status = xp.where((status == 0) & ~valid, int(Status.BAD_C), status)
+        factor = xp.where(valid[..., None], factor, 1)
+    offset = None if offset is None else xp.where(xp.isfinite(offset), offset, 0)
+    limits = rtol, max_steps.astype(xp.int32)
+    return Batch(labels, weight, C, status, *limits, init, ratio, factor, offset), used
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -185,7 +195,8 @@ def _traced(solver: Any, job: Job, shape: Shape, x: Any, problems: Problems) -> 
 def _implicit_rule(solver: Any, job: Job, shape: Shape, primals: Any, tangents: Any) -> Any:
     (x, problems), size = primals, job.size(primals[0])
     found = _traced(solver, job._replace(polished=True), shape, x, problems)
-    moving = tangents[0], tangents[1].C, tangents[1].rows.weight, tangents[1].l1_ratio
+    own = tangents[1]
+    moving = tangents[0], own.C, own.rows.weight, own.l1_ratio, own.factor, own.rows.offset
     dx, *changes = (t if _is_moving(t) else None for t in moving)
 
     def changed(known: _Known) -> Optimum:
@@ -245,7 +256,8 @@ def _is_moving(tangent: Any) -> bool:
 
 
 def _tangents(job: Job, shape: Shape, copies: int, given: Any, own: Any) -> Optimum:
-    (x, dx), (problems, (dC, dweight, dratio), known), dtype = given, own, xp.widest_float()
+    (x, dx), (problems, changes, known), dtype = given, own, xp.widest_float()
+    dC, dweight, dratio, dfactor, doffset = changes
     x = as_exact_floats(x)
     finite, size = finite_rows(jax.lax.stop_gradient(x)), job.size(x)
     batch, used = _as_batch(job, problems, finite, dtype)
@@ -258,14 +270,15 @@ def _tangents(job: Job, shape: Shape, copies: int, given: Any, own: Any) -> Opti
         dx = kept_rows(dx.astype(x.dtype), finite if used is None else used)
     sound = sound_rows(problems.rows, finite, size.classes)
     dweight = None if dweight is None else jnp.where(sound, dweight, 0)
+    doffset = None if doffset is None else jnp.where(batch.weight > 0, doffset, 0)
     data = Data(job, size, design, centre, span, dx)
 
     @jax.checkpoint  # Otherwise a gradient would keep the Hessians of every group.
     def one(operands: Any) -> Optimum:
         return derivatives.tangent(data, *operands)
 
-    values = batch.labels, batch.C, batch.weight, batch.l1_ratio
-    inputs = Inputs(*values, dC, dweight, dratio, sound, known.bad, known.unsure)
+    values = batch.labels, batch.C, batch.weight, batch.l1_ratio, batch.factor, batch.offset
+    inputs = Inputs(*values, dC, dweight, dratio, dfactor, doffset, sound, known.bad, known.unsure)
     lanes = stages.final_stage(size, job.penalised).lanes if job.loss.smooth else plan.lanes(size)
     return xp.map_axes(one, (inputs, known.optimum), shape, range(len(shape)), lanes)
 

@@ -22,14 +22,17 @@ class Status(enum.IntEnum):
         MAX_STEPS: The steps ran out. Raise `max_steps`.
         STALLED: Progress stopped short of the goal, usually because of rounding. Accept the gap or
             the bounds, which still hold, or centre the data, or enable x64.
-        UNBOUNDED: With `C=inf` there is no optimum. Pass a finite C, or use `max_margin`.
+        UNBOUNDED: With `C=inf`, or a `penalty_factor` of 0, there is no optimum. Penalise those
+            features, or use `max_margin`.
         BAD_LABELS: A kept label is not bool, {0, 1} or {-1, +1}, or not a class of the softmax.
             For one class against the rest, pass `y == k`.
-        NOT_FINITE: A kept row, or `fit`'s `init`, holds NaN or inf. Mend the row, or mask it.
+        NOT_FINITE: A kept row, its `offset`, or `fit`'s `init`, holds NaN or inf. Mend the row, or
+            mask it.
         BAD_WEIGHTS: A weight is negative or not finite.
         NO_ROWS: Every row is masked or has weight 0.
-        BAD_C: C is not positive, or is a traced inf, or `l1_ratio` is outside [0, 1]. For a hard
-            margin use `max_margin`.
+        BAD_C: C is not positive, or is a traced inf, or `l1_ratio` is outside [0, 1]. Or a traced
+            `penalty_factor` is negative or not finite, or has over 64 zeros. For a hard margin
+            use `max_margin`.
         ONE_CLASS: The kept rows hold one class, so b has no best value. Add the other class, or
             pass `fit_intercept=False`.
     """
@@ -77,16 +80,19 @@ ADVICE = {
         "enable x64 with jax.config.update('jax_enable_x64', True)"
     ),
     Status.BAD_LABELS: "labels must be bool, {0, 1} or {-1, +1}",
-    Status.NOT_FINITE: "x or fit's init holds NaN or inf; mend the rows or mask them with where=",
+    Status.NOT_FINITE: (
+        "x, offset or fit's init holds NaN or inf; mend the rows or mask them with where="
+    ),
     Status.BAD_WEIGHTS: "sample_weight must be finite and not negative",
     Status.NO_ROWS: "every row is masked or has weight 0, so there are no rows to fit",
     Status.BAD_C: (
         "C must be positive, and finite unless it is a constant given to solve or solve_softmax; "
-        "l1_ratio must lie in [0, 1]"
+        "l1_ratio must lie in [0, 1]; a traced penalty_factor must be finite and not negative, "
+        "with at most 64 zeros"
     ),
     Status.UNBOUNDED: (
         "some direction raises a margin and lowers none, so with no penalty there is no optimum; "
-        "pass a finite C, or use max_margin"
+        "pass a finite C and a positive penalty_factor, or use max_margin"
     ),
     Status.ONE_CLASS: (
         "y holds only one class among the kept rows, so the intercept has no best value; "

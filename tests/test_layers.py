@@ -20,7 +20,7 @@ LAYERS = [
     "_inputs",
     "_solving _closed_form",
     "_geometry _margins _objective _ranking _search _fit _solve _softmax _max_margin"
-    " _discriminants _erasure _export",
+    " _discriminants _erasure _classes _standard_errors _export",
     "__init__",
     "plot sklearn",
 ]

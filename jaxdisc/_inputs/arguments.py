@@ -120,7 +120,7 @@ def as_rows(x: Array, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike) 
     if x.shape[0] != 1 and y.shape == (x.shape[0], 1):
         y = y.reshape(-1)
     weight = None if sample_weight is None else as_array("sample_weight", sample_weight)
-    return Rows(_per_row("y", y, x), _per_row("sample_weight", weight, x), as_mask(x, where))
+    return Rows(per_row("y", y, x), per_row("sample_weight", weight, x), as_mask(x, where))
 
 
 def as_mask(x: Array, where: ArrayLike) -> Any:
@@ -133,10 +133,11 @@ def as_mask(x: Array, where: ArrayLike) -> Any:
             f"where must be a bool mask, but its dtype is {where.dtype}; for 0/1 flags pass "
             "where != 0, and for row indices pass np.isin(np.arange(n), indices)"
         )
-    return _per_row("where", where, x)
+    return per_row("where", where, x)
 
 
-def _per_row(name: str, value: Any, x: Array) -> Any:
+def per_row(name: str, value: Any, x: Array) -> Any:
+    """Return an array that ends in the `n` of `x`, or None."""
     if value is not None and value.shape[-1:] != x.shape[:1]:
         raise ValueError(
             f"{name} has shape {value.shape}, but x has shape {x.shape}: "
@@ -148,6 +149,7 @@ def _per_row(name: str, value: Any, x: Array) -> Any:
 def batch_shape(rows: Rows, w: Any = None, C: Any = None, **others: Any) -> tuple[int, ...]:
     """Return the shape that the leading axes broadcast to. All axes of C and the `others` lead."""
     vectors = {"w": w, "y": rows.y, "sample_weight": rows.weight, "where": rows.where}
+    vectors["offset"] = rows.offset
     arrays = {**vectors, "C": C, **others}
     shapes = {name: np.shape(a) for name, a in arrays.items() if a is not None}
     try:
@@ -257,6 +259,9 @@ def _with_evidence(advice: str, cause: Status, rows: Rows, x: Array | None) -> s
     if cause == Status.BAD_WEIGHTS:
         (row,) = first_true(kept & ~(np.isfinite(rows.weight) & (rows.weight >= 0)))
         return f"row {row} has weight {rows.weight[row]}; {advice}"
+    if rows.offset is not None and (broken := kept & ~np.isfinite(rows.offset)).any():
+        (row,) = first_true(broken)
+        return f"row {row} has offset {rows.offset[row]}; offset must be finite in the kept rows"
     if cause == Status.NOT_FINITE and x is not None and (place := _first_not_finite(x, kept)):
         found = f"x{place} is not finite in {x.dtype}, in {column(place[1])}"
         return f"{found}; mend or mask the rows with NaN or inf"

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxdisc import losses
 from jaxdisc._inputs.arguments import batch_shape
+from jaxdisc._inputs.classes import against_the_last
 from jaxdisc._inputs.data import input_status, kept_weights
 from jaxdisc._measure.rows import Rows
 from jaxdisc._plane import Hyperplane
@@ -59,7 +60,7 @@ def as_batch(
     """
     if isinstance(loss, CrossEntropy):
         labels = rows.y.astype(dtype)
-        rows = rows._replace(y=_against_the_last(labels, rows.kept, loss.classes))
+        rows = rows._replace(y=against_the_last(labels, rows.kept, loss.classes))
     else:
         labels = rows.signs(dtype)
     C, shape = C.astype(dtype), batch_shape(rows, None, C)
@@ -76,11 +77,5 @@ def sound_rows(rows: Rows, finite: Array, classes: int = 1) -> Array:
     y = rows.y.astype(xp.float32)
     labelled = (y == xp.floor(y)) & (y >= -(classes == 1)) & (y < max(classes, 2))
     sound = xp.broadcast_to_rank(finite, y.ndim) & labelled
+    sound = sound if rows.offset is None else sound & xp.isfinite(rows.offset)
     return sound if rows.where is None else sound & rows.where
-
-
-def _against_the_last(y: Array, kept: Array | None, classes: int) -> Array:
-    """Return two-class labels with the same faults: 1 for the last kept class, and 2 if bad."""
-    valid = (y >= 0) & (y < classes) & (y == xp.floor(y))
-    last = xp.max(xp.where(valid if kept is None else valid & kept, y, 0), axis=-1, keepdims=True)
-    return xp.where(valid, (y == last).astype(y.dtype), 2)

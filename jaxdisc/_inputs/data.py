@@ -157,6 +157,7 @@ def input_status(rows: Rows, finite: Array, C: Array | None, needs_both_classes:
     """Return the status of one problem's bad input, or 0 if it has none."""
     kept = xp.ones_like(finite) if rows.kept is None else rows.kept
     positive = rows.signs(float_dtype(rows.y)) > 0
+    finite = finite if rows.offset is None else finite & xp.isfinite(rows.offset)
     flags = xp.stack([positive, ~positive, ~finite, *row_flags(rows)]) & kept[None]
     has_positive, has_negative, not_finite = (found := xp.any(flags, axis=1))[:3]
     status = fault_status(found[3:])

@@ -26,12 +26,17 @@ def as_l1_ratio(l1_ratio: ArrayLike, batch: tuple[int, ...]) -> Any:
     return ratio
 
 
-def refuse_l1(loss: Any, C: Any) -> None:
-    """Refuse a loss or a C that a solver can't give an L1 penalty."""
+def refuse_kink(name: str, loss: Any) -> None:
+    """Refuse a loss that is not smooth, on behalf of the argument of this name."""
     if not loss.smooth:
         raise ValueError(
-            f"l1_ratio needs a smooth loss, not {loss!r}; use losses.squared_hinge or "
+            f"{name} needs a smooth loss, not {loss!r}; use losses.squared_hinge or "
             "losses.smooth_hinge"
         )
+
+
+def refuse_l1(loss: Any, C: Any) -> None:
+    """Refuse a loss or a C that a solver can't give an L1 penalty."""
+    refuse_kink("l1_ratio", loss)
     if not is_traced(C) and np.any(np.asarray(C) == np.inf):
         raise ValueError("C=inf drops the penalty, so leave l1_ratio at None or pass a finite C")

@@ -73,13 +73,13 @@ class Covariance(NamedTuple):
 def pooled_covariance(
     x: Array, x_eps: float, share: Array, centre: Array, shifts: Array, groups: Array
 ) -> Covariance:
-    """Return the covariance within one group of rows or two, whose means are `centre + shifts`."""
+    """Return the covariance within groups of rows, whose means are `centre + shifts`."""
     kept, means = share > 0, centre[None] + shifts
     sample = sample_centre(xp.stop_gradient(x), kept, False, share.dtype)[1]
     gain = 1 / _middle_unit(xp.max(xp.abs(sample - centre[None]), axis=0))
 
-    def centred(x: Array, kept: Array, last: Array) -> Array:
-        z = x - (means if len(means) == 1 else xp.take(means, last.astype(xp.int32)))
+    def centred(x: Array, kept: Array, group: Array) -> Array:
+        z = x - (means if len(means) == 1 else xp.take(means, group))
         z = xp.only_if(gain != 1, lambda: z * gain, lambda: z)
         # A row of weight 0 keeps its derivative in that weight, but must overflow no product.
         limit = xp.where(kept, xp.inf, xp.full(len(z), LARGEST, z.dtype))[:, None]
@@ -89,7 +89,7 @@ def pooled_covariance(
         return matmul(share, xp.lazily(xp.square, z))
 
     tall = len(x) >= x.shape[1]
-    z = (xp.lazily if tall else xp.rowwise)(centred, x, kept, groups[-1])
+    z = (xp.lazily if tall else xp.rowwise)(centred, x, kept, xp.argmax(groups, axis=0))
     matrix = gram(z, share) if tall else None
     variances = squares() if matrix is None else xp.diagonal(matrix)
     if tall and xp.has_derivatives:

@@ -41,8 +41,9 @@ def column_range(covariance: Covariance) -> Range:
     basis, null, _ = least_norm_root(r, noise, covariance.slack)
 
     # The null space is known as closely as rounding leaves the rows, so far out it is less so.
-    difference = means[-1] - means[0]
-    allowed = (1 + norm(matmul(difference, basis))) * norm(null.T * noise[None])
+    present = xp.any(covariance.groups & kept[None], axis=1)
+    difference = xp.where(present[:, None], means - means[xp.argmax(present)][None], 0)
+    allowed = (1 + norm(matmul(difference, basis)))[:, None] * norm(null.T * noise[None])[None]
     return Range(basis, null, xp.all(xp.abs(matmul(difference, null)) <= allowed))
 
 

@@ -35,7 +35,7 @@ def least_norm_root(r: Array, rounding: Array, eps: Array | float) -> tuple[Arra
     chance = xp.minimum(noise / positive_or_one(spread), _LARGE_ENTRY / len(r) ** 0.5)
     stored = xp.abs(null) > xp.maximum(least, chance[:, None])
     order = xp.argsort(noise)
-    null = xp.qr((xp.where(stored, null, 0) / scale)[order])[0][xp.argsort(order)]
+    null = xp.take(xp.qr(xp.take(xp.where(stored, null, 0) / scale, order))[0], xp.argsort(order))
     pattern = stored.astype(r.dtype)
     null = xp.where(matmul(pattern, matmul(pattern.T, pattern)) > 0, null, 0)
 

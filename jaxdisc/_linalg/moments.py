@@ -11,11 +11,11 @@ from jaxdisc._runtime.numerics import matmul, positive_or_one
 from jaxdisc._runtime.sparse import Sparse
 
 
-def class_means(x: Any, centre: Array, share: Array, positive: Array) -> tuple[Array, Array]:
-    """Return the means of `x − centre` in the negative and the positive class, and their shares."""
-    weights = xp.where(xp.stack([~positive, positive]), share[None], 0)
-    priors = positive_or_one(xp.sum(weights, axis=1))
-    return row_sums(weights / priors[:, None], x, centre), priors
+def class_means(x: Any, centre: Array, share: Array, classes: Array) -> tuple[Array, Array]:
+    """Return the means of `x − centre` in the `[K, n]` flagged classes, and their shares."""
+    weights = xp.where(classes, share[None], 0)
+    priors = xp.sum(weights, axis=1)
+    return row_sums(weights / positive_or_one(priors)[:, None], x, centre), priors
 
 
 def row_sums(r: Array, x: Any, centre: Array) -> Array:

@@ -38,7 +38,8 @@ def row_space(covariance: Covariance) -> tuple[Array, RowSpace]:
     """
     z, share = covariance.z, covariance.share
     # In each group, the mean and the other rows imply the heaviest one.
-    implied = xp.stack([at_greatest(xp.where(group, share, 0)) for group in covariance.groups])
+    members = xp.where(covariance.groups, share[None], 0)
+    implied = xp.vmap(at_greatest)(members) & (members > 0)
     spanning = (share > 0) & ~xp.any(implied, axis=0)
     rows = kept_rows(z, spanning)
     gram = matmul(rows, rows.T)

@@ -21,7 +21,8 @@ from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._runtime.tangents import custom_jvp
 
 
-def _least(totals: Array) -> Array:
+def least_of(totals: Array) -> Array:
+    """Merge minima."""
     return xp.min(totals, axis=0)
 
 
@@ -114,7 +115,7 @@ def _lowest(precision: PrecisionLike, plane: Hyperplane, x: Array, rows: Rows) -
     def step(lowest: Array, x: Array, rows: Rows) -> Array:
         return xp.minimum(lowest, least(_margins(plane, x, rows, precision), rows.kept))
 
-    return fold_planes(step, _least, xp.inf, plane, x, rows)
+    return fold_planes(step, least_of, xp.inf, plane, x, rows)
 
 
 @_lowest.defjvp
@@ -147,8 +148,8 @@ def _nearest_row(
         return jnp.minimum(best[0], lowest), jnp.where(lowest < best[0], code, best[1])
 
     def merge(best: tuple[Array, Array]) -> tuple[Array, Array]:
-        lowest = _least(best[0])
-        return lowest, _least(jnp.where(best[0] == lowest[None], best[1], ~jnp.uint32(0)))
+        lowest = least_of(best[0])
+        return lowest, least_of(jnp.where(best[0] == lowest[None], best[1], ~jnp.uint32(0)))
 
     lowest, code = fold_planes(step, merge, (jnp.inf, 0), plane, x, rows, numbered=True)
     return lowest, code // 2, 1 - 2 * (code % 2).astype(lowest.dtype)
@@ -162,7 +163,7 @@ def least_sure_margin(plane: Hyperplane, x: Array, rows: Rows) -> Array:
         error = score_rounding(plane, x)
         return xp.minimum(lowest, least(_margins(plane, x, rows) - error, rows.kept))
 
-    return fold_planes(step, _least, xp.inf, plane, x, rows, copies=True)
+    return fold_planes(step, least_of, xp.inf, plane, x, rows, copies=True)
 
 
 def weighted_sum(
@@ -171,16 +172,23 @@ def weighted_sum(
     x: Array,
     rows: Rows,
     precision: PrecisionLike = HIGHEST,
+    oriented: Callable[[Array, Rows], Array] = _oriented,
 ) -> tuple[Array, Array]:
-    """Return `Σ sᵢ term(mᵢ)` and `Σ sᵢ` over the kept rows, for an aligned plane and rows."""
+    """Return `Σ sᵢ term(mᵢ)` and `Σ sᵢ` over the kept rows, for an aligned plane and rows.
+
+    `oriented` turns the scores into the margins m.
+    """
     dtype = plane.w.dtype
 
     def step(totals: tuple[Array, Array], x: Array, rows: Rows) -> tuple[Array, Array]:
         if rows.kept is None:
-            m = _margins(plane, x, rows, precision)
+            if oriented is _oriented:
+                m = _margins(plane, x, rows, precision)
+            else:
+                m = oriented(scores(plane, x, precision), rows)
             count = xp.asarray(x.shape[0]).astype(dtype)
             return totals[0] + xp.sum(_keep_nan(term(m), m), axis=-1), totals[1] + count
-        m = _oriented(guarded_scores(plane, x, precision), rows)
+        m = oriented(guarded_scores(plane, x, precision), rows)
         s, counted = xp.ones((), dtype), rows.kept
         if rows.weight is not None:
             s = rows.weight.astype(dtype)
@@ -188,7 +196,8 @@ def weighted_sum(
         if rows.weight is not None and xp.has_derivatives:
             # A sound row of weight 0 adds 0, but keeps its derivative in that weight.
             y, probe = rows.y.astype(dtype), xp.stop_gradient(m)
-            sound = xp.isfinite(probe) & xp.isfinite(term(probe)) & ((y == 0) | (xp.abs(y) == 1))
+            labelled = (y == 0) | (xp.abs(y) == 1) | (oriented is not _oriented)
+            sound = xp.isfinite(probe) & xp.isfinite(term(probe)) & labelled
             counted = counted | sound
         m = xp.where(counted, m, 1)
         terms = s * xp.where(counted, _keep_nan(term(m), m), 0)
@@ -198,6 +207,39 @@ def weighted_sum(
     zero, masked = xp.zeros((), dtype), rows.kept is not None
     total, weight = fold_planes(step, summed, (zero, zero), plane, x, rows, copies=masked)
     return poison(total, xp.isnan(total)), weight
+
+
+def share_of_rows(
+    judged: Callable[[Array, Rows], tuple[Array, Array]],
+    plane: Hyperplane,
+    x: Array,
+    rows: Rows,
+    **sizes: Any,
+) -> Array:
+    """Return the weighted share of the kept rows that are right, or NaN if one is undefined.
+
+    `judged(x, rows)` flags the rows of a block that are right, and those that are undefined.
+    """
+    dtype = plane.w.dtype
+
+    # Counts are integers, because float32 stops counting at 2²⁴.
+    def step(totals: tuple[Array, ...], x: Array, rows: Rows) -> tuple[Array, ...]:
+        right, undefined = judged(x, rows)
+        kept = xp.ones(rows.y.shape, bool) if rows.kept is None else rows.kept
+        if rows.weight is None:
+            flags = [a if rows.where is None else kept & a for a in (right, kept, undefined)]
+            new = [xp.count_nonzero(a, axis=-1) for a in flags]
+        else:
+            s = rows.weight.astype(dtype)
+            s = s if rows.where is None else xp.where(rows.where, s, 0)
+            new = [xp.sum(a, axis=-1) for a in (xp.where(right, s, 0), s)]
+            new.append(xp.count_nonzero(kept & undefined, axis=-1))
+        return tuple(total + a for total, a in zip(totals, new, strict=True))
+
+    zero = 0 if rows.weight is None else xp.zeros((), dtype)
+    right, total, undefined = fold_planes(step, summed, (zero, zero, 0), plane, x, rows, **sizes)
+    share = xp.where(right == total, 1, right.astype(dtype) / total.astype(dtype))
+    return poison(share, (undefined > 0) | (total == 0) | ~xp.isfinite(total))
 
 
 def _keep_nan(terms: Array, m: Array) -> Array:

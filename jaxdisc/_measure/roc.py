@@ -37,12 +37,29 @@ def roc_area(
             if precision in (HIGHEST, "highest")
             else xp.products(w, x, precision)
         )
-        kept = xp.ones(n, bool) if rows.where is None else rows.where
+        kept = xp.ones(n, bool) if rows.kept is None else rows.kept
         positive = rows.signs(f.dtype) > 0
-        higher, tied, lower = xp.compare_pairs(f, kept & positive, kept & ~positive)
+        classes = kept & positive, kept & ~positive
+        if rows.weight is None:
+            higher, tied, lower = xp.compare_pairs(f, *classes)
+        else:
+            higher, tied, lower = _weigh_pairs(f, rows.weight, *classes).astype(f.dtype)
         undefined = xp.any(xp.isnan(f) & kept) | xp.any(~xp.isfinite(plane.w)) | xp.isnan(plane.b)
         return poison((higher + tied / 2) / (higher + tied + lower), undefined)
 
     plane, x, rows = xp.stop_gradient((plane, x, rows))
     status = in_groups(lambda rows, _: fault_status(row_faults(rows)), rows, most, xp.map_axes)
     return poison(each_plane(area, plane, x, rows, most, xp.map_in_threads), status != 0), status
+
+
+def _weigh_pairs(f: Array, weight: Array, *classes: Array) -> Array:
+    """Return `compare_pairs` as shares, where a pair counts by the product of its weights."""
+    f, weight = xp.where(xp.isnan(f), 0, f), weight.astype(xp.widest_float())
+    first, second = (xp.where(flags, weight, 0) for flags in classes)
+    first, second = (a / xp.sum(a) for a in (first / xp.max(first), second / xp.max(second)))
+    order = xp.argsort(f)
+    ordered, first, second = (xp.take(a, order) for a in (f, first, second))
+    mass = xp.concatenate([xp.zeros(1, second.dtype), xp.cumsum(second)])
+    below = xp.take(mass, len(f) - xp.count_up_to(-ordered[::-1], -ordered))
+    up_to = xp.take(mass, xp.count_up_to(ordered, ordered))
+    return xp.stack([xp.vdot(first, a) for a in (below, up_to - below, mass[-1] - up_to)])

@@ -12,11 +12,15 @@ from jaxdisc._status import Status
 
 
 class Rows(NamedTuple):
-    """What is known of each row besides x. Each field is `[..., n]` or None."""
+    """What is known of each row besides x. Each field is `[..., n]` or None.
+
+    Only a regression has an `offset`, which is added to each row's score.
+    """
 
     y: Any = None
     weight: Any = None
     where: Any = None
+    offset: Any = None
 
     @property
     def kept(self) -> Any:

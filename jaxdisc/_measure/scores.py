@@ -55,6 +55,13 @@ def rescaled(plane: Hyperplane, ord: float = 2) -> tuple[Hyperplane, Array]:
     return Hyperplane(w, xp.divide(plane.b, unit)), poison(length, (length == 0) | xp.isinf(length))
 
 
+def rescaled_together(planes: Hyperplane) -> Hyperplane:
+    """Divide `[*P, K]` planes by one power of two, which keeps their scores' range and order."""
+    sizes = xp.maximum(xp.max(xp.abs(planes.w), axis=-1), xp.abs(planes.b))
+    unit = power_of_two(xp.max(xp.where(xp.isfinite(sizes), sizes, 0), axis=-1, keepdims=True))
+    return Hyperplane(xp.divide(planes.w, unit[..., None]), xp.divide(planes.b, unit))
+
+
 def signed_distances(plane: Hyperplane, x: Array, ord: float, precision: PrecisionLike) -> Array:
     """Return `f(x) / ‖w‖` for a plane of floats."""
     plane, length = rescaled(plane, ord)

@@ -12,10 +12,10 @@ from jax.lax import PrecisionLike
 from jaxdisc._measure.plane_groups import each_plane
 from jaxdisc._measure.reductions import fold_planes
 from jaxdisc._measure.rows import Rows
-from jaxdisc._measure.scores import rescaled, scores
+from jaxdisc._measure.scores import rescaled, rescaled_together, scores
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import poison, power_of_two, ranked, same_rank
+from jaxdisc._runtime.numerics import poison, ranked, same_rank
 from jaxdisc._runtime.plan import group_size
 from jaxdisc._runtime.row_blocks import rows_at
 from jaxdisc._runtime.tangents import custom_jvp
@@ -29,10 +29,7 @@ _MOST_BLOCKS = 4
 
 def best_plane(planes: Hyperplane, x: Array, precision: PrecisionLike) -> Array:
     """Return the first of the `[*P, K]` planes whose score is highest, or -1 if one is NaN."""
-    # One power of two for all K keeps the scores in range, and changes no order.
-    sizes = xp.maximum(xp.max(xp.abs(planes.w), axis=-1), xp.abs(planes.b))
-    unit = power_of_two(xp.max(xp.where(xp.isfinite(sizes), sizes, 0), axis=-1, keepdims=True))
-    planes = Hyperplane(xp.divide(planes.w, unit[..., None]), xp.divide(planes.b, unit))
+    planes = rescaled_together(planes)
 
     def best(x: Array) -> Array:
         return xp.first_greatest(scores(planes, x, precision))

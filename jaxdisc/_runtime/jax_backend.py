@@ -172,7 +172,11 @@ def put(a: Array, index: Array, new: Array, *, in_place: bool = False) -> Array:
     return jnp.asarray(a).at[index].set(new, mode="drop", wrap_negative_indices=False)
 
 
-def take_columns(x: Array, index: Array) -> Array:
+def take_columns(x: Array | Sparse, index: Array) -> Array:
+    if isinstance(x, Sparse):  # No fewer nonzeros are known to do, so the columns are dense.
+        slot = put(jnp.full(x.width, len(index)), index, jnp.arange(len(index)))
+        zeros = jnp.zeros((len(x), len(index)), x.dtype)
+        return zeros.at[x.rows, take(slot, x.columns)].add(x.values, mode="drop")
     return jnp.take(x, index, axis=1, mode="clip")
 
 

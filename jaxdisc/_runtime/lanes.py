@@ -105,6 +105,17 @@ def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def stacked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that NumPy can apply to a stack of matrices, for a batch too."""
+
+    @functools.wraps(function)
+    def run(a: Any, **options: Any) -> Any:
+        found = function(values(a), **options)
+        return jax.tree.map(Lanes, found) if type(a) is Lanes else found
+
+    return run
+
+
 def reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return a reduction, such as `np.add.reduce`, that also takes a batch."""
 

@@ -82,6 +82,7 @@ sum, max, min, any, all = (
     for ufunc in (np.add, np.maximum, np.minimum, np.logical_or, np.logical_and)
 )
 argmax, cumsum = lanes.reduction(np.argmax), lanes.reduction(np.cumsum)
+argsort = lanes.reduction(np.argsort)
 stack, concatenate = lanes.joining(np.stack), lanes.joining(np.concatenate)
 
 
@@ -317,20 +318,23 @@ def plus_diagonal(matrix: Any, value: Any) -> Any:
     return Lanes(result)
 
 
+@lanes.stacked
 def qr(a: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(np.linalg.qr(a))
 
 
+@lanes.stacked
 def qr_r(a: np.ndarray, batched: bool = False) -> np.ndarray:
     return np.asarray(np.linalg.qr(a, mode="r"))
 
 
 # LAPACK's iterations would fail on the NaN of bad input, which gets a status of its own.
+@lanes.stacked
 def principal_axes(a: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(np.linalg.svd(np.nan_to_num(a, posinf=0, neginf=0))[1:])
 
 
-@in_turn
+@lanes.stacked
 def eigh(a: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(np.linalg.eigh(np.nan_to_num(a, posinf=0, neginf=0)))
 

@@ -16,6 +16,7 @@ Then each model has its method:
     smooth losses    `smooth`, on `newton`, `line_search` and `curves`
     C = inf          `existence`, `recession` and `rank`
     L1 penalty       `proximal_newton`, on `lasso` and `quadratic`
+    a regression     `offsets`, and for unpenalised features `covariates`, on `free_columns`
     hinge            `support`, on `working_set`, `interior_point`, `kkt` and `crossover`;
                      and `multipliers`, which needs no factorisation
     separability     `verdict`, in the coordinates of `units`, with its `witness`

@@ -221,15 +221,16 @@ def _rounded(problem: Problem, goal: Goal, theta: Array, alpha: Array, near: Any
 
 
 def _dual_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array, v: Array) -> Array:
-    """Return min(1, l1 / max|v|) to scale α by, or 1 if an L2 part makes that dual higher."""
+    """Return min(1, least l1ⱼ / |vⱼ|) to scale α by, or 1 if an L2 part makes that dual higher."""
     assert problem.l1 is not None
-    l1, l2 = problem.l1[0], problem.penalty[0]
+    l1, l2 = problem.l1, problem.penalty
     # The clearance keeps α feasible once it is rounded, on ordinary data.
-    share = xp.minimum(xp.divide((1 - goal.clearance) * l1, xp.max(xp.abs(v[..., :-1]))), 1)
-    lost = (1 - share) * (xp.sum(problem.l1 * xp.abs(theta)) + (1 - share) * xp.sum(xp.abs(alpha)))
-    missed = stationarity(problem, theta, v)[..., :-1]
-    squares = xp.vdot(missed, missed) - l2 * l2 * xp.vdot(theta[..., :-1], theta[..., :-1])
-    return xp.where((l2 == 0) | (2 * l2 * lost < squares), share, 1)
+    room = xp.where(l1 > 0, xp.divide(l1, xp.abs(v)), xp.inf)
+    share = xp.minimum((1 - goal.clearance) * xp.min(room), 1)
+    lost = (1 - share) * (xp.sum(l1 * xp.abs(theta)) + (1 - share) * xp.sum(xp.abs(alpha)))
+    squares = xp.square(stationarity(problem, theta, v)) - xp.square(l2 * theta)
+    gained = xp.sum(xp.where(l2 > 0, squares / positive_or_one(l2), 0)) / 2
+    return xp.where(xp.any((l2 == 0) & (l1 > 0)) | (lost < gained), share, 1)
 
 
 def _penalty_conjugate(problem: Problem, theta: Array, v: Array) -> Array:

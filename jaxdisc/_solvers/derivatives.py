@@ -19,6 +19,7 @@ from jaxdisc._runtime.numerics import matmul
 from jaxdisc._runtime.tangents import undefined, undefined_unless_zero
 from jaxdisc._solvers import intervals, rank, sensitivity, stages
 from jaxdisc._solvers.curves import Curve
+from jaxdisc._solvers.free_columns import FreeColumns, Selection, in_features
 from jaxdisc._solvers.job import Job
 from jaxdisc._solvers.problem import Binary, Problem, loss_term, margins, pull
 from jaxdisc._solvers.row_space import Span
@@ -48,7 +49,7 @@ class Data(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """One problem's C, weights and `l1_ratio`, with their tangents. Each of those may be None.
+    """One problem's arguments, with their tangents. Each tangent may be None.
 
     Attributes:
         sound: The rows that count, or that would if their weight were not 0.
@@ -60,9 +61,13 @@ class Inputs(NamedTuple):
     C: Array
     weight: Array
     ratio: Array | None
+    factor: Array | None
+    offset: Array | None
     dC: Array | None
     dweight: Array | None
     dratio: Array | None
+    dfactor: Array | None
+    doffset: Array | None
     sound: Array
     bad: Array
     unsure: Array
@@ -76,28 +81,35 @@ def tangent(data: Data, one: Inputs, at: Optimum) -> Optimum:
         jnp.where(jnp.isfinite(a) & ~one.bad, a, 0).astype(dtype)
         for a in (*at.plane, at.dual, at.e)
     )
-    problem = job.posed(design, size.d, one.labels, cost, one.ratio)
+    problem = job.posed(design, size.d, one.labels, cost, one.ratio, one.factor, one.offset)
     theta = jnp.concatenate([w, (b + matmul(w, centre) - problem.base)[..., None]], axis=-1)
     if isinstance(problem, Binary) and not problem.curve.kink:
         # Higher derivatives go through the slope, which autodiff keeps finite far into the tails.
         problem = problem._replace(curve=Curve(job.loss))
-    point, dloss = problem.at(e), jnp.zeros((), dtype)
-    interval, basis = intervals.of(problem, point, job.dtype), None
+    point = problem.at(e)
+    interval, basis, white = intervals.of(problem, point, job.dtype), None, None
+    dependent: Any = None
     if not problem.is_smooth:  # A solve that is cut short early returns no multipliers.
         point = point._replace(alpha=jnp.where(jnp.any(dual > 0), dual, point.alpha))
     if not job.penalised:
         basis = rank.whitening(sensitivity.constant(problem), job.x_eps, centre).basis
+        dependent = jnp.any(jnp.all(basis[:, :-1] == 0, axis=0))
+    if job.free:
+        chosen = Selection.of(problem, centre, job.free)
+        white = FreeColumns.of(problem, chosen, job.x_eps)
+        dependent = jnp.sum(jnp.any(white.basis[:, :-1] != 0, axis=0)) < jnp.sum(chosen.free)
 
     # These are the changes of e, of α and of the conditions while θ stands still.
-    de, dalpha, right = jnp.zeros_like(e), jnp.zeros_like(e), jnp.zeros_like(theta)
+    de, right = jnp.zeros_like(e), jnp.zeros_like(theta)
     if dx is not None:
         de = problem.signed(matmul(w.astype(dx.dtype), dx.T))
         dv = matmul(problem.signed(point.alpha).astype(dx.dtype), dx).astype(dtype)
-        if basis is not None:  # Nearly any change of x would end a dependence, and make w jump.
-            dependent = jnp.any(jnp.all(basis[:, :-1] == 0, axis=0))
+        if dependent is not None:  # Nearly any change of x would end that, and make w jump.
             de, dv = undefined(de, dependent), undefined(dv, dependent)
         right = jnp.concatenate([dv, jnp.zeros_like(dv[..., :1])], axis=-1)
-        dalpha, dloss = -problem.times(point, de), -jnp.vdot(point.alpha, de, precision="highest")
+    if one.doffset is not None:
+        de = de + problem.signed(one.doffset)
+    dalpha, dloss = -problem.times(point, de), -jnp.vdot(point.alpha, de, precision="highest")
     if one.dweight is None:
         right = right + pull(problem, dalpha)
     else:
@@ -113,14 +125,24 @@ def tangent(data: Data, one: Inputs, at: Optimum) -> Optimum:
         right, dalpha = right + one.dC / one.C * v, dalpha + one.dC / one.C * point.alpha
         dloss = dloss + one.dC / one.C * loss_term(problem, e)
     if one.dratio is not None:
-        right = right + one.dratio * (theta - jnp.sign(theta)).at[..., -1].set(0)
-        dloss = dloss + one.dratio * jnp.sum(jnp.sign(w) * w - w * w / 2)
+        dl1 = one.dratio if one.factor is None else one.dratio * one.factor
+        right, dloss = _with_penalties(right, dloss, w, dl1, -dl1)
+    if one.dfactor is not None:
+        ratio = 0 if one.ratio is None else one.ratio
+        # Any penalty on one of some dependent features would make w jump.
+        jumps = jnp.bool_(False) if white is None else white.free[:-1] & dependent
+        dfactor = undefined(one.dfactor, jumps)
+        right, dloss = _with_penalties(right, dloss, w, ratio * dfactor, (1 - ratio) * dfactor)
 
     accuracy = float(np.finfo(job.dtype).eps) ** _ACCURACY
-    if one.ratio is not None:
-        dtheta = sensitivity.of_elastic_net(problem, point, size, theta, right, accuracy)
-    elif problem.is_smooth:
-        dtheta = sensitivity.of_smooth(problem, point, size, basis, right, accuracy)
+    if problem.is_smooth:
+        turned = problem if white is None else problem._replace(design=white)
+        right = right if white is None else white.pulled_back(right)
+        if one.ratio is None:
+            dtheta = sensitivity.of_smooth(turned, point, size, basis, right, accuracy)
+        else:
+            dtheta = sensitivity.of_elastic_net(turned, point, size, theta, right, accuracy)
+        dtheta = in_features(turned.design, dtheta)
     elif stages.has_room(size):
         free = (e == 0) & (cost > 0)
         dtheta, change = sensitivity.of_hinge(problem, span, free, right, de.astype(dtype))
@@ -142,14 +164,22 @@ def tangent(data: Data, one: Inputs, at: Optimum) -> Optimum:
     return Optimum(dplane, ddual, undefined(dloss, one.bad), de)
 
 
+def _with_penalties(
+    right: Array, dloss: Array, w: Array, dl1: Array, dl2: Array
+) -> tuple[Array, Array]:
+    """Add what changes of the features' L1 and L2 weights do to the conditions and to P."""
+    pulled = dl1 * jnp.sign(w) + dl2 * w
+    return right.at[..., :-1].add(-pulled), dloss + jnp.sum((pulled - dl2 * w / 2) * w)
+
+
 def _per_unit_cost(
     problem: Problem, one: Inputs, theta: Array, e: Array
 ) -> tuple[Problem, Array, Array]:
     """Return the problem with a cost of 1, even for rows of weight 0, and each row's α and loss."""
     unit = problem._replace(cost=one.sound.astype(e.dtype))
     if isinstance(unit, Binary):
-        sign = one.labels * unit.cost
-        unit = unit._replace(sign=sign, kink=unit.curve.kink - sign * unit.base)
+        sign, shift = one.labels * unit.cost, unit.base + (0 if one.offset is None else one.offset)
+        unit = unit._replace(sign=sign, kink=unit.curve.kink - sign * shift)
     e = jnp.where(problem.cost > 0, e, unit.excess(problem.design.matvec(theta)))
     sound = one.sound & jnp.isfinite(unit.losses(e))
     e = jnp.where(sound, e, 0)

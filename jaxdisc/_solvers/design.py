@@ -35,7 +35,7 @@ class Sums(NamedTuple):
     abs_total: Any = None
 
 
-def _each_plane(product: Callable[..., Any]) -> Callable[..., Any]:
+def each_plane(product: Callable[..., Any]) -> Callable[..., Any]:
     """Let a product with one plane's vectors take those of K planes."""
 
     @functools.wraps(product)
@@ -104,12 +104,12 @@ class Implicit(NamedTuple):
     centre: Array
     one: float
 
-    @_each_plane
+    @each_plane
     def matvec(self, theta: Array) -> Array:
         w = theta[:-1]
         return xp.products(w, self.x) + (self.one * theta[-1] - matmul(self.centre, w))
 
-    @_each_plane
+    @each_plane
     def rmatvec(self, r: Array) -> Array:
         total = xp.sum(r)[None]
         return xp.concatenate([xp.row_sum(r, self.x) - total * self.centre, self.one * total])
@@ -121,7 +121,7 @@ class Implicit(NamedTuple):
     def gram(self, weight: Array) -> Array:
         return _gram(self, weight, len(self.centre) + 1)
 
-    @_each_plane
+    @each_plane
     def squares(self, weight: Array) -> Array:
         x, centre, one = self
         if isinstance(x, Sparse):  # Its centre is 0.
@@ -192,7 +192,7 @@ class Blocks(NamedTuple):
 
         return xp.only_if(self._is_swept, by_blocks, lambda: self._implicit.rmatvec(r))
 
-    @_each_plane
+    @each_plane
     def sums(self, theta: Array, r: Array, *, sized: bool = False) -> Sums:
         def centred_after() -> Sums:
             sums = self._sweep(lambda x: x.astype(theta.dtype), theta, r, sized)

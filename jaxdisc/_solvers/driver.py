@@ -74,7 +74,7 @@ def minimise_all(
     spread = 0.0 if size.nonzeros is not None else rough_spread(x, used, centre)
     shared = _Shared(job, x, batch.has_folds, size, design, centre, spread, route)
     most = route.final.lanes if route.quick is None else plan.queue_capacity(size)
-    if batch.l1_ratio is not None or not job.penalised:  # Each holds columns or a basis of its own.
+    if batch.l1_ratio is not None or job.free:  # Each holds columns of its own.
         most = min(most, xp.current_plan().coordinates)
     one = functools.partial(_minimise, shared)
     if batch.l1_ratio is None or (path := _path_axis(batch, shape)) is None:
@@ -86,7 +86,8 @@ def minimise_all(
 
 def _path_axis(batch: Batch, shape: tuple[int, ...]) -> int | None:
     """Return the longest axis that changes only the penalty, if it is to be taken in turn."""
-    varying = plan.varying_axes((batch.labels, batch.weight, batch.init, batch.rtol), len(shape))
+    others = batch.labels, batch.weight, batch.init, batch.rtol, batch.factor, batch.offset
+    varying = plan.varying_axes(others, len(shape))
     axes = [
         axis
         for axis, length in enumerate(shape)
@@ -110,9 +111,10 @@ def _along_path(shared: _Shared, length: int, batch: Batch) -> Outcome:
         if not quick:
             outcome = _minimise(shared, one)
             return Hyperplane._make(a.astype(dtype) for a in outcome.plane), outcome
-        state = _quick_steps(shared, one, *_posed(shared, one))
+        task, start = _posed(shared, one)
+        state = _quick_steps(shared, one, task, start)
         w, c = state.theta[..., :-1].astype(dtype), state.theta[..., -1].astype(dtype)
-        return Hyperplane(w, c - matmul(w, shared.centre)), state
+        return Hyperplane(w, c + task.problem.base - matmul(w, shared.centre)), state
 
     own = tuple(xp.broadcast_to(a, (length,)) for a in (batch.C, batch.status, batch.l1_ratio))
     reached = xp.scan(step, common.init or first, own)[1]
@@ -124,7 +126,8 @@ def _along_path(shared: _Shared, length: int, batch: Batch) -> Outcome:
 
 def _posed(shared: _Shared, one: Batch) -> tuple[Task, Progress]:
     job = shared.job
-    problem = job.posed(shared.design, shared.size.d, one.labels, one.C * one.weight, one.l1_ratio)
+    terms = one.C * one.weight, one.l1_ratio, one.factor, one.offset
+    problem = job.posed(shared.design, shared.size.d, one.labels, *terms)
     goal = job.goal(shared.centre, one.rtol, shared.x, one.weight > 0 if shared.folds else None)
     goal = goal._replace(spread=shared.spread)
     aim = (
@@ -164,9 +167,9 @@ def _quick_steps(shared: _Shared, one: Batch, task: Task, start: Progress) -> St
     methods, design, width, coordinates, eigenbasis, _ = shared.route.quick
     problem, narrow = task.problem, xp.float32
     rough = shared.job.posed(design, width, one.labels, problem.cost.astype(narrow), one.l1_ratio)
-    if not problem.is_smooth:  # Rounding the costs must not change which class is the heavier.
+    if not (problem.is_smooth and one.offset is None):  # Rounding must not choose another base.
         kink, base = (
-            a if isinstance(a, float) else a.astype(narrow) for a in (problem.kink, problem.base)
+            a if type(a) is float else a.astype(narrow) for a in (problem.kink, problem.base)
         )
         rough = rough._replace(kink=kink, base=base)
     theta = None if start.theta is None else start.theta.astype(narrow)

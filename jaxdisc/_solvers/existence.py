@@ -25,10 +25,10 @@ from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.smooth import Newton
 from jaxdisc._status import RUNNING, Status
 
-# Newton's model is trusted while its step changes no multiplier by more than this share.
-_TRUSTED = 0.25
-# The error is taken to be at most this many times the step.
-_SAFETY = 2
+#: Newton's model is trusted while its step changes no multiplier by more than this share.
+TRUSTED = 0.25
+#: The error is taken to be at most this many times the step.
+SAFETY = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Unpenalised(Newton):
         problem = task.problem
 
         def is_met(state: State, *rest: Any) -> Array:
-            leads = xp.where(problem.cost > 0, problem.leads(state.point.e), 0)
+            leads = xp.where(problem.cost > 0, problem.leads(state.point.e + problem.kink), 0)
             apart = xp.all(leads >= 0) & xp.any(leads > 0) & _may_recede(problem)
             return apart | seems_met(problem, aim, state, *rest)
 
@@ -73,7 +73,7 @@ def _examine(
     dw = design.lift(step)[..., :-1]
     trusted, unbounded = xp.isfinite(xp.sum(dw)), xp.bool_(False)
     if _may_recede(turned):
-        most, rounding = _TRUSTED * xp.abs(point.alpha), eps * turned.cost
+        most, rounding = TRUSTED * xp.abs(point.alpha), eps * turned.cost
         settled = xp.abs(change) + rounding <= most
         bounded, unbounded = recession.examine(turned, weight, state.theta, step, settled)
         trusted = xp.all(xp.abs(change) <= most + rounding) & bounded & ~unbounded
@@ -89,7 +89,7 @@ def _examine(
             rounding = turned.centred(matmul(noise(sums), design.basis))
             doubt = solve_hessian(turned, point, inverse.solve, rounding, eps**0.5)
             error = error + length(design.lift(doubt)[..., :-1])
-        return xp.where(trusted, _SAFETY * error, xp.inf)
+        return xp.where(trusted, SAFETY * error, xp.inf)
 
     problem = turned._replace(design=design.design)
     candidate = Candidate(design.lift(state.theta), point._replace(alpha=alpha), distance)

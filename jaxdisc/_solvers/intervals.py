@@ -1,7 +1,8 @@
 """Where a whole interval of b is optimal, and its midpoint.
 
-That takes the hinge, or a user's own whose rounded part ends before m = 0. P is flat in b for as
-long as no row is on the kink or that part, and the costs of the rows beyond it balance.
+That takes the hinge, or a rounded one with an offset or whose rounded part ends before m = 0. P is
+flat in b for as long as no row is on the kink or that part, and the costs of the rows beyond it
+balance.
 """
 
 from typing import Any, NamedTuple
@@ -32,7 +33,9 @@ def of(problem: Problem, point: Point, dtype: Any) -> Interval | None:
     if not (isinstance(problem, Binary) and problem.fit_intercept):
         return None
     loss, sign, e = problem.curve.loss, problem.sign, point.e
-    if loss.softness is None or (width := loss.softness * loss.dual_limit) >= 1:
+    if loss.softness is None:
+        return None
+    if (width := loss.softness * loss.dual_limit) >= 1 and not problem.has_base:
         return None
     bound = point.alpha > problem.curve.limit(problem.cost) / 2
     room, towards = xp.where(bound, -width - e, e), xp.where(bound, sign, -sign)

@@ -12,6 +12,7 @@ from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import matmul
 from jaxdisc._runtime.sparse import Sparse
 from jaxdisc._solvers.design import Blocks
+from jaxdisc._solvers.offsets import offset_by
 from jaxdisc._solvers.problem import Problem, posed
 from jaxdisc._solvers.rounding import Fold, Goal
 
@@ -28,6 +29,7 @@ class Job(NamedTuple):
         dtype: That of the results.
         x_eps: The rounding of x as it was given.
         polished: Whether to go on past the tolerance, and return an anchor, for a derivative.
+        free: How many features a `penalty_factor` may leave unpenalised.
     """
 
     loss: Any
@@ -36,6 +38,7 @@ class Job(NamedTuple):
     dtype: Any
     x_eps: float
     polished: bool = False
+    free: int = 0
 
     def size(self, x: Any) -> Size:
         return Size.of(x)._replace(classes=getattr(self.loss, "classes", 1))
@@ -49,10 +52,18 @@ class Job(NamedTuple):
         return Goal(centre, rtol, self.dtype, self.x_eps, self.polished, fold=fold)
 
     def posed(
-        self, design: Any, width: int, labels: Array, cost: Array, l1_ratio: Any = None
+        self,
+        design: Any,
+        width: int,
+        labels: Array,
+        cost: Array,
+        l1_ratio: Any = None,
+        factor: Array | None = None,
+        offset: Array | None = None,
     ) -> Any:
-        options = self.fit_intercept, self.penalised, l1_ratio
-        return posed(self.loss, design, width, labels, cost, *options)
+        options = self.fit_intercept, self.penalised, l1_ratio, factor
+        problem = posed(self.loss, design, width, labels, cost, *options)
+        return problem if offset is None else offset_by(problem, offset)
 
 
 class Batch(NamedTuple):
@@ -69,6 +80,8 @@ class Batch(NamedTuple):
     max_steps: Array
     init: Hyperplane | None
     l1_ratio: Array | None = None
+    factor: Array | None = None
+    offset: Array | None = None
 
     @property
     def has_folds(self) -> bool:

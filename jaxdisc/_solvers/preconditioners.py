@@ -140,15 +140,16 @@ def whole_hessian(problem: Problem, point: Point) -> Cholesky:
     return Cholesky(*_moments(own[:, -1]), inverse_root(xp.plus_diagonal(gram, penalty)))
 
 
-def diagonal(design: Any, weight: Array) -> Centred:
-    """Approximate the Hessian by its diagonal, for a penalty of 1."""
+def diagonal(design: Any, weight: Array, penalty: Array) -> Centred:
+    """Approximate the Hessian by its diagonal."""
     mean, total = _moments(design.rmatvec(weight))
-    entries = 1 + _variances(design, weight, mean, total)
-    return Centred(mean, total, Diagonal(xp.fmin(xp.sqrt(xp.sqrt(entries)), _MOST_LEFT) / entries))
+    entries = positive_or_one(penalty[:-1] + _variances(design, weight, mean, total))
+    left = xp.fmin(xp.sqrt(xp.sqrt(entries / penalty[:-1])), _MOST_LEFT)
+    return Centred(mean, total, Diagonal(left / entries))
 
 
-def nystrom(design: Any, weight: Array, sample: Sample) -> Centred:
-    """Approximate the Hessian by a sample of rows and a diagonal for the rest, for a penalty of 1.
+def nystrom(design: Any, weight: Array, penalty: Array, sample: Sample) -> Centred:
+    """Approximate the Hessian by a sample of rows and a diagonal for the rest.
 
     With all the rows it is exact, and the way to invert the Hessian of wide data.
     """
@@ -159,9 +160,11 @@ def nystrom(design: Any, weight: Array, sample: Sample) -> Centred:
         squares = xp.sum(rows * rows, axis=0)
     else:
         squares, half = _variances(design, weight, mean, total), -(-len(rows) // 2)
-        unseen = _missed(rows[:half] * xp.rsqrt(1 + squares), sample.chance[:half])
+        unseen = _missed(
+            rows[:half] * xp.rsqrt(positive_or_one(penalty[:-1] + squares)), sample.chance[:half]
+        )
         missed = xp.maximum(unseen, missed)
-    scale = xp.rsqrt(1 + missed * squares)
+    scale = xp.rsqrt(positive_or_one(penalty[:-1] + missed * squares))
     rows = rows * scale
     root = inverse_root(xp.plus_diagonal(matmul(rows, rows.T), 1))
     return Centred(mean, total, Woodbury(scale, rows, root))

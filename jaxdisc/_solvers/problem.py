@@ -40,7 +40,8 @@ class Binary(NamedTuple):
         sign: The labels as ±1, and 0 for a removed row.
         kink: A number or `[n]`.
         base: θ stores c − base. For the hinge it is the heavier class's label, and else 0. At a
-            tiny C that class's margins are 1 ± 1e-20, and only the offset keeps those digits.
+            tiny C that class's margins are 1 ± 1e-20, and only the base keeps those digits.
+            With `offsets` it is the best intercept for w = 0, too.
     """
 
     design: Any
@@ -67,6 +68,10 @@ class Binary(NamedTuple):
     def is_kinked(self) -> bool:
         """Whether the loss is a hinge, rounded or not."""
         return self.curve.loss.softness is not None
+
+    @property
+    def has_base(self) -> bool:
+        return type(self.base) is not float
 
     def signed(self, a: Array) -> Array:
         """Turn scores into margins, or multipliers into the weights of the rows."""
@@ -108,7 +113,7 @@ class Binary(NamedTuple):
 
     def best_intercept(self) -> Array:
         """Return the intercept of least loss at w = 0."""
-        if not self.is_smooth:  # The hinge's is its base.
+        if self.has_base or not self.is_smooth:  # It is then the base.
             return xp.zeros((), self.cost.dtype)[()]
         costs = (xp.vdot(self.cost, xp.maximum(sign, 0)) for sign in (self.sign, -self.sign))
         return self.curve.best_intercept(*costs)
@@ -130,9 +135,12 @@ class Binary(NamedTuple):
         return xp.where(self.sign * net > _BALANCED * epsilon(net) * total, share * alpha, alpha)
 
     def conjugate(self, alpha: Array) -> Array:
-        """Return Σ costᵢ ψ(αᵢ / costᵢ), the loss term of the dual."""
+        """Return Σ costᵢ ψ(αᵢ / costᵢ) − Σ αᵢyᵢ offsetᵢ, the loss term of the dual."""
         u = xp.divide(alpha, positive_or_one(self.cost))
-        return xp.vdot(self.cost, self.curve.conjugate(xp.minimum(u, self.curve.loss.dual_limit)))
+        total = xp.vdot(self.cost, self.curve.conjugate(xp.minimum(u, self.curve.loss.dual_limit)))
+        if isinstance(self.kink, float) or not self.is_smooth:
+            return total
+        return total + xp.vdot(alpha, self.kink - self.curve.kink)
 
     def shown(self, b: Array, alpha: Array, dtype: Any) -> tuple[Array, Array]:
         """Return `b` and `dual` as users get them. Rounding to `dtype` leaves α in its domain."""
@@ -173,6 +181,10 @@ class Softmax(NamedTuple):
 
     @property
     def base(self) -> float:
+        return 0.0
+
+    @property
+    def kink(self) -> float:
         return 0.0
 
     @property
@@ -286,11 +298,14 @@ def posed(
     fit_intercept: bool,
     penalised: bool,
     l1_ratio: Array | None = None,
+    factor: Array | None = None,
 ) -> Any:
     """Return the problem of a `Loss` and labels of ±1, or of a `CrossEntropy` and classes."""
     dtype = cost.dtype
     penalty = np.zeros(width + 1, dtype)
     penalty[:-1] = penalised
+    if factor is not None:
+        penalty = xp.concatenate([factor.astype(dtype), penalty[-1:]])
     l2, l1 = xp.asarray(penalty), None
     if l1_ratio is not None:
         l2, l1 = (1 - l1_ratio).astype(dtype) * penalty, l1_ratio.astype(dtype) * penalty

@@ -17,14 +17,13 @@ from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import matmul, positive_or_one
 from jaxdisc._solvers import lasso, newton, quadratic, smooth, stages
 from jaxdisc._solvers.certificate import (
-    Assessment,
     Candidate,
-    certify,
     excused,
     length,
     upper_length,
 )
 from jaxdisc._solvers.design import Sums
+from jaxdisc._solvers.free_columns import in_features
 from jaxdisc._solvers.line_search import line_search
 from jaxdisc._solvers.method import Progress, Task, is_going
 from jaxdisc._solvers.newton import State, carried_pull
@@ -37,7 +36,6 @@ from jaxdisc._solvers.problem import (
     stationarity,
 )
 from jaxdisc._solvers.quadratic import Quadratic
-from jaxdisc._status import RUNNING
 
 # A working set has room for at least this many features that are not in use.
 _FEWEST_CANDIDATES = 64
@@ -107,7 +105,7 @@ class ProximalNewton(smooth.Newton):
         sampled = quadratic.gram_rows(self.size._replace(d=1)) < self.size.n
         leverage = state.leverage if sampled else None
         # With no L1 weight, only a certificate can tell that w* is 0 to rounding.
-        met = state.level & (task.problem.l1[0] == 0)
+        met = state.level & xp.all(task.problem.l1 == 0)
         return task, state._replace(memory=_Last(inf, inf, -inf), leverage=leverage, met=met)
 
     def cycle(self, task: Task, state: State, aim: Array) -> tuple[State, Any]:
@@ -221,7 +219,8 @@ class ProximalNewton(smooth.Newton):
         after = newton.moved(problem, state, theta + t * step, reached, de)
         after = newton.judged(after, -slope, -t * slope, scale, _PATIENCE)
         before = upper_length(least_subgradient(theta, gradient, l1)[..., :-1])
-        last = _Last(xp.where(solved, length(step[..., :-1]), xp.inf), before, slope)
+        size = length(in_features(problem.design, step)[..., :-1])
+        last = _Last(xp.where(solved, size, xp.inf), before, slope)
         if explicit:
             hessian = hessian.updated(
                 t * step, carried_pull(problem, state) - carried_pull(problem, after)
@@ -239,12 +238,15 @@ class ProximalNewton(smooth.Newton):
         theta, v = state.theta, carried_pull(problem, state)
         w, r = theta[..., :-1], stationarity(problem, theta, v)
         # Scaling α into its domain costs the gap about max|r| / l1 of the penalty.
-        mass, allowed = xp.sum(xp.abs(w)), xp.sqrt(aim) * length(w)
+        mass, allowed = (
+            xp.sum(xp.abs(w)),
+            xp.sqrt(aim) * length(in_features(problem.design, theta)[..., :-1]),
+        )
         assert problem.l1 is not None
-        value = mass * problem.l1[0] + xp.sum(xp.abs(state.point.alpha)) / 4
+        value = xp.sum(problem.l1 * xp.abs(theta)) + xp.sum(xp.abs(state.point.alpha)) / 4
         tight = xp.max(xp.abs(r)) * mass <= aim / 2 * value
         near = (2 * _SAFETY * state.memory.length <= allowed) & ~self._enters(problem, theta, v)
-        proved = length(r) <= problem.penalty[0] * allowed / 2
+        proved = length(r) <= xp.min(problem.penalty[:-1]) * allowed / 2
         return (tight | proved) & near & ~_should_vanish(problem, theta, v)
 
     def candidate(self, task: Task, state: State) -> Candidate:
@@ -258,7 +260,7 @@ class ProximalNewton(smooth.Newton):
             enters = self._enters(problem, theta, v)
             estimate = xp.where(enters, xp.inf, estimate)
             # An L2 part makes P strongly convex, as in `smooth`.
-            shift, l2 = problem.excess(sums.scores) - point.e, problem.penalty[0]
+            shift, l2 = problem.excess(sums.scores) - point.e, xp.min(problem.penalty[:-1])
             raw = upper_length(stationarity(problem, theta, sums.total)[..., :-1])
             bound = raw / l2 + xp.sqrt(problem.bend(point, shift) / l2) / 2
             null = xp.all(theta[..., :-1] == 0) & ~enters
@@ -268,8 +270,8 @@ class ProximalNewton(smooth.Newton):
 
         return Candidate(theta, point, distance)
 
-    def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
-        return certify(task.problem, task.goal, self.candidate(task, state)), RUNNING
+    def offer(self, task: Task, state: State, built: Any) -> Candidate:
+        return self.candidate(task, state)
 
 
 def _should_vanish(problem: Problem, theta: Array, v: Array) -> Array:

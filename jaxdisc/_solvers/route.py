@@ -4,6 +4,7 @@
     L1 penalty   `ProximalNewton`
     hinge        `Multipliers` narrows down the rows of tall x, and `SupportPoints` solves on them.
                  With no room for a Hessian, `Multipliers` goes all the way.
+    factors      the last method of the first two alone, within `Covariates` if some may be 0
 
 Only shapes and options decide, so a compiled program holds no method that it can't reach.
 """
@@ -19,6 +20,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import positive_or_one
 from jaxdisc._solvers import stages
+from jaxdisc._solvers.covariates import Covariates
 from jaxdisc._solvers.design import Shrunk
 from jaxdisc._solvers.existence import Unpenalised
 from jaxdisc._solvers.job import Batch, Job
@@ -74,6 +76,8 @@ class Route(NamedTuple):
 
 def choose(given: Given) -> Route:
     size = given.job.size(given.x)
+    if given.batch.factor is not None:
+        return _factor_route(given, size)
     if given.batch.l1_ratio is not None:
         return _l1_route(given, size)
     return _smooth_route(given, size) if given.job.loss.smooth else _hinge_route(given, size)
@@ -111,6 +115,18 @@ def _l1_route(given: Given, size: Size) -> Route:
         return Route(final)
     first = ProximalNewton.of(size, eps, quick=True)
     return Route(final, Quick((first,), given.design.narrowed(), size.d))
+
+
+def _factor_route(given: Given, size: Size) -> Route:
+    job = given.job
+    last = Newton(stages.final_stage(size, penalised=True, kinked=job.loss.softness is not None))
+    if given.batch.l1_ratio is not None:
+        last = ProximalNewton.of(size, float(np.finfo(job.dtype).eps), quick=False)
+    if not job.free:
+        return Route(last)
+    alone = stages.final_stage(Size(size.n, job.free, None, True), penalised=False)
+    lanes = min(last.lanes, alone.lanes, plan.group_size(8 * size.n * job.free))
+    return Route(Covariates(last, Unpenalised(alone), job.free, lanes))
 
 
 def _hinge_route(given: Given, size: Size) -> Route:

@@ -25,8 +25,8 @@ from jaxdisc._solvers.problem import Point, Problem
 from jaxdisc._solvers.stages import Stage
 from jaxdisc._status import RUNNING
 
-# A Newton step that measures an error is found to this accuracy.
-_STEP_ACCURACY = 0.01
+#: A Newton step that measures an error is found to this accuracy.
+STEP_ACCURACY = 0.01
 # Rounding a plane moves its scores by at most this many eps of their terms.
 _DRIFT_ULPS = 32
 
@@ -74,13 +74,17 @@ class Newton:
         distance = functools.partial(_gradient_bound, task.problem, state.theta, point)
         return Candidate(state.theta, point, distance)
 
-    def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
+    def offer(self, task: Task, state: State, built: Any) -> Candidate:
+        """Return what a state offers after a cycle of its own."""
+
         def distance(sums: Sums) -> Array:
             bound = _newton_bound(task.problem, state.theta, state.point, built, sums)
             return unless_drifted(task, state, sums, bound)
 
-        candidate = Candidate(state.theta, state.point, distance)
-        return certify(task.problem, task.goal, candidate), RUNNING
+        return Candidate(state.theta, state.point, distance)
+
+    def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
+        return certify(task.problem, task.goal, self.offer(task, state, built)), RUNNING
 
     def resumed(self, task: Task, state: State, sums: Sums) -> State:
         return newton.refined(task.problem, state, drift(task, state, sums))
@@ -116,12 +120,17 @@ def _gradient_bound(problem: Problem, theta: Array, point: Point, sums: Sums) ->
 
 
 def _newton_bound(problem: Problem, theta: Array, point: Point, inverse: Any, sums: Sums) -> Array:
-    """Return ‖r‖, except that the part of r that may be rounding counts by its Newton step."""
-    r = problem.penalty * (sums.total - theta)
+    """Return ‖r‖, except that the part of r that may be rounding counts by its Newton step.
+
+    Unequal penalties weigh r, as the strong convexity of each feature does.
+    """
+    penalised = problem.penalty > 0
+    r = xp.where(penalised, sums.total - problem.penalty * theta, 0)
     rounding = excused(r, sums)
-    doubt = rounding + problem.penalty * noise(sums)
+    doubt = rounding + xp.where(penalised, noise(sums), 0)
     if r.dtype == np.float64:
         step = problem.centred(inverse.solve(doubt))
     else:  # The rounding of a float32 Hessian can hide its weakest directions.
-        step = solve_hessian(problem, point, inverse.solve, doubt, _STEP_ACCURACY)
-    return upper_length(r - rounding) + upper_length(step[..., :-1])
+        step = solve_hessian(problem, point, inverse.solve, doubt, STEP_ACCURACY)
+    root = xp.rsqrt(xp.where(penalised, problem.penalty, xp.inf))
+    return upper_length((r - rounding) * root) * xp.max(root) + upper_length(step[..., :-1])

@@ -178,10 +178,11 @@ def _own_hessian(
         if size.has_square:
             rows, weight = (sample or (design, weight))[:2]
             return preconditioners.cholesky(rows, weight, penalty)
-        return preconditioners.nystrom(design, weight, sample or Sample(design.rows(None), weight))
+        sample = sample or Sample(design.rows(None), weight)
+        return preconditioners.nystrom(design, weight, penalty, sample)
 
     if not count:
-        return preconditioners.diagonal(design, weight)
+        return preconditioners.diagonal(design, weight, problem.penalty)
     if size.classes == 1:
         return block(common, weight)
     if costs.own_hessians(size) or not penalised:

@@ -1,4 +1,4 @@
-"""Classifiers for scikit-learn, fitted by the certified solvers."""
+"""Classifiers for scikit-learn, fitted by the certified solvers or in closed form."""
 
 import importlib.util
 
@@ -8,7 +8,8 @@ if importlib.util.find_spec("sklearn") is None:
     )
 
 from jaxdisc.sklearn._cross_validated import MarginClassifierCV
+from jaxdisc.sklearn._fisher import FisherClassifier
 from jaxdisc.sklearn._hard_margin import MaxMarginClassifier
 from jaxdisc.sklearn._soft_margin import MarginClassifier
 
-__all__ = ["MarginClassifier", "MarginClassifierCV", "MaxMarginClassifier"]
+__all__ = ["FisherClassifier", "MarginClassifier", "MarginClassifierCV", "MaxMarginClassifier"]

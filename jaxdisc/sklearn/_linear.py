@@ -37,10 +37,14 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Return `w·x + b`: `[n]` for two classes, positive for the second, else `[n, classes]`."""
-        check_is_fitted(self, "coef_")
-        x = validate_data(self, readable("X", X), reset=False, accept_sparse=["csr", "csc", "coo"])
-        scores = _products(x, self.coef_) + self.intercept_
+        scores = self._affine(X, "coef_", "intercept_")
         return scores[:, 0] if len(self.coef_) == 1 else scores
+
+    def _affine(self, X: Any, w: str, b: str) -> np.ndarray:
+        """Return the `[n, planes]` scores of the planes in the attributes of these names."""
+        check_is_fitted(self, w)
+        x = validate_data(self, readable("X", X), reset=False, accept_sparse=["csr", "csc", "coo"])
+        return _products(x, getattr(self, w)) + getattr(self, b)
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the class of highest score. A point on the only plane gets the first class."""
@@ -104,9 +108,10 @@ def warn_if_short(estimator: Any, status: np.ndarray, proved: np.ndarray) -> Non
     name, unbounded = type(estimator).__name__, status == jd.Status.UNBOUNDED
     if unbounded.any():
         warnings.warn(
-            f"{name} has no optimum at C=inf{_among(unbounded)}: some direction raises a margin "
-            "and lowers none, so coef_ could grow without end; use only finite values of C, or "
-            "MaxMarginClassifier if planes separate the classes",
+            f"{name} has no optimum at C=inf or a penalty_factor of 0{_among(unbounded)}: some "
+            "direction raises a margin and lowers none, so coef_ could grow without end; use only "
+            "finite values of C and positive factors, or MaxMarginClassifier if planes separate "
+            "the classes",
             ConvergenceWarning,
             stacklevel=3,
         )

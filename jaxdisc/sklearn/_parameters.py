@@ -24,10 +24,14 @@ class Parameters(NamedTuple):
 
 
 class Objective(NamedTuple):
-    """What a soft-margin estimator minimises, C apart. `l1_ratio` is None for ½‖w‖²."""
+    """What a soft-margin estimator minimises, C apart. `l1_ratio` is None for ½‖w‖².
+
+    The `factor` of each feature's penalty is as the user gave it, since its checks need X.
+    """
 
     loss: losses.Loss
     l1_ratio: float | None
+    factor: Any = None
 
     def is_softmax(self, classes: np.ndarray) -> bool:
         """Return whether the planes of these classes make one problem, and not one each."""

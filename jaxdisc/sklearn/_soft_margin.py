@@ -31,6 +31,8 @@ class MarginClassifier(LossClassifier):
             Hessian, as text is, and for float32 X of over 2¹⁹ entries.
         l1_ratio: ρ from 0 to 1, which makes the penalty `½(1 − ρ)‖w‖² + ρ‖w‖₁` and sets
             coefficients to exactly 0. None means 0, which is all that the hinge takes.
+        penalty_factor: `[d]` numbers of at least 0, which multiply each feature's penalty, so 0
+            leaves a feature unpenalised. Neither the hinge nor a softmax takes it.
         max_iter: The most steps to take for each problem, at least 1.
         warm_start: If true, start from the last fit's planes, where the classes and the number of
             features are the same. That changes the steps taken, and the answer only within `tol`.
@@ -53,8 +55,9 @@ class MarginClassifier(LossClassifier):
     (array([[0.675]]), array(['yes'], dtype='<U3'))
     """
 
-    # Pickles from before this parameter lack it.
+    # Pickles from before these parameters lack them.
     warm_start = False
+    penalty_factor: Any = None
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class MarginClassifier(LossClassifier):
         tol: float | None = None,
         *,
         l1_ratio: float | None = None,
+        penalty_factor: Any = None,
         max_iter: int = 2000,
         warm_start: bool = False,
     ) -> None:
@@ -74,12 +78,14 @@ class MarginClassifier(LossClassifier):
         self.class_weight = class_weight
         self.tol = tol
         self.l1_ratio = l1_ratio
+        self.penalty_factor = penalty_factor
         self.max_iter = max_iter
         self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit `[n, d]` features to `[n]` labels. A weight of 0 removes its row."""
         objective, C, options = as_objective(self), as_C(self.C), as_parameters(self)
+        objective = objective._replace(factor=self.penalty_factor)
         warm = as_flag("warm_start", self.warm_start)
         sample = as_sample(self, X, y, sample_weight, self.class_weight)
         weights = sample.with_class_weight(sample.weight)[None]

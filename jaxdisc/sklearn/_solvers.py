@@ -10,6 +10,7 @@ from jaxdisc import Hyperplane, Status, _max_margin, _solve, losses
 from jaxdisc._inputs.batch import drops_penalty
 from jaxdisc._inputs.columns import column_names
 from jaxdisc._inputs.narrowing import refuse_lost_integers, refuse_lost_overlap
+from jaxdisc._inputs.regression import as_penalty_factor
 from jaxdisc._measure.rows import Rows
 from jaxdisc._runtime.convert import as_matrix
 from jaxdisc._runtime.costs import Size
@@ -81,19 +82,20 @@ def solve(
         two_sided = (kept @ labels.T) & (kept @ ~labels.T)
         weights, Cs = weights[:, None], Cs[:, None, None]
     unpenalised = _unpenalised(loss, given, Cs)
-    l1_ratio = () if unpenalised or objective.l1_ratio is None else (objective.l1_ratio,)
+    l1_ratio = None if unpenalised else objective.l1_ratio
     with column_names(sample.names):
+        factor, free = _penalty_factor(objective, given, softmax)
         refuse_lost_integers(given, Rows(where=kept))
 
     for dtype, device, tol in _attempts(given, options.tol, sample.device):
-        static = _solve.Options(loss, options.fit_intercept, dtype, unpenalised)
+        static = _solve.Options(loss, options.fit_intercept, dtype, unpenalised, free)
         # A value too large for float32 becomes inf, which the solver reports.
         with np.errstate(over="ignore"):
             init = start and Hyperplane._make(np.asarray(a, dtype) for a in start)
             weight, C = weights.astype(dtype), Cs.astype(dtype)
         # Weights of 1 would cost a mask and its checks.
         rows = Rows(labels, None if weight.size == len(given) and (weight == 1).all() else weight)
-        arrays = rows, C, tol, options.max_iter, init, *l1_ratio
+        arrays = rows, C, tol, options.max_iter, init, l1_ratio, factor
         if device is None and losses.is_built_in(objective.loss):
             result = on_host(functools.partial(_solve.minimise, static), given, *arrays)
         else:
@@ -166,6 +168,17 @@ def _tolerance(tol: float | None, x: Any, loose: bool = False) -> float:
     if tol is not None:
         return tol
     return _LOOSE_TOL if loose or not Size.of(x).factored else _TOL
+
+
+def _penalty_factor(objective: Objective, x: Any, softmax: bool) -> tuple[Any, int]:
+    if objective.factor is None:
+        return None, 0
+    if softmax:
+        raise ValueError(
+            "penalty_factor needs two classes with the logistic loss, since more make a softmax; "
+            "use OneVsRestClassifier, or another smooth loss"
+        )
+    return as_penalty_factor(objective.factor, x, objective.loss)
 
 
 def _unpenalised(loss: Any, x: Any, Cs: np.ndarray) -> str | None:

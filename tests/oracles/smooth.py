@@ -58,10 +58,14 @@ class Claims:
         self.model = Model(np.asarray(x)[kept], term, fit_intercept, penalty)
         self.dual, self.theta = dual[..., kept].astype(LONG), self.model.theta(w, b)
         self.w, self.scores = self.theta[:, :-1], self.theta @ self.model.z.T
-        self.primal, self.spread = self.model.objective(self.theta), _spread(self.model)
-        self.rounding = self._rounding(np.atleast_1d(b))
+        self.measure(b)
         # With no penalty, a fit that is perfect but for the rounding of its plane reports 0.
         self.rounding += (not penalty) * (_TOTAL * self.eps) ** 2 * cost.sum()
+
+    def measure(self, b):
+        """Work out the model's objective at the plane, and its rounding."""
+        self.primal, self.spread = self.model.objective(self.theta), _spread(self.model)
+        self.rounding = self._rounding(np.atleast_1d(np.asarray(b, float)))
 
     def _rounding(self, b):
         """Return how far the solver's own rounding may move the objective."""
