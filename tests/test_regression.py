@@ -163,6 +163,18 @@ def test_a_free_column_that_isolates_a_class_leaves_no_optimum(isolated, loss, r
         assert jd.solve(np.c_[X, isolated], Y, **options).status == Status.UNBOUNDED
 
 
+@pytest.mark.parametrize("ratio", [None, 1.0])
+@pytest.mark.parametrize("loss", ["squared_hinge", "smooth_hinge"])
+@pytest.mark.parametrize("isolated", [X[:, 0] > 0, Y], ids=["complete", "quasi-complete"])
+def test_a_hinge_converges_where_free_columns_leave_it_flat(isolated, loss, ratio):
+    x, factor = f32(np.c_[X, isolated & (X[:, 2] > 1)]), [0, 1, 1, 1, 1, 0]
+    result = jd.solve(x, isolated, loss=loss, l1_ratio=ratio, penalty_factor=factor)
+    assert result.status == Status.CONVERGED
+    if isolated is not Y:
+        assert result.objective == 0 and not result.plane.w[1:5].any()
+        assert jd.functional_margins(result.plane, x, isolated).min() >= 1
+
+
 @pytest.mark.parametrize("ratio", [None, 0.5])
 def test_derivatives(ratio, x64):
     mix = f64(normal(9, 5))

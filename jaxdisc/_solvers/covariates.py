@@ -21,15 +21,31 @@ from jaxdisc._solvers.existence import SAFETY, TRUSTED, Unpenalised
 from jaxdisc._solvers.free_columns import FreeColumns, Selection
 from jaxdisc._solvers.job import initial_plane
 from jaxdisc._solvers.method import Progress, Task
-from jaxdisc._solvers.newton import State, carried_pull
+from jaxdisc._solvers.newton import Pace, State, carried_pull
 from jaxdisc._solvers.preconditioners import solve_hessian
-from jaxdisc._solvers.problem import Binary, Point, excess_at, margins, objective, pull
+from jaxdisc._solvers.problem import Binary, Point, Problem, excess_at, margins, objective, pull
 from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.smooth import STEP_ACCURACY, Newton
 from jaxdisc._status import RUNNING, Status
 
 # The free features alone are solved to this tolerance, in at most so many steps.
 _RTOL, _STEPS = 1e-4, 200
+# The curvature of the free features is resolved down to this power of eps of its total.
+_RESOLVED = 0.85
+# A plane that all but clears a hinge is moved this far beyond the kink.
+_CLEARANCE = 1e-2
+
+
+class Damped(Newton):
+    """Newton's method with a floor under the Hessian, since a free direction may be flat."""
+
+    def prepared(self, task: Task, problem: Problem, state: State) -> tuple[Any, Pace]:
+        return super().prepared(task, _damped(problem, state.point), state)
+
+
+def _damped(problem: Problem, point: Point) -> Problem:
+    floor = epsilon(point.e) ** _RESOLVED * xp.sum(point.hessian + xp.abs(point.alpha))
+    return problem._replace(penalty=xp.where(problem.design.free, floor, problem.penalty))
 
 
 class _Known(NamedTuple):
@@ -84,19 +100,31 @@ class Covariates:
         offer, bounded = self.inner.offer(task, state, built), status == int(Status.CONVERGED)
         free = turned._replace(design=Dense(xp.concatenate([design.white, ones])))
         alpha, trusted = _feasible(free, task.goal, offer.point)
+        theta, perfect = state.theta, xp.bool_(False)
+        if turned.is_kinked:
+            cleared = _cleared(free, design.coordinates(theta))
+            perfect = xp.all((excess_at(free, cleared) >= 0) | (free.cost == 0))
+            perfect = perfect & xp.any(theta[:-1] != 0)
+            theta = xp.where(perfect, design.plane_of(cleared), theta)
 
         def distance(sums: Sums) -> Array:
             total = xp.where(design.free, carried_pull(turned, state), sums.total)
             error = offer.distance(sums._replace(total=total))
             if turned.l1 is None:  # That bound speaks only of the penalised features.
                 step = solve_hessian(
-                    turned, state.point, built.solve, state.residual, STEP_ACCURACY
+                    _damped(turned, state.point),
+                    state.point,
+                    built.solve,
+                    state.residual,
+                    STEP_ACCURACY,
                 )
                 error = error + SAFETY * length(design.lift(step)[:-1])
-            return xp.where(trusted & bounded, error, xp.inf)
+            return xp.where(perfect, 0, xp.where(trusted & bounded, error, xp.inf))
 
         point = offer.point._replace(alpha=xp.where(bounded, alpha, 0))
-        candidate = Candidate(design.lift(state.theta), point, distance)
+        if turned.is_kinked:
+            point = xp.select(perfect, free.at(excess_at(free, cleared)), point)
+        candidate = Candidate(design.lift(theta), point, distance)
         assessment = certify(turned._replace(design=design.design), task.goal, candidate)
         return assessment, xp.where(status == int(Status.UNBOUNDED), status, xp.int32(RUNNING))
 
@@ -110,11 +138,26 @@ def _may_recede(problem: Binary) -> bool:
 
 def _feasible(free: Binary, goal: Goal, point: Point) -> tuple[Array, Array]:
     """Return α with Σαyz = 0 in the free columns, or else 0, and whether Newton's model holds."""
-    root, alpha = inverse_root(free.design.gram(point.hessian)), point.alpha
+    hessian, alpha = free.design.gram(point.hessian), point.alpha
+    root = inverse_root(hessian)
     for _ in range(2):  # The second step removes the rounding of the first.
         alpha = alpha - point.hessian * margins(free, matmul(root, matmul(pull(free, alpha), root)))
         if not free.curve.is_quadratic:
             alpha = xp.clip(alpha, 0, free.curve.limit(free.cost))
     balanced = xp.max(xp.abs(pull(free, alpha))) <= goal.eps * xp.sum(xp.abs(alpha))
     small = xp.abs(alpha - point.alpha) <= TRUSTED * point.alpha + epsilon(alpha) * free.cost
-    return xp.where(balanced, alpha, 0), xp.all(small) | (not _may_recede(free))
+    # Rounding hides the slope along a direction in which only rows far in the tail move.
+    weakest = xp.max(xp.where(xp.any(free.design.columns != 0, axis=1), xp.sum(root**2, axis=1), 0))
+    resolved = epsilon(alpha) ** _RESOLVED * xp.sum(point.hessian) * weakest < 1
+    return xp.where(balanced, alpha, 0), (xp.all(small) & resolved) | (not _may_recede(free))
+
+
+def _cleared(free: Binary, theta: Array) -> Array:
+    """Return a plane of the free features, with the rows near a hinge's kink moved beyond it.
+
+    If no loss is then left, that is an optimum. Newton's steps only ever approach such a plane.
+    """
+    e = excess_at(free, theta)
+    near = ((e < _CLEARANCE) & (free.cost > 0)).astype(e.dtype)
+    root = inverse_root(free.design.gram(near))
+    return theta + matmul(root, matmul(pull(free, near * (_CLEARANCE - e)), root))

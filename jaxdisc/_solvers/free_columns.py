@@ -76,13 +76,20 @@ class FreeColumns(NamedTuple):
     def _gathered(self, theta: Array) -> Array:
         return xp.segment_sum(xp.where(self.free, theta, 0), self.slot, len(self.white))
 
-    def _merged(self, own: Array, others: Array) -> Array:
+    def _merged(self, own: Array, others: Any) -> Array:
         free = self.free if own.ndim == 1 else self.free[:, None]
         return xp.where(free, xp.take(own, self.slot), others)
 
+    def coordinates(self, theta: Array) -> Array:
+        """Return the entries of θ in the slots, and the intercept."""
+        return xp.concatenate([self._gathered(theta), theta[-1:]])
+
+    def plane_of(self, coordinates: Array, others: Any = 0) -> Array:
+        """Return the θ that has those, and the `others` in the penalised features."""
+        return xp.concatenate([self._merged(coordinates, others)[:-1], coordinates[-1:]])
+
     def _turned(self, square: Array, theta: Array) -> Array:
-        new = matmul(square, xp.concatenate([self._gathered(theta), theta[-1:]]))
-        return xp.concatenate([self._merged(new, theta)[:-1], new[-1:]])
+        return self.plane_of(matmul(square, self.coordinates(theta)), theta)
 
     def lift(self, theta: Array) -> Array:
         """Return the plane of the design itself that has these coordinates."""

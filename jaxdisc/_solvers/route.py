@@ -20,7 +20,7 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.costs import Size
 from jaxdisc._runtime.numerics import positive_or_one
 from jaxdisc._solvers import stages
-from jaxdisc._solvers.covariates import Covariates
+from jaxdisc._solvers.covariates import Covariates, Damped
 from jaxdisc._solvers.design import Shrunk
 from jaxdisc._solvers.existence import Unpenalised
 from jaxdisc._solvers.job import Batch, Job
@@ -119,7 +119,8 @@ def _l1_route(given: Given, size: Size) -> Route:
 
 def _factor_route(given: Given, size: Size) -> Route:
     job = given.job
-    last = Newton(stages.final_stage(size, penalised=True, kinked=job.loss.softness is not None))
+    stage = stages.final_stage(size, penalised=True, kinked=job.loss.softness is not None)
+    last = Damped(stage) if job.free else Newton(stage)
     if given.batch.l1_ratio is not None:
         last = ProximalNewton.of(size, float(np.finfo(job.dtype).eps), quick=False)
     if not job.free:

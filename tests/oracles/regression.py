@@ -9,13 +9,17 @@ from jaxdisc import Status
 
 from oracles.claims import SHORT, require
 from oracles.exact import LONG, Uncertified
-from oracles.exact_newton import LOSSES, Binary, Model, newton
+from oracles.exact_newton import Binary, Model, newton
 from oracles.smooth import ALLOWANCE, Claims
 from oracles.unpenalised import directions, is_unbounded, may_be_unbounded
 
 _TURNS = 100
 # A coefficient that is 0 must enter if |v| exceeds its threshold by this share.
 _VIOLATED = 1e-9
+# A proximal term of this share of the cost keeps the steps finite where a hinge is flat.
+_PROX = 1e-18
+# A row pulls if its multiplier is at least this share of the greatest.
+_PULLING = 1e-12
 
 
 class Shifted(Binary):
@@ -58,17 +62,17 @@ class Regression(Model):
             0
         ]
         w = start[0, held]
-        sign = np.sign(w)
+        sign, prox = np.sign(w), (self.term.loss.ridge is not None) * _PROX * self.term.cost.sum()
         for _ in range(_TURNS):
             # With the signs fixed, the L1 term only moves the centre of the L2 term.
             active = (sign != 0) | (l1 == 0)
             shift, count = (l1 * sign / l2)[active], active.sum()
-            data = np.c_[z[:, active], white], np.r_[l2[active], 0 * a]
-            first = np.r_[w[active] + shift, a][None]
-            found, settled = newton(self.term, *data, first, -z[:, active] @ shift)
+            data = np.c_[z[:, active], white], np.r_[l2[active], np.full(len(a), prox)]
+            first = np.r_[w[active] + shift, 0 * a][None]
+            found, settled = newton(self.term, *data, first, white @ a - z[:, active] @ shift)
             if not settled:
                 break
-            new, a = np.zeros_like(w), found[0, count:]
+            new, a = np.zeros_like(w), a + found[0, count:]
             new[active] = found[0, :count] - shift
             if (crossed := (new * sign < 0) & (l1 > 0)).any():
                 reach = np.where(crossed, w / np.where(crossed, w - new, 1), np.inf)
@@ -104,19 +108,29 @@ def check_regression(x, y, cost, offset, factor, loss_name, ratio, result, allow
     if recedes and is_unbounded(alone, found.real):
         require(status in SHORT, "CONVERGED with no optimum")
         return True
-    if found.real.shape != found.possible.shape:
-        raise Uncertified("the rank of the unpenalised columns is open")
+    if not claims.primal:  # No plane does better, and a flat hinge has many that do as well.
+        return status in SHORT
 
-    free = np.append(model.free, True)
-    best = model.optimum_along(found.real, claims.theta)
-    best[:, free] -= best[:, free][:, :-1] @ found.null[:-1] @ found.null.T
+    # The least w has no part along a null direction.
+    basis = found.real - found.null @ (found.null[:-1].T @ found.real[:-1])
+    best = model.optimum_along(basis, claims.theta)
+    open_rank = found.real.shape != found.possible.shape
+    if (
+        open_rank
+        and claims.x_eps * np.median(np.abs(alone.x) @ np.abs(best[0, :-1][model.free])) > 1
+    ):
+        raise Uncertified("the optimum rests on the rounding of x")
     claims.check_gap(best)
-    # Where a hinge is flat, the free coefficients may have many optima.
-    root = term.root(best @ model.z.T)[0, 0, :, None] * (alone.z @ found.real)
-    spread = np.linalg.svdvals(root.astype(float))
-    unique = recedes or term.loss is LOSSES["squared"] or spread[-1] > 1e-6 * spread[0]
-    if status in SHORT:
-        return claims.is_reachable(best)
-    if unique and found.doubt <= 0.1 * claims.rtol**0.5:
+    if open_rank:
+        return False
+    # Only rows that pull and bend fix the free coefficients. A hinge may leave them many optima.
+    f = best @ model.z.T
+    pull, root = np.abs(term.pull(f)[0]), term.root(f)[0, 0]
+    rows = (root * (pull >= _PULLING * pull.max()))[:, None] * (alone.z @ basis)
+    spread = np.linalg.svdvals(rows.astype(float))
+    fixed = spread[-1] > _PULLING**0.5 * spread[0]
+    if status in SHORT:  # Float64 can't resolve an optimum that only the tails of a loss fix.
+        return claims.is_reachable(best) and (fixed or not recedes)
+    if (fixed or recedes) and found.doubt <= 0.1 * claims.rtol**0.5:
         claims.check_w(best)
     return False
