@@ -192,14 +192,17 @@ def _discriminants(
         status = xp.where((status == 0) & ~valid, int(Status.BAD_C), status)
         shrinkage = xp.where(valid, shrinkage, 1)
 
+    # A result is no more accurate than x, though an estimator asks for float64.
+    digits = np.dtype(np.float32) if job.x_eps > np.finfo(np.float64).eps else job.dtype
+
     def with_rows(own: tuple[Array, Array]) -> Callable[[Array | None], Any]:
         members = xp.arange(count, dtype=xp.int32)[:, None] == xp.clip(own[0], 0, count - 1)
         share, total = shares(own[1])
-        gaussians = Gaussians.of(x, job.x_eps, job.dtype, members, share, total, shrinkage is None)
+        gaussians = Gaussians.of(x, job.x_eps, digits, members, share, total, shrinkage is None)
         finish = _log_odds if classes is None else _planes_and_axes
 
         def with_shrinkage(a: Array | None) -> tuple[Array, Array]:
-            w, score, resolved = gaussians.planes(a, job.dtype)
+            w, score, resolved = gaussians.planes(a, digits)
             vector, held = finish(job, gaussians, w, score)
             return vector, held & resolved
 

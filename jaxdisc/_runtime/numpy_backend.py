@@ -1,5 +1,6 @@
 """`xp` in a direct call on a CPU. Whatever isn't named here is NumPy's own."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,8 @@ _SCALARS = *_NUMBERS, np.bool_
 # SciPy's LAPACK has threads of its own, which would spin on the cores that NumPy's need. It starts
 # none for a square up to this size.
 _SMALL_SQUARE = 96
+# Up to this size, a call for each square of a batch costs more than its factorisation.
+_TINY_SQUARE = 24
 
 
 def __getattr__(name: str) -> Any:
@@ -339,9 +342,17 @@ def eigh(a: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(np.linalg.eigh(np.nan_to_num(a, posinf=0, neginf=0)))
 
 
-@in_turn
-def inverse_cholesky(matrix: np.ndarray, ridge: Any) -> np.ndarray:
+def inverse_cholesky(matrix: Any, ridge: Any) -> Any:
     """Return L⁻ᵀ for `LLᵀ = matrix + ridge · I`, and raise the ridge until there is such an L."""
+    if type(matrix) is Lanes and len(matrix) <= _TINY_SQUARE:
+        with contextlib.suppress(np.linalg.LinAlgError):
+            lower = np.linalg.cholesky(plus_diagonal(matrix, ridge).data)
+            return Lanes(np.linalg.inv(lower.swapaxes(1, 2)))
+    return _inverse_in_turn(matrix, ridge)
+
+
+@in_turn
+def _inverse_in_turn(matrix: np.ndarray, ridge: Any) -> np.ndarray:
     while ridge < 1:
         try:
             return _inverse_lower(plus_diagonal(matrix, ridge)).T

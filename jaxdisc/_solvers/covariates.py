@@ -15,7 +15,7 @@ from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul
 from jaxdisc._solvers import certificate, method
-from jaxdisc._solvers.certificate import Assessment, Candidate, certify, length
+from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length
 from jaxdisc._solvers.design import Dense, Sums
 from jaxdisc._solvers.existence import SAFETY, TRUSTED, Unpenalised
 from jaxdisc._solvers.free_columns import FreeColumns, Selection
@@ -32,6 +32,8 @@ from jaxdisc._status import RUNNING, Status
 _RTOL, _STEPS = 1e-4, 200
 # The curvature of the free features is resolved down to this power of eps of its total.
 _RESOLVED = 0.85
+# A line search goes at most so many steps, or it would follow rounding along a flat direction.
+_LONGEST = 16.0
 # A plane that all but clears a hinge is moved this far beyond the kink.
 _CLEARANCE = 1e-2
 
@@ -40,7 +42,8 @@ class Damped(Newton):
     """Newton's method with a floor under the Hessian, since a free direction may be flat."""
 
     def prepared(self, task: Task, problem: Problem, state: State) -> tuple[Any, Pace]:
-        return super().prepared(task, _damped(problem, state.point), state)
+        inverse, pace = super().prepared(task, _damped(problem, state.point), state)
+        return inverse, pace._replace(longest=_LONGEST)
 
 
 def _damped(problem: Problem, point: Point) -> Problem:
@@ -109,7 +112,9 @@ class Covariates:
 
         def distance(sums: Sums) -> Array:
             total = xp.where(design.free, carried_pull(turned, state), sums.total)
-            error = offer.distance(sums._replace(total=total))
+            # The carried e has the rounding of the white columns' terms, too.
+            terms = matmul(xp.abs(design.coordinates(state.theta)), xp.abs(free.design.columns))
+            error = offer.distance(sums._replace(total=total, abs_scores=sums.abs_scores + terms))
             if turned.l1 is None:  # That bound speaks only of the penalised features.
                 step = solve_hessian(
                     _damped(turned, state.point),
@@ -144,8 +149,9 @@ def _feasible(free: Binary, goal: Goal, point: Point) -> tuple[Array, Array]:
         alpha = alpha - point.hessian * margins(free, matmul(root, matmul(pull(free, alpha), root)))
         if not free.curve.is_quadratic:
             alpha = xp.clip(alpha, 0, free.curve.limit(free.cost))
-    balanced = xp.max(xp.abs(pull(free, alpha))) <= goal.eps * xp.sum(xp.abs(alpha))
-    small = xp.abs(alpha - point.alpha) <= TRUSTED * point.alpha + epsilon(alpha) * free.cost
+    sums, mass = free.design.sums(root[0], free.signed(alpha), sized=True), xp.sum(xp.abs(alpha))
+    balanced = xp.max(xp.abs(sums.total - excused(sums.total, sums))) <= goal.eps * mass
+    small = xp.abs(alpha - point.alpha) <= TRUSTED * point.alpha + epsilon(alpha) * mass
     # Rounding hides the slope along a direction in which only rows far in the tail move.
     weakest = xp.max(xp.where(xp.any(free.design.columns != 0, axis=1), xp.sum(root**2, axis=1), 0))
     resolved = epsilon(alpha) ** _RESOLVED * xp.sum(point.hessian) * weakest < 1

@@ -178,8 +178,8 @@ class Model:
         return found @ free.T
 
 
-def newton(term, z, ridge, theta, offset=0, watched=None):
-    """Minimise ½ Σ ridge·θ² + term(offset + θzᵀ). Return θ, and whether it settled.
+def newton(term, z, ridge, theta, offset=0, watched=None, linear=0):
+    """Minimise ½ Σ ridge·θ² + linear·θ + term(offset + θzᵀ). Return θ, and whether it settled.
 
     `watched` takes a row of θ to the w that must be right to `ACCURACY`.
     """
@@ -187,7 +187,7 @@ def newton(term, z, ridge, theta, offset=0, watched=None):
     theta = contrasts @ (contrasts.T @ theta)
     for _ in range(_STEPS):
         f = offset + theta @ z.T
-        gradient = contrasts.T @ (ridge * theta - term.pull(f) @ z)
+        gradient = contrasts.T @ (ridge * theta + linear - term.pull(f) @ z)
         if not np.isfinite(gradient.astype(float)).all():
             break
         root = term.root(f)
@@ -201,7 +201,7 @@ def newton(term, z, ridge, theta, offset=0, watched=None):
         settled = settled + 1 if flat and near else 0
         if settled == 2:
             return theta, True
-        theta = theta + _step_length(term, ridge, theta, step, f, step @ z.T) * step
+        theta = theta + _step_length(term, ridge, theta, step, f, step @ z.T, linear) * step
     return theta, False
 
 
@@ -222,8 +222,10 @@ def _inverse_root(term, z, ridge, root):
     return np.linalg.inv(factor) / scale[:, None]
 
 
-def _step_length(term, ridge, theta, step, f, move):
+def _step_length(term, ridge, theta, step, f, move, linear):
     def slope(t):
-        return np.sum(ridge * step * (theta + t * step)) - np.sum(term.pull(f + t * move) * move)
+        return np.sum(step * (ridge * (theta + t * step) + linear)) - np.sum(
+            term.pull(f + t * move) * move
+        )
 
     return exact.line_search(slope)

@@ -1,6 +1,6 @@
 """Check a result with an offset and penalty factors, by Newton's method on an active set.
 
-The unpenalised columns are judged as in `unpenalised`. An L1 part needs an L2 part beside it.
+The unpenalised columns are judged as in `unpenalised`.
 """
 
 import numpy as np
@@ -64,16 +64,16 @@ class Regression(Model):
         w = start[0, held]
         sign, prox = np.sign(w), (self.term.loss.ridge is not None) * _PROX * self.term.cost.sum()
         for _ in range(_TURNS):
-            # With the signs fixed, the L1 term only moves the centre of the L2 term.
+            # With the signs fixed, the L1 term is linear.
             active = (sign != 0) | (l1 == 0)
-            shift, count = (l1 * sign / l2)[active], active.sum()
+            linear, count = np.r_[(l1 * sign)[active], 0 * a], active.sum()
             data = np.c_[z[:, active], white], np.r_[l2[active], np.full(len(a), prox)]
-            first = np.r_[w[active] + shift, 0 * a][None]
-            found, settled = newton(self.term, *data, first, white @ a - z[:, active] @ shift)
+            first = np.r_[w[active], 0 * a][None]
+            found, settled = newton(self.term, *data, first, white @ a, linear=linear)
             if not settled:
                 break
             new, a = np.zeros_like(w), a + found[0, count:]
-            new[active] = found[0, :count] - shift
+            new[active] = found[0, :count]
             if (crossed := (new * sign < 0) & (l1 > 0)).any():
                 reach = np.where(crossed, w / np.where(crossed, w - new, 1), np.inf)
                 w = w + reach.min() * (new - w)
@@ -99,7 +99,10 @@ def check_regression(x, y, cost, offset, factor, loss_name, ratio, result, allow
     claims.measure(result.plane.b)
     claims.check_objective()
 
-    alone = Model(model.x[:, model.free], term, True, 0.0)
+    x = model.x[:, model.free]
+    # A column whose own spread is only rounding is constant, and must not lean on the others.
+    x = np.where(x.std(axis=0) <= claims.x_eps * np.abs(x.mean(axis=0)), x[0], x)
+    alone = Model(x, term, True, 0.0)
     found, recedes = directions(alone, claims.x_eps), loss_name in ("logistic", "exponential")
     if status == Status.UNBOUNDED:
         raised = recedes and may_be_unbounded(alone, found.possible, claims.x_eps)
