@@ -63,6 +63,8 @@ REGRESSION = {
     "offset_net": ("smooth_hinge", 0.5, False),
     "factor_logistic": ("logistic", None, True),
     "factor_squared_hinge": ("squared_hinge", None, True),
+    "factor_smooth_hinge": ("smooth_hinge", None, True),
+    "factor_net_hinge": ("smooth_hinge", 0.5, True),
     "factor_net": ("logistic", 0.8, True),
     "factor_squared": ("squared", 0.5, True),
 }

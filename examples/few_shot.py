@@ -48,9 +48,8 @@ def head(z, y):
 
 def score(weight, episode):
     z = jnp.tanh(episode @ weight)
-    logits = jd.decision(head(z[support], y[support]), z[query]).T
-    loss = optax.softmax_cross_entropy_with_integer_labels(logits, y[query])
-    return loss.mean(), jnp.mean(logits.argmax(axis=1) == y[query])
+    queries = head(z[support], y[support]), z[query], y[query]
+    return jd.softmax_loss(*queries), jd.class_accuracy(*queries)
 
 
 optimizer = optax.adam(0.02)

@@ -24,6 +24,7 @@ import argparse
 import importlib.util
 import re
 import time
+from collections import Counter
 from pydoc_data.topics import topics
 
 import jax
@@ -41,6 +42,8 @@ PHRASES, FOLDS, SHUFFLES, CHANCE, PROBE_C = 1000, 5, 19, 0.5, 1.0
 SHARES = np.array([1 / 8, 1 / 4, 1 / 2, 3 / 4, 1])
 # Neurons suffice if they keep this share of the dense probe's lead over chance.
 SPARSE_CS, ENOUGH = np.geomspace(0.005, 0.2, 12), 0.8
+# A softmax tells apart so many first words, at each of these values of C.
+WORDS, SOFTMAX_CS = 5, np.array([0.1, 1, 10, 100])
 
 
 def phrases(rng):
@@ -176,6 +179,28 @@ def name_neurons(w, accuracy, dense):
         print(f"No sparse probe reaches {goal:.3f}.")
 
 
+def first_words(texts):
+    """Return the commonest first words, and each text's place among them, or -1."""
+    first = [text.split()[0] for text in texts]
+    common = [word for word, _ in Counter(first).most_common(WORDS)]
+    return common, np.array([common.index(word) if word in common else -1 for word in first])
+
+
+def many_classes(layers, classes):
+    """Return each layer's held-out accuracy and log loss, at the C of least loss.
+
+    A row of class -1 is left out.
+    """
+    fold = np.cumsum(classes >= 0) % FOLDS == np.arange(FOLDS)[:, None]
+    train, test, table = ~fold & (classes >= 0), fold & (classes >= 0), []
+    for x in layers:
+        planes = jd.solve_softmax(x, classes, C=SOFTMAX_CS[:, None], where=train).plane
+        accuracy = jd.class_accuracy(planes, x, classes, where=test).mean(axis=-1)
+        loss = jd.softmax_loss(planes, x, classes, where=test).mean(axis=-1)
+        table.append((accuracy[loss.argmin()], loss.min()))
+    return np.array(table)
+
+
 def draw(accuracy, best, sparse, erased):
     """Return a figure of the probes by layer, of the sparse probes, and of the erasure."""
     figure, (left, middle, right) = plt.subplots(1, 3, figsize=(12, 3.2), layout="constrained")
@@ -229,5 +254,12 @@ if __name__ == "__main__":
     rng = np.random.default_rng(0)
     texts, swapped = phrases(rng)
     print(f"{len(texts)} phrases, such as {texts[0]!r} and, swapped, {texts[1]!r}")
-    study(activations(texts), swapped, rng).savefig(path)
+    layers = activations(texts)
+    study(layers, swapped, rng).savefig(path)
+
+    words, classes = first_words(texts)
+    print(f"\nWhich of {', '.join(words)} comes first, in {np.sum(classes >= 0)} phrases?")
+    print("layer  accuracy  log loss")
+    for layer, (accuracy, loss) in enumerate(many_classes(layers, classes)):
+        print(f"{layer:5} {accuracy:9.3f} {loss:9.3f}")
     print(f"\nDrew {path}")

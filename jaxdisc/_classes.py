@@ -20,7 +20,7 @@ from jaxdisc._inputs.arguments import (
     float_plane,
     refuse_bad_input,
 )
-from jaxdisc._inputs.classes import against_the_last, as_class_planes, count_classes
+from jaxdisc._inputs.classes import NO_CLASS, against_the_last, as_class_planes, count_classes
 from jaxdisc._measure.reductions import (
     aligned,
     fold_planes,
@@ -138,14 +138,15 @@ def class_margin(
 def _margin(planes: Hyperplane, x: Array, rows: Rows, precision: PrecisionLike) -> Array:
     planes = rescaled_together(planes)
     length = norm(planes.w.reshape(*planes.w.shape[:-2], 1, -1))
-    bottom = xp.finfo(length.dtype).min  # `least` reads a NaN as −inf, so a true one needs this.
+    # Infinite leads are clipped, since the least of a NaN is −inf, and that of no rows inf.
+    most = xp.finfo(length.dtype).max
 
     def step(lowest: Array, x: Array, rows: Rows) -> Array:
         leads = _leads(_greatest, guarded_scores(planes, x, precision), rows)
-        return xp.minimum(lowest, least(xp.maximum(leads, bottom), rows.kept))
+        return xp.minimum(lowest, least(xp.clip(leads, -most, most), rows.kept))
 
     lowest = fold_planes(step, least_of, xp.inf, planes, x, rows, copies=True)
-    margin = xp.where(lowest == bottom, -xp.inf, lowest / length)
+    margin = xp.where(xp.abs(lowest) == most, xp.stop_gradient(lowest) * xp.inf, lowest / length)
     return poison(margin, ~xp.isfinite(lowest) | (length == 0))
 
 
@@ -205,6 +206,6 @@ def _measured(
     faults = against_the_last(rows.y.astype(xp.float32), None, planes.w.shape[-2])
     status = rows_status(rows._replace(y=faults))
     # The rows get an axis of length 1 where the planes have their classes. −1 is no label.
-    rows = rows._replace(y=xp.where(faults == 2, -1, rows.y.astype(xp.int32)))
+    rows = rows._replace(y=xp.where(faults == NO_CLASS, -1, rows.y.astype(xp.int32)))
     planes, rows = aligned(float_plane(planes), jax.tree.map(lambda a: a[..., None, :], rows))
     return poison(measure(planes, x, rows, precision)[..., 0], status != 0), status

@@ -109,6 +109,11 @@ def checked(form: Form, dtype: Any, x: Any, rows: Rows, result: Any, status: Arr
     """Return a form's result, unless its status can be seen to be a failure."""
     if not is_traced(status) and (codes := gathered(status)).any():
         refuse_bad_input(codes, rows, x, _ADVICE, form.for_classes)
+        if (unsettled := codes == Status.MAX_STEPS).any():  # Only standard errors take steps.
+            raise ValueError(
+                f"{name_problem(unsettled)}Newton's steps reached no optimum from the plane; pass "
+                "that of solve with C=inf, and check that any offset is in log odds"
+            )
         refuse_lost_result(x, rows, dtype, name_problem(codes != 0))
     return result
 

@@ -84,7 +84,7 @@ def auc(
     A tie counts a half, and equal rows always tie, unless a lower `precision` lets a faster product
     round them apart. It is NaN if one class has no kept row, or if any f is NaN. Planes are ranked
     a few at a time, so memory doesn't grow with their number. Weights act as repeats, so a batch of
-    counts gives a bootstrap.
+    counts gives a bootstrap. The derivative in them is NaN.
 
     >>> jd.auc(([1.0], 0.0), [[1.0], [2.0], [3.0], [4.0]], [0, 1, 0, 1])
     Array(0.75, dtype=float32)

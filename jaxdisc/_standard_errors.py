@@ -96,7 +96,7 @@ def _errors(
         theta: Any = initial_plane(problem, centre, plane)
         errors, identified, settled = information.standard_errors(problem, goal, theta)
         identified = xp.concatenate([identified[:-1], identified[-1:] | (not fit_intercept)])
-        status = xp.where(settled, xp.int32(0), int(Status.STALLED))
+        status = xp.where(settled, xp.int32(0), int(Status.MAX_STEPS))
         status = xp.where(xp.all(xp.isfinite(theta)), status, int(Status.NOT_FINITE))
         return xp.where(identified, errors, -1), status
 

@@ -67,6 +67,23 @@ def closed_forms(x, y):
     return jd.mean_difference(x, y), jd.fisher(x, y), jd.erase(jd.eraser(x, y), x)
 
 
+def many_classes(x, y):
+    analysis = jd.lda(x, y, n_classes=3)
+    measures = jd.class_accuracy, jd.softmax_loss, jd.class_margin
+    return (
+        analysis,
+        jd.probabilities(analysis.plane, x),
+        [f(analysis.plane, x, y) for f in measures],
+    )
+
+
+def regression(x, y):
+    rows = {"offset": x[:, 0], "sample_weight": abs(x[:, 1])}
+    plane = jd.solve(x, y, penalty_factor=[0, 1, 0, 2, 3, 4], **rows).plane
+    scores = [f(plane, x, y, sample_weight=rows["sample_weight"]) for f in (jd.accuracy, jd.auc)]
+    return plane, jd.standard_errors(plane, x, y, **rows), scores
+
+
 def gradient(x, y, loss=jd.losses.logistic):
     def value(x):
         result = jd.solve(x, y, loss=loss, C=0.1)
@@ -165,6 +182,8 @@ CASES = {
     "auc rows": (by_rows, "Explicit", rank),
     "auc problems": (by_problem, "Explicit", rank, PLANES),
     "closed forms rows": (by_rows, "Explicit", closed_forms),
+    "classes rows": (by_rows, "Explicit", many_classes, (X, CLASSES)),
+    "regression rows": (by_rows, "Explicit", regression),
     "fit rows": (by_rows, "Explicit", fit),
     "hinge rows": (by_rows, "Auto", jax.jit(svm_gradient)),
     "max_margin on two axes": (on_two_axes,),

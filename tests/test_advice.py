@@ -15,9 +15,10 @@ CLASSES, PLANE = np.arange(60) % 5, (normal(0, 4), 0.0)
 @pytest.mark.parametrize(
     ("call", "advice"),
     [
-        (lambda y: jd.accuracy(PLANE, X, y), r"compare classify\(planes, x\) with y"),
+        (lambda y: jd.accuracy(PLANE, X, y), "use class_accuracy"),
         (lambda y: jd.auc(PLANE, X, y), "pass y == k$"),
-        (lambda y: jd.fisher(X, y), r"planes at once y == np.unique\(y\)\[:, None\]"),
+        (lambda y: jd.fisher(X, y), "use lda"),
+        (lambda y: jd.mean_difference(X, y), r"planes at once y == np.unique\(y\)\[:, None\]"),
         (lambda y: jd.eraser(X, y), r"erase them all y == np.unique\(y\)\[:, None\]"),
         (lambda y: jd.solve(X, y), "use solve_softmax"),
     ],

@@ -94,6 +94,7 @@ def test_an_absent_class(measured):
     assert_close(jd.softmax_loss(planes, X, Y % 3), expected(jd.softmax_loss, three, X, Y % 3))
     assert (jd.softmax_loss(planes, X, Y), jd.class_margin(planes, X, Y)) == (np.inf, -np.inf)
     assert_close(jd.class_accuracy(planes, X, Y), np.mean(scores64(three, X).argmax(0) == Y))
+    assert jd.class_margin((np.ones((2, 3)), [0, -np.inf]), X, 0 * Y) == np.inf
     gradient = jax.grad(jd.softmax_loss)(jax.tree.map(f32, planes), X, Y, where=Y < 3)
     assert np.isfinite(gradient[0]).all() and gradient[1][3] == 0
 
@@ -186,3 +187,5 @@ def test_a_bootstrap_is_one_call(measured):
         with pytest.raises(ValueError, match="has weight -1"):
             ours(plane, x, y, sample_weight=COUNTS[0] - 1)
     assert np.isnan(jd.auc(plane, x, y, sample_weight=y))
+    slopes = jax.grad(lambda s: jd.auc(plane, x, y, sample_weight=s))(f32(COUNTS[0]))
+    assert np.isnan(slopes).all()

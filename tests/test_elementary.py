@@ -153,14 +153,16 @@ def test_a_logistic_solve_converges_and_its_gap_holds(logistic, C, scaled):
     x = x if scaled else unscaled(x)
     result = logistic(x, f32(y), f32(C))
     assert result.status == jd.Status.CONVERGED
-    u, v = f64(result.dual) / C, (f64(result.dual) * signs(y)) @ (f64(x) - f64(x).mean(0))
-    primal, dual = (
-        objective64(result.plane, x, y, C=C),
-        C * np.sum(entr(u) + entr(1 - u)) - v @ v / 2,
-    )
+    alpha, z = f64(result.dual), f64(x) - f64(x).mean(0)
+    u, v = alpha / C, (alpha * signs(y)) @ z
+    # The gap is that of the multipliers before they are rounded, which moves v by eps of its terms.
+    v -= np.clip(v - result.plane.w, -EPS * alpha @ np.abs(z), EPS * alpha @ np.abs(z))
+    primal = objective64(result.plane, x, y, C=C)
+    dual = C * np.sum(entr(u) + entr(1 - u)) - v @ v / 2
     assert_close(result.objective, primal, 4 * EPS)
     assert primal - dual <= result.gap <= 1e-4 * primal
-    best = logistic_optimum(x, y, C=C)[0]
+    best, b = logistic_optimum(x, y, C=C)
+    assert primal - objective64((best, b), x, y, C=C) <= result.gap
     assert np.linalg.norm(result.plane.w - best) <= 1e-2 * np.linalg.norm(best)
 
 

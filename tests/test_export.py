@@ -40,6 +40,12 @@ CALLS = {
     **each("mean_difference fisher eraser", X, Y),
     **each("erase", jd.Eraser(spec(5), spec(2, 5), spec(2, 5)), X),
     "classify": (jd.classify, jd.Hyperplane(spec(3, 5), spec(3)), X),
+    **each("probabilities", jd.Hyperplane(spec(3, 5), spec(3)), X),
+    **each("class_accuracy softmax_loss class_margin", jd.Hyperplane(spec(3, 5), spec(3)), X, Y),
+    **each("standard_errors", PLANE, X, Y),
+    "lda": (functools.partial(jd.lda, n_classes=3), X, Y),
+    "weighted auc": (lambda plane, x, y: jd.auc(plane, x, y, sample_weight=y), PLANE, X, Y),
+    "regression": (lambda x, y: jd.solve(x, y, offset=y, penalty_factor=x[0]), X, Y),
     "nearest": (functools.partial(jd.nearest, k=3), PLANE, X),
     "smooth_margin": (functools.partial(jd.smooth_margin, temperature=0.1), PLANE, X, Y),
     "random_plane": (lambda seed: jd.random_plane(jax.random.key(seed), 5), spec(dtype=np.int32)),
@@ -97,7 +103,9 @@ def test_an_export_is_the_same_from_any_host(platform, monkeypatch):
     assert program("cpu", 1) == program("gpu", 8)
 
 
-@pytest.mark.parametrize("name", ["fit", "solve", "max_margin", "search", "normalize", "eraser"])
+@pytest.mark.parametrize(
+    "name", ["fit", "solve", "max_margin", "search", "normalize", "eraser", "lda"]
+)
 def test_result_records_survive_serialising(name):
     assert jax.export.deserialize(lowered(name).serialize()).out_tree == lowered(name).out_tree
 

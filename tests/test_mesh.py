@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import on_mesh
 import pytest
 from on_mesh import APART, CLASSES, CS, MASKS, PLANES, X, Y
 from sklearn.metrics import roc_auc_score
@@ -63,6 +64,13 @@ def outcome(tmp_path_factory):
 def test_closed_forms_of_sharded_rows(outcome):
     expected = midplane64(X, Y), fisher64(X, Y, "auto"), leace64(X, Y, X)
     assert_close(outcome("closed forms rows"), expected, atol=1e-5)
+
+
+def test_many_classes_and_a_regression_on_sharded_rows_match_a_direct_call(outcome):
+    direct = {"classes": on_mesh.many_classes(X, CLASSES), "regression": on_mesh.regression(X, Y)}
+    for name, expected in direct.items():
+        found = tuple(jax.tree.leaves(outcome(f"{name} rows")))
+        assert_close(found, tuple(jax.tree.leaves(expected)), 1e-3, 1e-4)
 
 
 def assert_optimal(result, C):

@@ -115,3 +115,13 @@ def test_a_missing_package_names_the_extra(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match="extra 'probes'"):
         example.activations(["a phrase"])
+
+
+def test_a_softmax_probe_scores_the_commonest_first_words():
+    words, classes = example.first_words(
+        [f"{word} x" for word in "a" * 40 + "b" * 40 + "c" * 40 + "d" * 40 + "e" * 40 + "fg"]
+    )
+    assert words == list("abcde") and classes[-3:].tolist() == [4, -1, -1]
+    noise = np.random.default_rng(0).normal(size=(len(classes), 5))
+    chance, perfect = example.many_classes([0 * noise, noise + 20 * np.eye(5)[classes]], classes)
+    assert perfect[0] == 1 and perfect[1] < 0.01 and chance[1] >= np.log(5) - 1e-3

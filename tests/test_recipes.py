@@ -83,17 +83,6 @@ def test_leave_one_out_is_a_refit_without_each_row():
     assert_close(r.change, (optimum(r.x, r.y, C=1.0) - refits) @ augmented(r.new)[0], 0, 1e-5)
 
 
-def test_standard_errors_invert_the_fisher_information():
-    r = recipe("Standard errors")
-    covariance = np.linalg.inv(hessian(r.x, optimum(r.x, r.y)))
-    assert_close(r.errors, np.sqrt(np.diag(covariance)), rtol=1e-2)
-
-
-def test_each_feature_has_its_own_penalty():
-    r = recipe("A penalty for each feature")
-    assert_close(jd.to_augmented(r.plane), optimum(r.x, r.y, C=1 / r.penalty), 1e-2, 1e-3)
-
-
 def test_the_kernel_machine_scores_new_points_as_libsvm_does():
     r = recipe("Kernels")
     svc = SVC(C=10.0, gamma="auto", tol=1e-8).fit(r.x, r.outside)

@@ -170,9 +170,27 @@ def test_a_hinge_converges_where_free_columns_leave_it_flat(isolated, loss, rati
     x, factor = f32(np.c_[X, isolated & (X[:, 2] > 1)]), [0, 1, 1, 1, 1, 0]
     result = jd.solve(x, isolated, loss=loss, l1_ratio=ratio, penalty_factor=factor)
     assert result.status == Status.CONVERGED
+    assert np.abs(result.plane.w).max() < 1e3
     if isolated is not Y:
         assert result.objective == 0 and not result.plane.w[1:5].any()
         assert jd.functional_margins(result.plane, x, isolated).min() >= 1
+
+
+@pytest.mark.parametrize("ratio", [None, 1.0])
+@pytest.mark.parametrize(("alone", "others"), [(1, 5), (2, 9), (5, 40)])
+def test_free_rows_on_the_straight_part_of_a_hinge_take_a_finite_step(alone, others, ratio):
+    x, y = [[0]] * alone + [[1]] * (others + 1), [0] * (alone + 1) + [1] * others
+    result = jd.solve(x, y, loss="smooth_hinge", l1_ratio=ratio, penalty_factor=[0])
+    assert result.status == Status.CONVERGED and result.plane.w[0] < 100
+    assert_close(result.objective, 1.5 - 0.5 / others, 1e-4)
+
+
+@pytest.mark.parametrize("ratio", [None, 1.0])
+def test_free_columns_that_fit_the_labels_exactly_converge(ratio):
+    x = [[0, 3], [1, 1], [0, 2], [1, 7]]
+    result = jd.solve(x, [0, 1, 0, 1], loss="squared", l1_ratio=ratio, penalty_factor=[0, 1])
+    assert (result.status, result.objective) == (Status.CONVERGED, 0)
+    assert_close(result.plane, ([2, 0], -1))
 
 
 @pytest.mark.parametrize("ratio", [None, 0.5])

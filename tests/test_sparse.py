@@ -340,7 +340,7 @@ def test_harmless_columns_pass_the_checks():
 @pytest.mark.parametrize("fit_intercept", [True, False])
 @pytest.mark.parametrize("way", [lambda f: f, jax.jit], ids=["direct", "jit"])
 def test_large_x_is_solved_in_its_own_dtype(fit_intercept, way, monkeypatch):
-    monkeypatch.setattr(design, "_COPIED_NONZEROS", 0)
+    monkeypatch.setattr(design, "COPIED", 0)
     monkeypatch.setattr(numpy_sparse, "_WIDENED_PART", 100)
     result = way(lambda x: jd.solve(x, Y, fit_intercept=fit_intercept))(
         BCSR.fromdense(X) if way is jax.jit else CSR

@@ -9,6 +9,7 @@ import optax
 import pytest
 from sklearn.base import clone
 from sklearn.datasets import load_iris
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 
@@ -115,6 +116,26 @@ def test_an_eraser_and_its_exported_program():
     with jax.default_device(jax.devices("cpu")[0]):
         for erased in jd.erase(eraser, X), erase.call(eraser, X):
             assert_close(erased, leace64(X, Y, X), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["fisher", "factors"])
+def test_a_discriminant_or_an_estimator_with_factors_predicts_as_it_did(name):
+    folder = FOLDER.with_name("version_4")
+    model = pickle.loads((folder / f"{name}.pickle").read_bytes())
+    assert repr(clone(model)) == repr(model)
+    with np.load(folder / "expected.npz") as file:
+        for method in ["predict_proba"] + ["transform"] * (name == "fisher"):
+            assert_close(getattr(model, method)(file[f"{name}.x"]), file[f"{name}.{method}"], 1e-12)
+
+
+def test_an_analysis_and_its_exported_program():
+    folder, y = FOLDER.with_name("version_4"), np.arange(6, dtype=np.int32) // 2
+    expected = LinearDiscriminantAnalysis("lsqr", 0.1).fit(X, y).predict_proba(X)
+    lda = jax.export.deserialize(bytearray((folder / "lda.export").read_bytes()))
+    with jax.default_device(jax.devices("cpu")[0]):
+        for analysis in pickle.loads((folder / "lda.pickle").read_bytes()), lda.call(X, y):
+            assert isinstance(analysis, jd.LDA)
+            assert_close(jd.probabilities(analysis.plane, X), expected, atol=1e-5)
 
 
 def test_losses():

@@ -1,7 +1,9 @@
 """Few-shot heads: value and gradient in x, under `vmap` over 500 episodes of 25 × 64.
 
-The peers are JAX too: qpax on the hinge's dual, and a ridge as one linear solve. Errors are the
-worst episode's, against jaxdisc in float64, as a share of the norm of its w or its gradient.
+The peers are JAX too: qpax on the hinge's dual, and a ridge as one linear solve. qpax can hang in
+jaxlib 0.10.2, whose batched factorisations wait for each other, and then the script must be run
+again. Errors are the worst episode's, against jaxdisc in float64, as a share of the norm of its w
+or its gradient.
 """
 
 import functools

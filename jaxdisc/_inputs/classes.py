@@ -11,6 +11,9 @@ from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.convert import is_hidden
 from jaxdisc._status import name_problem
 
+#: A label that the checks of two classes refuse.
+NO_CLASS = 2
+
 
 def as_class_planes(planes: PlaneLike, for_one: str) -> Hyperplane:
     """Return `[*P, K]` planes that compete. `for_one` is the function for a single plane."""
@@ -50,7 +53,7 @@ def count_classes(rows: Rows, given: int | None, fit_intercept: bool) -> int:
 
 
 def against_the_last(y: Array, kept: Array | None, classes: int) -> Array:
-    """Return two-class labels with the same faults: 1 for the last kept class, and 2 if bad."""
+    """Return two-class labels with the same faults: 1 for the last kept class, or `NO_CLASS`."""
     valid = (y >= 0) & (y < classes) & (y == xp.floor(y))
     last = xp.max(xp.where(valid if kept is None else valid & kept, y, 0), axis=-1, keepdims=True)
-    return xp.where(valid, (y == last).astype(y.dtype), 2)
+    return xp.where(valid, (y == last).astype(y.dtype), NO_CLASS)

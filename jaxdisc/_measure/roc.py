@@ -10,6 +10,7 @@ from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import HIGHEST, poison
 from jaxdisc._runtime.plan import group_size
+from jaxdisc._runtime.tangents import without_derivative
 
 # Ranking a plane's scores holds about this many values a row.
 _RANKING_VALUES = 6
@@ -47,9 +48,15 @@ def roc_area(
         undefined = xp.any(xp.isnan(f) & kept) | xp.any(~xp.isfinite(plane.w)) | xp.isnan(plane.b)
         return poison((higher + tied / 2) / (higher + tied + lower), undefined)
 
+    weight = rows.weight
     plane, x, rows = xp.stop_gradient((plane, x, rows))
     status = in_groups(lambda rows, _: fault_status(row_faults(rows)), rows, most, xp.map_axes)
-    return poison(each_plane(area, plane, x, rows, most, xp.map_in_threads), status != 0), status
+    found = poison(each_plane(area, plane, x, rows, most, xp.map_in_threads), status != 0)
+    if weight is not None and xp.has_derivatives:  # Its derivative in the weights is not 0.
+        probe = xp.sum(xp.where(xp.isfinite(weight), weight, 0).astype(found.dtype))
+        probe = xp.straight_through(xp.zeros_like(probe), probe)
+        found = found + without_derivative(probe, xp.bool_(True))
+    return found, status
 
 
 def _weigh_pairs(f: Array, weight: Array, *classes: Array) -> Array:

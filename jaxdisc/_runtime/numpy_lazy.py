@@ -13,7 +13,7 @@ from jaxdisc._runtime.lanes import joining, matmul
 
 #: x of more entries than this would take over 1 GiB in float32.
 HUGE = 2**28
-# The Gram matrix of wide rows holds one in so many of them, and so makes each half as often.
+# The Gram matrix of wide rows takes them in so many panels. More need less memory and more time.
 _PANELS = 16
 
 

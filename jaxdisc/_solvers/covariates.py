@@ -17,38 +17,41 @@ from jaxdisc._runtime.numerics import epsilon, matmul
 from jaxdisc._solvers import certificate, method
 from jaxdisc._solvers.certificate import Assessment, Candidate, certify, excused, length
 from jaxdisc._solvers.design import Dense, Sums
-from jaxdisc._solvers.existence import SAFETY, TRUSTED, Unpenalised
-from jaxdisc._solvers.free_columns import FreeColumns, Selection
+from jaxdisc._solvers.existence import SAFETY, TRUSTED, Unpenalised, is_perfect, or_perfect
+from jaxdisc._solvers.free_columns import RESOLVED, FreeColumns, Selection, damped
 from jaxdisc._solvers.job import initial_plane
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import Pace, State, carried_pull
 from jaxdisc._solvers.preconditioners import solve_hessian
-from jaxdisc._solvers.problem import Binary, Point, Problem, excess_at, margins, objective, pull
+from jaxdisc._solvers.problem import (
+    Binary,
+    Point,
+    Problem,
+    excess_at,
+    loss_term,
+    margins,
+    objective,
+    pull,
+)
 from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.smooth import STEP_ACCURACY, Newton
 from jaxdisc._status import RUNNING, Status
 
 # The free features alone are solved to this tolerance, in at most so many steps.
 _RTOL, _STEPS = 1e-4, 200
-# The curvature of the free features is resolved down to this power of eps of its total.
-_RESOLVED = 0.85
 # A line search goes at most so many steps, or it would follow rounding along a flat direction.
 _LONGEST = 16.0
 # A plane that all but clears a hinge is moved this far beyond the kink.
 _CLEARANCE = 1e-2
+_SOLVED = int(Status.CONVERGED)
 
 
 class Damped(Newton):
     """Newton's method with a floor under the Hessian, since a free direction may be flat."""
 
     def prepared(self, task: Task, problem: Problem, state: State) -> tuple[Any, Pace]:
-        inverse, pace = super().prepared(task, _damped(problem, state.point), state)
+        inverse, pace = super().prepared(task, damped(problem, state), state)
         return inverse, pace._replace(longest=_LONGEST)
-
-
-def _damped(problem: Problem, point: Point) -> Problem:
-    floor = epsilon(point.e) ** _RESOLVED * xp.sum(point.hessian + xp.abs(point.alpha))
-    return problem._replace(penalty=xp.where(problem.design.free, floor, problem.penalty))
 
 
 class _Known(NamedTuple):
@@ -68,13 +71,13 @@ class Covariates:
     lanes: int
 
     def start(self, task: Task, progress: Progress) -> tuple[Task, State]:
-        problem, theta, status = task.problem, progress.theta, xp.int32(Status.CONVERGED)
+        problem, theta, status = task.problem, progress.theta, xp.int32(_SOLVED)
         chosen = Selection.of(problem, task.goal.centre, self.count)
         if _may_recede(problem):
             first, status = self._solved_alone(task, chosen, progress)
             if theta is not None:
                 values = [objective(problem, a, excess_at(problem, a)) for a in (theta, first)]
-                first = xp.where((values[0] < values[1]) & (status == 0), theta, first)
+                first = xp.where((values[0] < values[1]) & (status == _SOLVED), theta, first)
             theta = first
         design = FreeColumns.of(problem, chosen, task.goal.x_eps)
         known = _Known(chosen.alone.design.columns[-1:], status)
@@ -100,15 +103,28 @@ class Covariates:
 
     def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
         turned, design, (ones, status) = task.problem, task.problem.design, task.shared
-        offer, bounded = self.inner.offer(task, state, built), status == int(Status.CONVERGED)
+        problem = turned._replace(design=design.design)
         free = turned._replace(design=Dense(xp.concatenate([design.white, ones])))
+        offer = self._offer(task, state, built, free)
+        if _may_recede(problem):
+            ending = xp.where(status == int(Status.UNBOUNDED), status, xp.int32(RUNNING))
+            return certify(problem, task.goal, offer), ending
+
+        # Where the free features alone leave no loss, no relative gap can close.
+        alone, perfect = _without_loss(free, task.goal, design.coordinates(state.theta))
+        perfect = perfect & xp.any(state.theta[:-1] != 0)
+        exact = design.lift(design.plane_of(alone)), free.at(excess_at(free, alone))
+        theta, point = xp.select(perfect, exact, (offer.theta, offer.point))
+        candidate = Candidate(theta, point, lambda sums: xp.where(perfect, 0, offer.distance(sums)))
+        return or_perfect(
+            certify(problem, task.goal, candidate), task.goal, problem, perfect
+        ), RUNNING
+
+    def _offer(self, task: Task, state: State, built: Any, free: Binary) -> Candidate:
+        """Return the inner method's offer as a plane of x, with feasible multipliers."""
+        turned, design = task.problem, task.problem.design
+        offer, bounded = self.inner.offer(task, state, built), task.shared.status == _SOLVED
         alpha, trusted = _feasible(free, task.goal, offer.point)
-        theta, perfect = state.theta, xp.bool_(False)
-        if turned.is_kinked:
-            cleared = _cleared(free, design.coordinates(theta))
-            perfect = xp.all((excess_at(free, cleared) >= 0) | (free.cost == 0))
-            perfect = perfect & xp.any(theta[:-1] != 0)
-            theta = xp.where(perfect, design.plane_of(cleared), theta)
 
         def distance(sums: Sums) -> Array:
             total = xp.where(design.free, carried_pull(turned, state), sums.total)
@@ -116,22 +132,13 @@ class Covariates:
             terms = matmul(xp.abs(design.coordinates(state.theta)), xp.abs(free.design.columns))
             error = offer.distance(sums._replace(total=total, abs_scores=sums.abs_scores + terms))
             if turned.l1 is None:  # That bound speaks only of the penalised features.
-                step = solve_hessian(
-                    _damped(turned, state.point),
-                    state.point,
-                    built.solve,
-                    state.residual,
-                    STEP_ACCURACY,
-                )
+                system = damped(turned, state), state.point, built.solve, state.residual
+                step = solve_hessian(*system, STEP_ACCURACY)
                 error = error + SAFETY * length(design.lift(step)[:-1])
-            return xp.where(perfect, 0, xp.where(trusted & bounded, error, xp.inf))
+            return xp.where(trusted & bounded, error, xp.inf)
 
         point = offer.point._replace(alpha=xp.where(bounded, alpha, 0))
-        if turned.is_kinked:
-            point = xp.select(perfect, free.at(excess_at(free, cleared)), point)
-        candidate = Candidate(design.lift(theta), point, distance)
-        assessment = certify(turned._replace(design=design.design), task.goal, candidate)
-        return assessment, xp.where(status == int(Status.UNBOUNDED), status, xp.int32(RUNNING))
+        return Candidate(design.lift(state.theta), point, distance)
 
     def resumed(self, task: Task, state: State, sums: Sums) -> State:
         return self.inner.resumed(task, state, sums)
@@ -154,16 +161,19 @@ def _feasible(free: Binary, goal: Goal, point: Point) -> tuple[Array, Array]:
     small = xp.abs(alpha - point.alpha) <= TRUSTED * point.alpha + epsilon(alpha) * mass
     # Rounding hides the slope along a direction in which only rows far in the tail move.
     weakest = xp.max(xp.where(xp.any(free.design.columns != 0, axis=1), xp.sum(root**2, axis=1), 0))
-    resolved = epsilon(alpha) ** _RESOLVED * xp.sum(point.hessian) * weakest < 1
+    resolved = epsilon(alpha) ** RESOLVED * xp.sum(point.hessian) * weakest < 1
     return xp.where(balanced, alpha, 0), (xp.all(small) & resolved) | (not _may_recede(free))
 
 
-def _cleared(free: Binary, theta: Array) -> Array:
-    """Return a plane of the free features, with the rows near a hinge's kink moved beyond it.
+def _without_loss(free: Binary, goal: Goal, theta: Array) -> tuple[Array, Array]:
+    """Return a plane of the free features near θ, and whether it leaves no loss.
 
-    If no loss is then left, that is an optimum. Newton's steps only ever approach such a plane.
+    Newton's steps only approach a hinge's kink, so this moves the rows near it a little beyond.
     """
     e = excess_at(free, theta)
+    if not free.is_kinked:
+        return theta, is_perfect(loss_term(free, e), goal, free)
     near = ((e < _CLEARANCE) & (free.cost > 0)).astype(e.dtype)
     root = inverse_root(free.design.gram(near))
-    return theta + matmul(root, matmul(pull(free, near * (_CLEARANCE - e)), root))
+    theta = theta + matmul(root, matmul(pull(free, near * (_CLEARANCE - e)), root))
+    return theta, loss_term(free, excess_at(free, theta)) == 0

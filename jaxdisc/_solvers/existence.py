@@ -96,8 +96,17 @@ def _examine(
     found, met, sums = certify(problem, goal, candidate)
     decrement = xp.where(level & trusted, xp.vdot(state.residual, step), 0)
     found = found._replace(gap=xp.maximum(found.gap, xp.minimum(decrement, found.objective)))
-    # A fit that is perfect but for the rounding of its plane counts as perfect.
-    perfect = found.objective <= (4 * goal.eps) ** 2 * xp.sum(turned.cost)
-    zero = xp.zeros_like(found.gap)
+    return or_perfect(Assessment(found, met & trusted, sums), goal, turned, trusted), unbounded
+
+
+def is_perfect(value: Array, goal: Goal, problem: Problem) -> Array:
+    """Return whether an objective is 0 but for the rounding of its plane."""
+    return value <= (4 * goal.eps) ** 2 * xp.sum(problem.cost)
+
+
+def or_perfect(assessment: Assessment, goal: Goal, problem: Problem, sure: Array) -> Assessment:
+    """Count such a fit as perfect, with no objective and no gap, if its w is `sure`."""
+    found, met, sums = assessment
+    perfect, zero = sure & is_perfect(found.objective, goal, problem), xp.zeros_like(found.gap)
     found = xp.select(perfect, found._replace(objective=zero, gap=zero), found)
-    return Assessment(found, (met | perfect) & trusted, sums), unbounded
+    return Assessment(found, met | perfect, sums)

@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxdisc._runtime.backend import xp
-from jaxdisc._runtime.numerics import matmul
+from jaxdisc._runtime.numerics import epsilon, matmul
 from jaxdisc._runtime.shards import take
 from jaxdisc._solvers.design import Dense, each_plane
+from jaxdisc._solvers.newton import State
 from jaxdisc._solvers.problem import Binary
 from jaxdisc._solvers.rank import whitening
+
+#: The curvature of the free features is resolved down to this power of eps of its total.
+RESOLVED = 0.85
 
 
 class Selection(NamedTuple):
@@ -129,3 +133,21 @@ class FreeColumns(NamedTuple):
 def in_features(design: Any, theta: Array) -> Array:
     """Return a θ of any design with x's columns, in the units of x."""
     return design.lift(theta) if isinstance(design, FreeColumns) else theta
+
+
+def damped(problem: Any, state: State) -> Any:
+    """Return the problem to take a Hessian of, which has some curvature in each free direction.
+
+    On the straight part of a rounded hinge, rows pull and don't bend. So there the floor grows with
+    the gradient, as in Levenberg and Marquardt's method, until a step moves no such row much
+    farther than it lies from the kink.
+    """
+    design, (e, alpha, hessian) = problem.design, state.point
+    if not isinstance(design, FreeColumns):
+        return problem
+    floor = epsilon(e) ** RESOLVED * xp.sum(hessian + xp.abs(alpha))
+    if problem.is_kinked:
+        nearness = xp.where((alpha > 0) & (hessian == 0), 1 / (1 + xp.abs(e)), 0)
+        reach = xp.max(xp.abs(design.white) * nearness, axis=1)
+        floor = floor + xp.abs(state.residual) * xp.take(reach, design.slot)
+    return problem._replace(penalty=xp.where(design.free, floor, problem.penalty))

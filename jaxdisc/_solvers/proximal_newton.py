@@ -23,7 +23,7 @@ from jaxdisc._solvers.certificate import (
     upper_length,
 )
 from jaxdisc._solvers.design import Sums
-from jaxdisc._solvers.free_columns import in_features
+from jaxdisc._solvers.free_columns import damped, in_features
 from jaxdisc._solvers.line_search import line_search
 from jaxdisc._solvers.method import Progress, Task, is_going
 from jaxdisc._solvers.newton import State, carried_pull
@@ -187,14 +187,15 @@ class ProximalNewton(smooth.Newton):
         threshold = l1 * xp.where(theta == 0, 1 + _TIE * self.eps, xp.ones_like(l1))
         # An entry without curvature gets enough to move it by about its own size.
         flat = positive_or_one(xp.abs(gradient) + l1) / positive_or_one(xp.abs(theta))
-        ridge = hessian.ridge(problem.penalty, flat, exact=not explicit)
+        penalty = damped(problem, state).penalty
+        ridge = hessian.ridge(penalty, flat, exact=not explicit)
 
         def times(step: Array) -> Array:
             if explicit and hessian.gram is not None:
                 return ridge * step + matmul(hessian.gram, step)
             return hessian_product(problem._replace(penalty=ridge), point, step)
 
-        inverse = functools.partial(hessian.inverse, ridge=hessian.ridge(problem.penalty, flat))
+        inverse = functools.partial(hessian.inverse, ridge=hessian.ridge(penalty, flat))
         model = lasso.Lasso(theta, gradient, threshold, times, inverse, hessian.diagonal + ridge)
         # With an exact Hessian, closer solves near the end keep Newton's fast convergence.
         closer = xp.clip(-state.memory.slope / positive_or_one(scale), _CLOSEST, _FORCING)

@@ -107,11 +107,13 @@ def warn_if_short(estimator: Any, status: np.ndarray, proved: np.ndarray) -> Non
     """Warn the caller of `fit` if any solve ended short, having `proved` only so much of `tol`."""
     name, unbounded = type(estimator).__name__, status == jd.Status.UNBOUNDED
     if unbounded.any():
+        cause, remedy = "C=inf", "finite values of C"
+        if getattr(estimator, "penalty_factor", None) is not None and np.inf > estimator.C:
+            cause, remedy = "a penalty_factor of 0", "positive factors"
         warnings.warn(
-            f"{name} has no optimum at C=inf or a penalty_factor of 0{_among(unbounded)}: some "
-            "direction raises a margin and lowers none, so coef_ could grow without end; use only "
-            "finite values of C and positive factors, or MaxMarginClassifier if planes separate "
-            "the classes",
+            f"{name} has no optimum at {cause}{_among(unbounded)}: some direction raises a margin "
+            f"and lowers none, so coef_ could grow without end; use only {remedy}, or "
+            "MaxMarginClassifier if planes separate the classes",
             ConvergenceWarning,
             stacklevel=3,
         )

@@ -4,6 +4,7 @@ Run it when a format changes, into a new folder, and delete the samples whose fo
 `test_stored.py` opens the folders of all earlier versions, so those never change.
 """
 
+import functools
 import pickle
 import sys
 from pathlib import Path
@@ -14,7 +15,12 @@ import optax
 from sklearn.datasets import load_iris
 
 import jaxdisc as jd
-from jaxdisc.sklearn import MarginClassifier, MarginClassifierCV, MaxMarginClassifier
+from jaxdisc.sklearn import (
+    FisherClassifier,
+    MarginClassifier,
+    MarginClassifierCV,
+    MaxMarginClassifier,
+)
 
 X = np.float32([[0, 1], [1, 2], [2, 0.5], [3, 3], [4, 1], [5, 2.5]])
 Y = np.array([0, 0, 0, 1, 1, 1])
@@ -29,6 +35,8 @@ def estimators():
         "cross_validated": (MarginClassifierCV(Cs=[0.1, 10], cv=3).fit(X, Y), X),
         "three_classes_cross_validated": (MarginClassifierCV(Cs=2, cv=2).fit(x, y), x[::10]),
         "lasso": (MarginClassifier(l1_ratio=1.0).fit(X, Y), X),
+        "factors": (MarginClassifier(penalty_factor=[1, 0]).fit(X, Y), X),
+        "fisher": (FisherClassifier(0.1).fit(x, y), x[::10]),
         "max_margin": (MaxMarginClassifier().fit(X, Y), X),
     }
 
@@ -44,6 +52,7 @@ def records():
         "search_state": state,
         "search_info": info,
         "eraser": jd.eraser(X, Y),
+        "lda": jd.lda(X, [0, 0, 1, 1, 2, 2], shrinkage=0.1),
     }
 
 
@@ -55,7 +64,7 @@ def write(folder):
             expected[name + jax.tree_util.keystr(path)] = leaf
     for name, (model, x) in estimators().items():
         objects[name], expected[f"{name}.x"] = model, x
-        for method in ("decision_function", "predict", "predict_proba"):
+        for method in ("decision_function", "predict", "predict_proba", "transform"):
             if hasattr(model, method):
                 expected[f"{name}.{method}"] = getattr(model, method)(x)
     # The functions of a user's loss travel by name, so these come from an importable module.
@@ -68,6 +77,11 @@ def write(folder):
     np.savez(folder / "plane.npz", **plane._asdict())
     programs = {"margin": (jd.margin, plane, X, Y > 0), "solve": (jd.solve, X, Y > 0)}
     programs["erase"] = jd.erase, objects["eraser"], X
+    programs["lda"] = (
+        functools.partial(jd.lda, n_classes=3, shrinkage=0.1),
+        X,
+        np.int32(np.arange(6) // 2),
+    )
     for name, (function, *arguments) in programs.items():
         exported = jax.export.export(jax.jit(function))(*arguments)
         (folder / f"{name}.export").write_bytes(exported.serialize())
