@@ -1,5 +1,6 @@
 """Sphinx settings. Build with `sphinx-build -W docs build/docs`."""
 
+import enum
 import importlib
 import re
 from pathlib import Path
@@ -42,6 +43,41 @@ def front_page(app, name, source):
         source[0] = "\n".join([text, "```{toctree}", ":hidden:", "", *pages, "```"])
 
 
+METHODS = "fit, decision_function, predict, predict_proba, predict_log_proba, transform, score"
+
+
+def directive(name):
+    """Return the autodoc directive of a name in the reference's tables."""
+    module, _, own = f"jaxdisc.{name}".rpartition(".")
+    value = getattr(importlib.import_module(module), own)
+    if not isinstance(value, type):
+        data = module == "jaxdisc.losses"
+        return (
+            f".. autodata:: {module}.{own}\n   :no-value:"
+            if data
+            else f".. autofunction:: {module}.{own}"
+        )
+    members = [m for m in ["separable", *METHODS.split(", ")] if hasattr(value, m)]
+    kind = "autoexception" if issubclass(value, Exception) else "autoclass"
+    signature = "()" * issubclass(value, enum.Enum)
+    return f".. {kind}:: {module}.{own}{signature}" + f"\n   :members: {', '.join(members)}" * bool(
+        members
+    )
+
+
+def reference(app, name, source):
+    """Follow each table of the reference with the docstrings of its names, and of their module."""
+
+    def expanded(table):
+        names = re.findall(r"^\| `([\w.]+)` \|", table[0], re.MULTILINE)
+        modules = {name.rpartition(".")[0] for name in names} - {""}
+        lines = [*(f".. automodule:: jaxdisc.{m}" for m in modules), *map(directive, names)]
+        return "\n".join([table[0], "```{eval-rst}", *lines, "```", ""])
+
+    if name == "api":
+        source[0] = re.sub(r"(?:^\|.*\n)+", expanded, source[0], flags=re.MULTILINE)
+
+
 def check_coverage(app, env):
     """Warn of each public name that the reference leaves out, which fails a strict build."""
     for module in PUBLIC_MODULES:
@@ -52,4 +88,5 @@ def check_coverage(app, env):
 
 def setup(app):
     app.connect("source-read", front_page)
+    app.connect("source-read", reference)
     app.connect("env-check-consistency", check_coverage)

@@ -43,7 +43,7 @@ from jaxdisc._solve import Solution, solve
 from jaxdisc._standard_errors import standard_errors
 from jaxdisc._status import ConvergenceWarning, Status, Verdict, raise_for_status
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ConvergenceWarning",

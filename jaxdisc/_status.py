@@ -92,7 +92,7 @@ ADVICE = {
     ),
     Status.UNBOUNDED: (
         "some direction raises a margin and lowers none, so with no penalty there is no optimum; "
-        "pass a finite C, or use max_margin. With a penalty_factor of 0, make it positive"
+        "penalise every feature (penalty_factor > 0) and pass a finite C, or use max_margin"
     ),
     Status.ONE_CLASS: (
         "y holds only one class among the kept rows, so the intercept has no best value; "

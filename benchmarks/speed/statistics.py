@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import statsmodels.api as sm
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from threadpoolctl import threadpool_limits
 
 import jaxdisc as jd
 from benchmarks.speed import data
@@ -39,7 +40,7 @@ def lda_rows(name, x, y):
 
 
 def ratio(theirs, ours):
-    return f"{theirs / ours:.2g}×"
+    return f"{theirs / ours:.3g}×"
 
 
 def with_errors(x, y, weight):
@@ -48,13 +49,14 @@ def with_errors(x, y, weight):
 
 
 def statsmodels_errors(x, y, weight):
-    """Return the errors from `Logit` on repeated rows."""
+    """Return the errors from `Logit` on repeated rows. BLAS's threads would slow it tenfold."""
     z = sm.add_constant(x, prepend=False)
     if weight is not None:
         problems = ((y.repeat(counts), z.repeat(counts, axis=0)) for counts in weight)
     else:
         problems = ((labels, z) for labels in y)
-    return np.array([sm.Logit(*problem).fit(disp=0).bse[:-1] for problem in problems])
+    with threadpool_limits(1):
+        return np.array([sm.Logit(*problem).fit(disp=0).bse[:-1] for problem in problems])
 
 
 def error_row(n, d, bootstrap):

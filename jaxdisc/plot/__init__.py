@@ -17,10 +17,11 @@ import importlib.util
 if importlib.util.find_spec("matplotlib") is None:
     raise ImportError("jaxdisc.plot needs matplotlib: install jaxdisc with the extra 'plot'")
 
+from jaxdisc.plot._geometry import geometry
 from jaxdisc.plot._history import history
 from jaxdisc.plot._losses import losses
 from jaxdisc.plot._margins import margins
 from jaxdisc.plot._path import path
 from jaxdisc.plot._plane import plane
 
-__all__ = ["history", "losses", "margins", "path", "plane"]
+__all__ = ["geometry", "history", "losses", "margins", "path", "plane"]

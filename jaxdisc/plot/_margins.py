@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from jaxdisc.plot._legend import add_legend
 from jaxdisc.plot._scene import as_scene, boundary_label
 from jaxdisc.plot._style import CLASSES, COLOURS, as_axes, as_names, ink
 
@@ -28,7 +29,7 @@ def margins(
     the points that are not strictly on their own side.
 
     Args:
-        plane: One `Hyperplane` or `(w, b)` pair.
+        plane: One `Hyperplane` or `(w, b)` pair, or a solver's result.
         x: `[n, d]` features.
         y: `[n]` labels: bool, {0, 1} or {-1, +1}.
         where: `[n]` mask of the rows to count. The others may hold NaN.
@@ -38,7 +39,7 @@ def margins(
     """
     if not isinstance(bins, numbers.Integral) or bins < 1:
         raise ValueError(f"bins must be a positive integer, but is {bins!r}")
-    scene = as_scene(plane, x, y, where)
+    scene = as_scene(getattr(plane, "plane", plane), x, y, where)
     classes = as_names("class_names", class_names, 2)
     ax = as_axes(ax)
 
@@ -56,5 +57,5 @@ def margins(
     ax.set(xlabel="geometric margin", ylabel="points", ymargin=0.3)  # Room for the legend.
     if ax.get_yscale() == "linear":
         ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    ax.legend(loc="best", fontsize="small")
+    add_legend(ax)
     return ax

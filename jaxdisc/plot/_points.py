@@ -1,17 +1,17 @@
-"""Labelled points in two dimensions, the box that holds them, and their legend."""
+"""Labelled points in two dimensions, and the box that holds them."""
 
 import math
-from typing import Any
+import zlib
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import PathCollection
 
-from jaxdisc.plot._style import CLASS_COLOURS, MOST_NAMED
+from jaxdisc.plot._legend import add_legend
+from jaxdisc.plot._style import CLASS_COLOURS, MOST_NAMED, once
 
 #: Lines and tints run this many times the data's extent, which leaves room to zoom out.
 REACH = 20.0
-#: Past this many points, a vector file would be huge, and a search for the legend's place slow.
+#: Past this many points, a vector file would be huge.
 THRONG = 20_000
 # Their number shares no factor with that of the colours, so 70 classes all look different.
 _MARKERS = ("o", "^", "s", "D", "v", "P", "X")
@@ -34,7 +34,13 @@ def box(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def draw_points(ax: Axes, points: np.ndarray, y: np.ndarray, names: list[str]) -> None:
-    """Draw every point, in layers that alternate so that no class buries another."""
+    """Draw every point, in layers that alternate so that no class buries another.
+
+    Points that an earlier call drew on these axes are not drawn again.
+    """
+    mark = f"points {zlib.crc32(np.c_[points, y].tobytes()):x}"
+    if any(drawn.get_gid() == mark for drawn in ax.collections):
+        return
     n = len(points)
     size = np.clip(25 * _CROWD / n, 2, 25)
     layers = math.ceil(min(n / _CROWD, _MOST_LAYERS / len(names)))
@@ -52,23 +58,15 @@ def draw_points(ax: Axes, points: np.ndarray, y: np.ndarray, names: list[str]) -
                     alpha=0.8,
                     linewidths=0,
                     rasterized=n > THRONG,
-                    label=names[k] if named and not layer else None,
+                    label=once(ax, names[k]) if named and not layer else None,
+                    gid=None if layer or k != y.min() else mark,
                 )
 
 
-def finish(ax: Axes, centre: np.ndarray, half: np.ndarray, n: int, *, to_scale: bool) -> None:
-    """Show the box, and add the legend of a picture of n points."""
+def finish(ax: Axes, centre: np.ndarray, half: np.ndarray, *, to_scale: bool) -> None:
+    """Show the box, and add the legend."""
     ax.update_datalim([centre - half, centre + half])
     ax.autoscale_view()
     if to_scale and half.max() <= 2 * half.min():
         ax.set_aspect("equal")  # Right angles then look right. Unlike scales would leave a sliver.
-    place: Any = {"loc": "best" if n <= THRONG else "upper right"}
-    if (entries := len(ax.get_legend_handles_labels()[1])) > MOST_NAMED:
-        place = {
-            "loc": "upper left",
-            "bbox_to_anchor": (1, 1),
-            "ncols": entries // (2 * MOST_NAMED) + 1,
-        }
-    for handle in ax.legend(fontsize="small", **place).legend_handles:
-        if isinstance(handle, PathCollection):
-            handle.set_sizes(np.clip(handle.get_sizes(), 25, 60))
+    add_legend(ax)

@@ -1,18 +1,25 @@
 """The region in which each of K planes has the highest score."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.patches import Polygon
 
 from jaxdisc.plot._points import REACH, class_colour
-from jaxdisc.plot._style import ink
 
 _SQUARE = REACH * np.array([[-1.0, -1.0], [1.0, -1.0], [1.0, 1.0], [-1.0, 1.0]])
 
 
 def draw_regions(
-    ax: Axes, w: np.ndarray, b: np.ndarray, centre: np.ndarray, half: np.ndarray, label: str
+    ax: Axes,
+    w: np.ndarray,
+    b: np.ndarray,
+    centre: np.ndarray,
+    half: np.ndarray,
+    tinted: bool,
+    **style: Any,
 ) -> None:
     """Tint the region of each of `[K, 2]` planes around a box, and draw where the regions meet."""
     # In units of the box, no slope is special and no corner is far off the screen.
@@ -21,13 +28,13 @@ def draw_regions(
         corners = _region(k, slopes, scores)
         if len(corners) < 3:
             continue
-        tint = Polygon(centre + corners * half, facecolor=class_colour(k), alpha=0.12, zorder=0.5)
-        tint.set_in_layout(False)
-        ax.add_artist(tint)
+        if tinted:
+            look: Any = {"facecolor": class_colour(k), "alpha": 0.12, "zorder": 0.5}
+            ax.add_artist(Polygon(centre + corners * half, in_layout=False, **look))
         sides = np.stack([corners, np.roll(corners, -1, axis=0)], axis=1)
         inner = np.abs(sides.mean(axis=1)).max(axis=1) < REACH
         edges += list(centre + sides[inner] * half)
-    ax.add_collection(LineCollection(edges, color=ink(), linewidth=1, label=label), autolim=False)
+    ax.add_collection(LineCollection(edges, linewidth=1, **style), autolim=False)
 
 
 def _region(k: int, slopes: np.ndarray, scores: np.ndarray) -> np.ndarray:

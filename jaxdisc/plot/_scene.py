@@ -17,13 +17,14 @@ _NOT_FINITE = "the plane holds NaN or inf; if it came from a fit, check the stat
 
 
 class Scene(NamedTuple):
-    """One plane with ‖w‖ = 1 and the kept rows, in float64."""
+    """One plane with ‖w‖ = 1 and the rows that are `kept`, in float64."""
 
     w: np.ndarray
     b: float
     x: np.ndarray
     positive: np.ndarray
     distance: np.ndarray
+    kept: np.ndarray
 
     @property
     def margins(self) -> np.ndarray:
@@ -49,16 +50,22 @@ def as_scene(plane: Any, x: Any, y: Any, where: Any) -> Scene:
     )
     if status == jd.Status.BAD_LABELS:
         refuse_bad_input(status, rows)
+    w, b = unit_plane(plane)
+    kept = np.ones(len(rows.y), bool) if rows.where is None else rows.where
+    x, y = _kept(x, rows)
+    return Scene(w, b, x, y > 0, x @ w + b, kept)
+
+
+def unit_plane(plane: Any) -> tuple[np.ndarray, float]:
+    """Return one plane with ‖w‖ = 1."""
     w_hat = np.append(*map(as_float64, plane))
     if not np.isfinite(w_hat).all():
         raise ValueError(_NOT_FINITE)
     if not w_hat[:-1].any():
         raise ValueError("w is 0, so there is no plane to draw: every point has the same score")
-    x, y = _kept(x, rows)
     w_hat = w_hat / np.abs(w_hat[:-1]).max()  # The norm can then neither overflow nor vanish.
     w_hat = w_hat / np.linalg.norm(w_hat[:-1])
-    w, b = w_hat[:-1], w_hat[-1]
-    return Scene(w, b, x, y > 0, x @ w + b)
+    return w_hat[:-1], w_hat[-1]
 
 
 def as_scene_or_contest(plane: Any, x: Any, y: Any, where: Any) -> Scene | Contest:
@@ -92,10 +99,10 @@ def as_float64(numbers: Any) -> np.ndarray:
     return np.asarray(as_numbers("x", numbers), np.float64)
 
 
-def boundary_label(missed: np.ndarray) -> str:
+def boundary_label(missed: np.ndarray, name: str = "boundary") -> str:
     """Return the legend's entry for a boundary that misses the flagged points."""
     count = np.count_nonzero(missed)
-    return f"boundary, misses {count:,} of {len(missed):,}" if count else "boundary"
+    return f"{name}, misses {count:,} of {len(missed):,}" if count else name
 
 
 def _checked(plane: Any, x: Any, y: Any, where: Any) -> tuple[Any, Rows]:

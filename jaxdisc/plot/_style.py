@@ -46,6 +46,11 @@ def as_axes(ax: Axes | None) -> Axes:
     return ax
 
 
+def once(ax: Axes, label: str) -> str | None:
+    """Return a legend's entry, unless the axes have it already."""
+    return None if label in ax.get_legend_handles_labels()[1] else label
+
+
 def ink() -> Any:
     """Return the colour of text, which stands out in a dark style too."""
     return mpl.rcParams["text.color"]
