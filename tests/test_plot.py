@@ -429,6 +429,7 @@ def test_users_losses(ax):
         (lambda: plot.path((X[:2], 0.0), [0, 1]), ValueError, "C must be positive"),
         (lambda: plot.path((X[:1], 0.0), [np.inf]), ValueError, "some must be finite"),
         (lambda: plot.path((X[:1] * NAN, 0.0), [1]), ValueError, "every plane holds NaN"),
+        (lambda: plot.path(SimpleNamespace(plane=PLANE), [1]), TypeError, r"pass its \.plane"),
         (lambda: plot.margins(PLANE, X, Y, bins=0), ValueError, "positive integer"),
         (lambda: plot.history([1.0, 0.5]), TypeError, "result of fit.*not list"),
         (lambda: plot.history(record(1.0)), ValueError, "axis of steps"),

@@ -60,7 +60,7 @@ def test_no_claim_of_the_other_models_is_false_in_numpy(name):
     assert faults(records) == {}
 
 
-@pytest.mark.parametrize("name", ["logistic.200x10", "inf_softmax.200x4"])
+@pytest.mark.parametrize("name", ["logistic.200x10", "inf_softmax.200x4", "factor_squared.100x8"])
 def test_no_claim_of_the_plan_for_a_tpu_is_false(name):
     assert faults(soak.run(PROGRAMS[name], batches=2, tpu=True)) == {}
 

@@ -59,7 +59,9 @@ def as_numbers(name: str, value: ArrayLike) -> Any:
     if not isinstance(value, jax.Array):
         value = _from_container(name, value)
     if getattr(value.dtype, "kind", "?") not in "biuf" and not _is_narrow(value.dtype):
-        raise TypeError(f"{name} must hold real numbers, but its dtype is {value.dtype}")
+        timed = getattr(value.dtype, "kind", "?") in "mM"
+        advice = '; .astype("int64") turns times into numbers, which need no scaling' * timed
+        raise TypeError(f"{name} must hold real numbers, but its dtype is {value.dtype}{advice}")
     return value
 
 

@@ -130,7 +130,8 @@ class Covariates:
             total = xp.where(design.free, carried_pull(turned, state), sums.total)
             # The carried e has the rounding of the white columns' terms, too.
             terms = matmul(xp.abs(design.coordinates(state.theta)), xp.abs(free.design.columns))
-            error = offer.distance(sums._replace(total=total, abs_scores=sums.abs_scores + terms))
+            sizes = xp.where(design.free, xp.sum(xp.abs(alpha)), sums.abs_total)
+            error = offer.distance(Sums(sums.scores, total, sums.abs_scores + terms, sizes))
             if turned.l1 is None:  # That bound speaks only of the penalised features.
                 system = damped(turned, state), state.point, built.solve, state.residual
                 step = solve_hessian(*system, STEP_ACCURACY)
@@ -171,9 +172,11 @@ def _without_loss(free: Binary, goal: Goal, theta: Array) -> tuple[Array, Array]
     Newton's steps only approach a hinge's kink, so this moves the rows near it a little beyond.
     """
     e = excess_at(free, theta)
+    perfect = is_perfect(loss_term(free, e), goal, free)
     if not free.is_kinked:
-        return theta, is_perfect(loss_term(free, e), goal, free)
+        return theta, perfect
     near = ((e < _CLEARANCE) & (free.cost > 0)).astype(e.dtype)
     root = inverse_root(free.design.gram(near))
-    theta = theta + matmul(root, matmul(pull(free, near * (_CLEARANCE - e)), root))
-    return theta, loss_term(free, excess_at(free, theta)) == 0
+    moved = theta + matmul(root, matmul(pull(free, near * (_CLEARANCE - e)), root))
+    cleared = loss_term(free, excess_at(free, moved)) == 0
+    return xp.where(cleared, moved, theta), cleared | perfect

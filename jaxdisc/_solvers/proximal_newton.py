@@ -20,6 +20,7 @@ from jaxdisc._solvers.certificate import (
     Candidate,
     excused,
     length,
+    noise,
     upper_length,
 )
 from jaxdisc._solvers.design import Sums
@@ -27,8 +28,9 @@ from jaxdisc._solvers.free_columns import damped, in_features
 from jaxdisc._solvers.line_search import line_search
 from jaxdisc._solvers.method import Progress, Task, is_going
 from jaxdisc._solvers.newton import State, carried_pull
-from jaxdisc._solvers.preconditioners import Draw
+from jaxdisc._solvers.preconditioners import Draw, solve_hessian
 from jaxdisc._solvers.problem import (
+    Point,
     Problem,
     hessian_product,
     least_subgradient,
@@ -258,6 +260,8 @@ class ProximalNewton(smooth.Newton):
             v = sums.total - excused(stationarity(problem, theta, sums.total), sums)
             r, last = length(stationarity(problem, theta, v)[..., :-1]), state.memory
             estimate = _SAFETY * last.length * xp.maximum(r / last.subgradient, 1)
+            if sums.total.dtype == xp.float32:
+                estimate = estimate + _hidden_by_rounding(problem, theta, point, sums)
             enters = self._enters(problem, theta, v)
             estimate = xp.where(enters, xp.inf, estimate)
             # An L2 part makes P strongly convex, as in `smooth`.
@@ -273,6 +277,20 @@ class ProximalNewton(smooth.Newton):
 
     def offer(self, task: Task, state: State, built: Any) -> Candidate:
         return self.candidate(task, state)
+
+
+def _hidden_by_rounding(problem: Problem, theta: Array, point: Point, sums: Sums) -> Array:
+    """Return how far the gradient's rounding may move an optimum that an L2 part makes unique.
+
+    The steps can't see that in float32, where they damp the weakest directions of the Hessian.
+    """
+    assert problem.l1 is not None
+    support = (theta != 0) | (problem.l1 == 0)
+    diagonal = positive_or_one(problem.design.squares(problem.weights(point)) + problem.penalty)
+    system = problem, point, lambda r: support * r / diagonal, support * noise(sums)
+    step = solve_hessian(*system, smooth.STEP_ACCURACY, support)
+    size = length(in_features(problem.design, step)[..., :-1])
+    return xp.where(xp.any(problem.penalty > 0), xp.where(size >= 0, size, xp.inf), 0)
 
 
 def _should_vanish(problem: Problem, theta: Array, v: Array) -> Array:
