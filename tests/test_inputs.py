@@ -38,6 +38,7 @@ direct_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["d
         ({"x": X[None]}, ValueError, r"x must have shape \[n, d\], but has shape \(1, 6, 3\)"),
         ({"x": X[:0], "y": Y[:0]}, ValueError, "x has no rows"),
         ({"x": X.astype(np.complex64)}, TypeError, "x must hold real numbers"),
+        ({"x": np.zeros(X.shape, "datetime64[s]")}, TypeError, r'astype\("int64"\) turns times'),
         ({"x": None}, TypeError, "x must be an array"),
         ({"y": Y[:5]}, ValueError, r"y has shape \(5,\), but x has shape \(6, 3\)"),
         ({"y": f32(1)}, ValueError, r"y has shape \(\), but x has shape \(6, 3\)"),
