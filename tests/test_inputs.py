@@ -38,7 +38,6 @@ direct_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["d
         ({"x": X[None]}, ValueError, r"x must have shape \[n, d\], but has shape \(1, 6, 3\)"),
         ({"x": X[:0], "y": Y[:0]}, ValueError, "x has no rows"),
         ({"x": X.astype(np.complex64)}, TypeError, "x must hold real numbers"),
-        ({"x": np.zeros(X.shape, "datetime64[s]")}, TypeError, r'astype\("int64"\) turns times'),
         ({"x": None}, TypeError, "x must be an array"),
         ({"y": Y[:5]}, ValueError, r"y has shape \(5,\), but x has shape \(6, 3\)"),
         ({"y": f32(1)}, ValueError, r"y has shape \(\), but x has shape \(6, 3\)"),
@@ -142,3 +141,8 @@ def test_bad_options_raise_directly_and_give_nan_under_jit(f, name, value):
 def test_other_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_dates_are_refused_with_the_way_to_pass_them():
+    with pytest.raises(TypeError, match=r'astype\("int64"\) turns times'):
+        jd.solve(np.zeros((2, 1), "datetime64[s]"), [0, 1])
