@@ -1,5 +1,7 @@
 """`max_margin` and `separability` on data that is tall enough for a working set."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -46,6 +48,34 @@ def tall(kind, seed):
     score = x @ (np.eye(D)[0] if kind == "ties" else rng.normal(size=D))
     y = score > (np.sort(score)[-3] if kind == "rare" else 0)
     return f32(x), y
+
+
+def clusters(kind, noise, seed):
+    """Return separable rows that lie in tight clusters of very unequal sizes."""
+    rng, n = np.random.default_rng(seed), 20_000
+
+    def draw(centres):
+        return centres[rng.choice(len(centres), n, p=rng.dirichlet(np.full(len(centres), 0.4)))]
+
+    if kind == "categories":
+        x = np.hstack([draw(np.eye(4)) for _ in range(6)])
+    else:
+        x = draw(rng.normal(size=(100, 50)))
+    score = x @ rng.normal(size=x.shape[1])
+    levels = np.unique(score.round(6))
+    widest = np.argmax(np.diff(levels)[len(levels) // 3 : -len(levels) // 3]) + len(levels) // 3
+    return f32(x + noise * rng.normal(size=x.shape)), score > levels[widest : widest + 2].mean()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["categories", "centres"])
+def test_tight_clusters_get_a_verdict(kind, compiled):
+    decide = jax.jit(jd.separability) if compiled else jd.separability
+    for noise, seed in itertools.product([0, 1e-4], range(6)):
+        x, y = clusters(kind, noise, seed)
+        result = decide(x, y)
+        assert result.verdict == Verdict.SEPARABLE
+        assert margin64(result.plane, x, y) > 0
 
 
 @pytest.mark.parametrize("kind", ["plain", "copies", "ties", "rare"])

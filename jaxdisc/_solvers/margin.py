@@ -26,7 +26,7 @@ from jaxdisc._solvers.problem import Binary
 from jaxdisc._solvers.support import SupportPoints, Views
 from jaxdisc._solvers.units import Units
 from jaxdisc._solvers.verdict import Finding
-from jaxdisc._solvers.working_set import WorkingSet
+from jaxdisc._solvers.working_set import WorkingSet, isolation
 from jaxdisc._status import RUNNING, Status, Verdict
 
 # The search for a verdict has stalled after so many working sets that leave no fewer violators.
@@ -143,7 +143,13 @@ def _on_working_sets(shared: _Shared, count: int, one: Batch) -> Progress:
         dual = dual._replace(witness=put(places, xp.zeros_like(m), dual.witness))
         found = Finding(theta / positive_or_one(lowest), apart & (lowest > 0), rounding, dual)
         progress = Progress(theta, found, end.steps, xp.where(again, status, end.status))
-        rows = xp.when(again, lambda: sets.rows.after(places, -take(places, m), 1 - m), sets.rows)
+
+        def following() -> WorkingSet:
+            # By margin alone, one cluster could push out the others, and the sets would cycle.
+            worth = isolation(coordinates.z, end.steps) / positive_or_one(take(places, m))
+            return sets.rows.after(places, xp.where(sign == 0, -xp.inf, worth), 1 - m)
+
+        rows = xp.when(again, following, sets.rows)
         return _Sets(progress, rows, xp.minimum(violators, sets.fewest), idle)
 
     # With no plane yet, a row's priority is the other class's share, which balances the first set.

@@ -50,6 +50,17 @@ class WorkingSet(NamedTuple):
         return self._replace(priority=put(places, _priority(violation, self.jitter), own))
 
 
+def isolation(z: Array, draw: Array) -> Array:
+    """Return each row's distance from the one before it, along a pseudorandom direction.
+
+    Of a tight cluster, one row gets the distance to the next cluster, and the others about 0.
+    """
+    along = xp.products(lots(z.shape[1], draw, z.dtype) - 0.5, z)
+    order = xp.argsort(along)
+    ordered = xp.take(along, order)
+    return xp.put(xp.full_like(along, xp.inf), order[1:], ordered[1:] - ordered[:-1])
+
+
 def _priority(violation: Array, jitter: Array) -> Array:
     violation = violation.astype(xp.float32)
     return xp.maximum(violation * jitter, violation)
