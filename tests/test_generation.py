@@ -78,6 +78,32 @@ def test_tight_clusters_get_a_verdict(kind, compiled):
         assert margin64(result.plane, x, y) > 0
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_copies_of_support_points_leave_room_for_the_others(seed):
+    x = clusters("categories", 0, seed)[0]
+    score = x @ np.random.default_rng(seed).integers(1000, size=x.shape[1])
+    y = score > np.median(score)
+    distinct, first = np.unique(x, axis=0, return_index=True)
+    result = jd.max_margin(x, y, max_steps=300)
+    assert result.status == Status.CONVERGED
+    assert_close(result.lower, largest_margin(distinct, y[first], True), rtol=1e-4)
+
+
+def test_a_working_set_that_cannot_balance_the_classes_still_reaches_the_optimum(monkeypatch):
+    x, y = overlapping(40_000, 5)
+    expected = jd.solve(x, y, loss="hinge")
+    start = support.SupportPoints.start
+
+    def lopsided(self, task, progress):
+        """Start with every positive row on its bound, and no negative row in use."""
+        return start(self, task, progress._replace(share=1.0 * (task.problem.sign > 0)))
+
+    monkeypatch.setattr(support.SupportPoints, "start", lopsided)
+    result = jd.solve(x, y, loss="hinge")
+    assert result.status == expected.status == Status.CONVERGED
+    assert_close(result.plane.w, expected.plane.w, rtol=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["plain", "copies", "ties", "rare"])
 @settings(max_examples=4)
 @given(seed=st.integers(0, 2**16), flip=st.booleans(), fit_intercept=st.booleans())

@@ -145,8 +145,9 @@ def _on_working_sets(shared: _Shared, count: int, one: Batch) -> Progress:
         progress = Progress(theta, found, end.steps, xp.where(again, status, end.status))
 
         def following() -> WorkingSet:
-            # By margin alone, one cluster could push out the others, and the sets would cycle.
-            worth = isolation(coordinates.z, end.steps) / positive_or_one(take(places, m))
+            worth = isolation(
+                lambda w: sign * xp.products(w, coordinates.z), theta[:-1], end.steps
+            ) / positive_or_one(take(places, m))
             return sets.rows.after(places, xp.where(sign == 0, -xp.inf, worth), 1 - m)
 
         rows = xp.when(again, following, sets.rows)

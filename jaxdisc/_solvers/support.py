@@ -28,9 +28,9 @@ from jaxdisc._solvers.job import Job
 from jaxdisc._solvers.kkt import Subproblem
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import best_start
-from jaxdisc._solvers.problem import Binary, hinge_point, pull
+from jaxdisc._solvers.problem import Binary, hinge_point, margins, pull
 from jaxdisc._solvers.row_space import Span
-from jaxdisc._solvers.working_set import WorkingSet
+from jaxdisc._solvers.working_set import WorkingSet, isolation
 from jaxdisc._status import RUNNING, Status
 
 # Pricing, or rounding the plane, moves a margin by up to this many eps of its terms.
@@ -119,6 +119,7 @@ class SupportPoints:
         held = xp.zeros_like(state.theta)
         if search is not None and self.rows is not None:
             places = search.rows.places(self.rows, len(held))
+            state = state._replace(alpha=_balanceable(problem, places, state.alpha))
             others = put(places, state.alpha, xp.zeros(places.size, held.dtype))
             held = xp.when(xp.any(others > 0), lambda: pull(problem, others), held)
         rows = problem.rows(places)
@@ -141,9 +142,10 @@ class SupportPoints:
         dual = xp.sum(alpha) - xp.vdot(vertex.theta[:-1], vertex.theta[:-1]) / 2
         gained = (count < search.fewest) | (dual > (1 + epsilon(e) ** 0.75) * search.highest)
         idle = xp.where(gained & vertex.optimal, 0, search.idle + 1)
-        # Free rows stay first, by min(α, cost − α), and then those of least |e|.
-        room = xp.minimum(vertex.alpha, rows.cost - vertex.alpha)
-        worth = xp.where(rows.cost > 0, xp.where(vertex.e == 0, room, -xp.abs(vertex.e)), -xp.inf)
+        # Free rows stay first, and then those of least |e|. One row stands for its cluster.
+        alone = isolation(functools.partial(margins, rows), held, steps)
+        worth = xp.where(vertex.e == 0, alone, -xp.abs(vertex.e) / alone)
+        worth = xp.where(rows.cost > 0, worth, -xp.inf)
         search = _Search(
             search.rows.after(places, worth, violation),
             search.careful,
@@ -197,6 +199,18 @@ def _terms_in_x(task: Task, theta: Array) -> Array:
         goal.eps * greatest > goal.clearance,
         lambda: problem.design.sums(span.lift(theta), problem.cost, sized=True).abs_scores,
         xp.zeros_like(problem.cost),
+    )
+
+
+def _balanceable(problem: Binary, places: Array, alpha: Array) -> Array:
+    """Return α, and balance it first if the rows at these places could not bring Σαy to 0."""
+    if not problem.fit_intercept:
+        return alpha
+    net, sign = xp.vdot(alpha, problem.sign), take(places, problem.sign)
+    own = take(places, alpha)
+    room = xp.sum(xp.where(sign * net > 0, own, take(places, problem.cost) - own))
+    return xp.when(
+        room < abs(net), lambda: problem.feasible(hinge_point(problem, alpha, alpha)), alpha
     )
 
 

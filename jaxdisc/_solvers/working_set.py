@@ -5,6 +5,7 @@ are solved on a few rows at a time, and x is read only to price the others: to f
 the plane violates. Half of a set stays for the next, and the worst violators fill the rest.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
@@ -50,15 +51,16 @@ class WorkingSet(NamedTuple):
         return self._replace(priority=put(places, _priority(violation, self.jitter), own))
 
 
-def isolation(z: Array, draw: Array) -> Array:
-    """Return each row's distance from the one before it, along a pseudorandom direction.
+def isolation(margins: Callable[[Array], Array], theta: Array, draw: Array) -> Array:
+    """Return how far each row's margin is from the next lower one, for a pseudorandom plane.
 
-    Of a tight cluster, one row gets the distance to the next cluster, and the others about 0.
+    One row of a tight cluster gets the distance to the next cluster, and the others get about 0.
+    Rows that stay by their margins alone may all be of one cluster, and then the sets cycle.
     """
-    along = xp.products(lots(z.shape[1], draw, z.dtype) - 0.5, z)
-    order = xp.argsort(along)
-    ordered = xp.take(along, order)
-    return xp.put(xp.full_like(along, xp.inf), order[1:], ordered[1:] - ordered[:-1])
+    m = margins(lots(len(theta), draw, theta.dtype) - 0.5)
+    order = xp.argsort(m)
+    ordered = xp.take(m, order)
+    return xp.put(xp.full_like(m, xp.inf), order[1:], ordered[1:] - ordered[:-1])
 
 
 def _priority(violation: Array, jitter: Array) -> Array:
