@@ -41,6 +41,8 @@ from jaxdisc._solvers.quadratic import Quadratic
 
 # A working set has room for at least this many features that are not in use.
 _FEWEST_CANDIDATES = 64
+# It serves while at least this part of it is left for them.
+_SPARE = 8
 # A compiled program also holds a working set of this size, if the widest is much greater.
 _SMALL_SET = 384
 # A cycle has at most so many steps, and ends once their slope is down to this share.
@@ -118,6 +120,9 @@ class ProximalNewton(smooth.Newton):
         # Add two candidates a violator and used / 8 more, since the steps may tip near violators.
         # The set at most doubles.
         count = used + xp.minimum(used, 2 * (wanted - used) + used // 8) + _FEWEST_CANDIDATES
+        # A small set that still has room for some of them costs far less than the next size.
+        small = self.sizes[0]
+        count = xp.where(used + small // _SPARE <= small, xp.minimum(count, small), count)
 
         def on(sizes: tuple[int, ...], factored: bool) -> State:
             run = functools.partial(self._on_features, task, state, aim, priority, factored)
@@ -127,7 +132,7 @@ class ProximalNewton(smooth.Newton):
         if widest == size.d or size.nonzeros is not None:
             new = on((size.d,), widest == size.d)
         else:
-            fits = used + widest // 8 <= widest
+            fits = used + widest // _SPARE <= widest
             new = xp.when(fits, lambda: on(self.sizes, True), state)
             new = xp.when(~fits, lambda: on((size.d,), False), new)
         # The steps may have tipped features outside the working set.
