@@ -38,7 +38,7 @@ class Peer(NamedTuple):
 
     def modes(self, count, size):
         """Return ways to use the cores on `count` problems of `size` entries, likeliest first."""
-        if count == 1 or self == ADELIE:
+        if count == 1 or self in PATHS:
             modes = "own threads", "one thread"
             return modes if size > 1e6 else modes[::-1]
         if self.library == "LIBLINEAR":  # It releases the GIL, and its data can't be pickled.
@@ -48,6 +48,9 @@ class Peer(NamedTuple):
 
 LBFGS = Peer("LogisticRegression", "lbfgs", 1e-2)
 CYANURE, ADELIE = Peer("cyanure", "", 1e-1), Peer("adelie", "", 1e-4)
+SKGLM = Peer("skglm", "", 1e-2)
+#: These take the values of C in turn, and want x by columns.
+PATHS = ADELIE, SKGLM
 HIGHS, NNLS = Peer("SciPy", "HiGHS", 0), Peer("SciPy", "NNLS", 0)
 # Roughly the fastest first, since the best time so far cuts the later ones short.
 BY_LOSS = {
@@ -66,7 +69,7 @@ BY_LOSS = {
         Peer("LIBLINEAR", "-s 3", 1.0, 10),
     ],
     "softmax": [CYANURE, Peer("LogisticRegression", "newton-cg", 1e-2), LBFGS],
-    "l1_logistic": [CYANURE, ADELIE, Peer("skglm", "", 1e-2), Peer("LIBLINEAR", "-s 6 -R", 1e-1)],
+    "l1_logistic": [ADELIE, CYANURE, SKGLM, Peer("LIBLINEAR", "-s 6 -R", 1e-1)],
 }
 NAMED = {str(peer): peer for peer in chain(*BY_LOSS.values(), [HIGHS, NNLS])}
 
@@ -127,12 +130,16 @@ def cyanure_plane(loss, x, sign, C, tol, threads):
     ).ravel()
 
 
-def skglm_plane(x, sign, C, tol):
+def skglm_planes(x, sign, Cs, tol):
+    """Fit skglm's L1 logistic regression at each C, from the plane of the last."""
     from skglm import SparseLogisticRegression
 
     limits = {} if tol is None else {"tol": tol, "max_iter": 1000}
-    model = SparseLogisticRegression(1 / (C * len(sign)), **limits).fit(x, sign.astype(x.dtype))
-    return np.append(model.coef_, model.intercept_)
+    model, planes = SparseLogisticRegression(warm_start=True, **limits), []
+    for C in Cs:
+        model.set_params(alpha=1 / (float(C) * len(sign))).fit(x, sign.astype(x.dtype))
+        planes.append(np.append(model.coef_, model.intercept_))
+    return np.array(planes)
 
 
 def adelie_planes(x, sign, Cs, tol, threads):

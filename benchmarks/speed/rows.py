@@ -163,8 +163,7 @@ def l1_shirt(folder, shrink, winner):
 def l1_wide(C, folder, shrink, winner):
     x, classes = data.relu_features(folder, 2000 // shrink, 8192 // shrink)
     job = f"a path of {len(C)} values of C" if np.ndim(C) else f"ReLU features at C = {C}"
-    field = [peers.ADELIE] if np.ndim(C) else None
-    return _compare(job, "l1_logistic", x, classes == data.SHIRT, winner, field=field, C=C)
+    return _compare(job, "l1_logistic", x, classes == data.SHIRT, winner, C=C)
 
 
 def separability(folder, shrink, winner):
@@ -205,7 +204,7 @@ def separability(folder, shrink, winner):
 
 
 def fit(folder, shrink, winner):
-    """`fit` compiles itself, and its only peer is lbfgs."""
+    """`fit` compiles itself, so it has no direct call."""
     x, classes = data.fashion(folder, 60_000 // shrink)
     problems = Problems.pose("logistic", x, classes == data.SHIRT)
     arguments = {"x": x, "y": classes == data.SHIRT}
@@ -216,7 +215,7 @@ def fit(folder, shrink, winner):
     with Worker(problems) as worker:
         contest = Contest(worker, problems, optimum, FIT_ACCURACY)
         settled = isinstance(winner, Setting)
-        runs = [contest.resume(winner)] if settled else contest.race([peers.LBFGS])
+        runs = [contest.resume(winner)] if settled else contest.race(peers.BY_LOSS["logistic"])
     note = f"No rtol brings `fit` within {FIT_ACCURACY:.0e}."
     for rtol in 1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5:
         seconds, error, _ = _scored(problems, optimum, *once(functools.partial(run, rtol=rtol)))
@@ -224,11 +223,11 @@ def fit(folder, shrink, winner):
             note = (
                 f"With rtol={rtol:g}, the loosest that reaches {FIT_ACCURACY:.0e}, `fit` takes "
                 f"{seconds:.3g} s to an error of {error:.1e}: "
-                f"{runs[0].seconds / seconds:.3g}× lbfgs."
+                f"{fastest(runs).seconds / seconds:.3g}× the fastest peer."
             )
             break
     job = f"`fit`, {len(x):,} × 784, logistic, to {FIT_ACCURACY:.0e}"
-    return Row(job, None, compiling, warm, runs, [note])
+    return Row(job, None, compiling, warm, runs, [note], peers.LBFGS)
 
 
 def _each_loss(name, row, losses=("logistic", "squared_hinge", "hinge")):

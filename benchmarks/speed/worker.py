@@ -124,10 +124,6 @@ def _answers(folder, loss, setting, count, indices, threads):
     if peer.library == "LIBLINEAR":
         converted = _converted(folder, peer, count)
         return [peers.liblinear_plane(peer, *converted[i], tol, threads) for i in indices]
-    if peer.library == "skglm":
-        (i,) = indices
-        _, sign, C = _problem(folder, dtype, i)
-        return [peers.skglm_plane(_by_columns(folder, dtype), sign, C, tol)]
     problems = (_problem(folder, dtype, i) for i in indices)
     if peer.library == "SciPy":
         return [peers.is_separable(peer, x, sign) for x, sign, _ in problems]
@@ -147,10 +143,10 @@ def _warm(folder, peer, dtype):
     }
     __import__(modules.get(peer.library, peer.library))
     _, sign, C = _problem(folder, dtype, 0)
-    if peer.library in ("skglm", "adelie"):
+    if peer in peers.PATHS:
         x = _by_columns(folder, dtype)
-    if peer.library == "skglm":  # This compiles its kernels.
-        peers.skglm_plane(x[:200, :50].copy("F"), sign[:200], 100 * C, None)
+    if peer == peers.SKGLM:  # This compiles its kernels.
+        peers.skglm_planes(x[:200, :50].copy("F"), sign[:200], [100 * C, 200 * C], None)
     time.sleep(0.02)
 
 
@@ -166,9 +162,11 @@ def _prepared(folder, loss, setting, count):
         _converted(folder, peer, count)
 
     def run():
-        if peer == peers.ADELIE:
-            x, sign = _by_columns(folder, dtype), _load(folder, "sign")[0]
-            return peers.adelie_planes(x, sign, _load(folder, "C"), tol, threads)
+        if peer in peers.PATHS:
+            path = _by_columns(folder, dtype), _load(folder, "sign")[0], _load(folder, "C"), tol
+            if peer == peers.SKGLM:
+                return peers.skglm_planes(*path)
+            return peers.adelie_planes(*path, threads)
         task = delayed(_answers)
         return np.concatenate(pool(task(folder, loss, setting, count, c, threads) for c in chunks))
 
