@@ -116,11 +116,14 @@ def as_table(x: ArrayLike, plane: Hyperplane | None = None) -> Any:
 
 def as_rows(x: Array, y: ArrayLike, sample_weight: ArrayLike, where: ArrayLike) -> Rows:
     """Return labels, weights and mask, each ending in the `n` of `x`."""
-    y = as_array("y", y)
-    if x.shape[0] != 1 and y.shape == (x.shape[0], 1):
-        y = y.reshape(-1)
+    y = unless_column(as_array("y", y), x)
     weight = None if sample_weight is None else as_array("sample_weight", sample_weight)
     return Rows(per_row("y", y, x), per_row("sample_weight", weight, x), as_mask(x, where))
+
+
+def unless_column(value: Any, x: Array) -> Any:
+    """Return the array, but `[n]` for a column of shape `[n, 1]`."""
+    return value.reshape(-1) if x.shape[0] != 1 and value.shape == (x.shape[0], 1) else value
 
 
 def as_mask(x: Array, where: ArrayLike) -> Any:

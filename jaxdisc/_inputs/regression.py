@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdisc._inputs.arguments import as_unrounded, batch_shape, per_row
+from jaxdisc._inputs.arguments import as_unrounded, batch_shape, per_row, unless_column
 from jaxdisc._inputs.columns import column
 from jaxdisc._inputs.l1_ratio import refuse_kink
 from jaxdisc._measure.rows import Rows
@@ -21,9 +21,7 @@ def with_offset(rows: Rows, offset: ArrayLike, x: Any, loss: Any) -> Rows:
     if offset is None:
         return rows
     refuse_kink("offset", loss)
-    offset = as_unrounded("offset", offset)
-    if len(x) != 1 and offset.shape == (len(x), 1):
-        offset = offset.reshape(-1)
+    offset = unless_column(as_unrounded("offset", offset), x)
     batch_shape(rows := rows._replace(offset=per_row("offset", offset, x)))
     return rows
 

@@ -64,6 +64,11 @@ def inverse_root(matrix: Array) -> Array:
     return scale[:, None] * xp.inverse_cholesky(matrix * scale[:, None] * scale[None], ridge)
 
 
+def times_square(root: Array, r: Array) -> Array:
+    """Return `root rootᵀ r`. For an `inverse_root`, that solves its matrix's system."""
+    return matmul(root, matmul(r, root))
+
+
 def row_basis(
     columns: Callable[[Array], Array], size: Array, shrink: Array
 ) -> tuple[Array, Callable[[Array | None], Array]]:

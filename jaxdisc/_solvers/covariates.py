@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.factor import inverse_root
+from jaxdisc._linalg.factor import inverse_root, times_square
 from jaxdisc._plane import Hyperplane
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul
@@ -73,7 +73,7 @@ class Covariates:
     def start(self, task: Task, progress: Progress) -> tuple[Task, State]:
         problem, theta, status = task.problem, progress.theta, xp.int32(_SOLVED)
         chosen = Selection.of(problem, task.goal.centre, self.count)
-        if _may_recede(problem):
+        if problem.may_recede:
             first, status = self._solved_alone(task, chosen, progress)
             if theta is not None:
                 values = [objective(problem, a, excess_at(problem, a)) for a in (theta, first)]
@@ -106,7 +106,7 @@ class Covariates:
         problem = turned._replace(design=design.design)
         free = turned._replace(design=Dense(xp.concatenate([design.white, ones])))
         offer = self._offer(task, state, built, free)
-        if _may_recede(problem):
+        if problem.may_recede:
             ending = xp.where(status == int(Status.UNBOUNDED), status, xp.int32(RUNNING))
             return certify(problem, task.goal, offer), ending
 
@@ -145,16 +145,11 @@ class Covariates:
         return self.inner.resumed(task, state, sums)
 
 
-def _may_recede(problem: Binary) -> bool:
-    return not (problem.is_kinked or problem.curve.is_quadratic)
-
-
 def _feasible(free: Binary, goal: Goal, point: Point) -> tuple[Array, Array]:
     """Return α with Σαyz = 0 in the free columns, or else 0, and whether Newton's model holds."""
-    hessian, alpha = free.design.gram(point.hessian), point.alpha
-    root = inverse_root(hessian)
+    root, alpha = inverse_root(free.design.gram(point.hessian)), point.alpha
     for _ in range(2):  # The second step removes the rounding of the first.
-        alpha = alpha - point.hessian * margins(free, matmul(root, matmul(pull(free, alpha), root)))
+        alpha = alpha - point.hessian * margins(free, times_square(root, pull(free, alpha)))
         if not free.curve.is_quadratic:
             alpha = xp.clip(alpha, 0, free.curve.limit(free.cost))
     sums, mass = free.design.sums(root[0], free.signed(alpha), sized=True), xp.sum(xp.abs(alpha))
@@ -163,7 +158,7 @@ def _feasible(free: Binary, goal: Goal, point: Point) -> tuple[Array, Array]:
     # Rounding hides the slope along a direction in which only rows far in the tail move.
     weakest = xp.max(xp.where(xp.any(free.design.columns != 0, axis=1), xp.sum(root**2, axis=1), 0))
     resolved = epsilon(alpha) ** RESOLVED * xp.sum(point.hessian) * weakest < 1
-    return xp.where(balanced, alpha, 0), (xp.all(small) & resolved) | (not _may_recede(free))
+    return xp.where(balanced, alpha, 0), (xp.all(small) & resolved) | (not free.may_recede)
 
 
 def _without_loss(free: Binary, goal: Goal, theta: Array) -> tuple[Array, Array]:
@@ -177,6 +172,6 @@ def _without_loss(free: Binary, goal: Goal, theta: Array) -> tuple[Array, Array]
         return theta, perfect
     near = ((e < _CLEARANCE) & (free.cost > 0)).astype(e.dtype)
     root = inverse_root(free.design.gram(near))
-    moved = theta + matmul(root, matmul(pull(free, near * (_CLEARANCE - e)), root))
+    moved = theta + times_square(root, pull(free, near * (_CLEARANCE - e)))
     cleared = loss_term(free, excess_at(free, moved)) == 0
     return xp.where(cleared, moved, theta), cleared | perfect

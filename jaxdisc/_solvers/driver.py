@@ -168,7 +168,7 @@ def _quick_steps(shared: _Shared, one: Batch, task: Task, start: Progress) -> St
     problem, narrow = task.problem, xp.float32
     rough = shared.job.posed(design, width, one.labels, problem.cost.astype(narrow), one.l1_ratio)
     # Keep the base of float64. Rounded costs could make the hinge's other class the heavier.
-    if not (problem.is_smooth and one.offset is None):
+    if problem.has_offset or not problem.is_smooth:
         kink, base = (
             a if type(a) is float else a.astype(narrow) for a in (problem.kink, problem.base)
         )

@@ -19,7 +19,7 @@ from jaxdisc._solvers.design import Sums, Turned
 from jaxdisc._solvers.method import Progress, Task
 from jaxdisc._solvers.newton import State, seems_met
 from jaxdisc._solvers.preconditioners import solve_hessian
-from jaxdisc._solvers.problem import Binary, Problem, margins
+from jaxdisc._solvers.problem import Problem, margins
 from jaxdisc._solvers.rank import whitening
 from jaxdisc._solvers.rounding import Goal
 from jaxdisc._solvers.smooth import Newton
@@ -48,7 +48,7 @@ class Unpenalised(Newton):
 
         def is_met(state: State, *rest: Any) -> Array:
             leads = xp.where(problem.cost > 0, problem.leads(state.point.e + problem.kink), 0)
-            apart = xp.all(leads >= 0) & xp.any(leads > 0) & _may_recede(problem)
+            apart = xp.all(leads >= 0) & xp.any(leads > 0) & problem.may_recede
             return apart | seems_met(problem, aim, state, *rest)
 
         return self.descend(task, problem, state, is_met)
@@ -56,10 +56,6 @@ class Unpenalised(Newton):
     def assess(self, task: Task, state: State, built: Any) -> tuple[Assessment, Any]:
         assessment, unbounded = _examine(task.problem, task.goal, state, built, task.shared)
         return assessment, xp.where(unbounded, int(Status.UNBOUNDED), xp.int32(RUNNING))
-
-
-def _may_recede(problem: Problem) -> bool:
-    return not (isinstance(problem, Binary) and problem.curve.is_quadratic)
 
 
 def _examine(
@@ -72,7 +68,7 @@ def _examine(
     change = turned.times(point, margins(turned, step))
     dw = design.lift(step)[..., :-1]
     trusted, unbounded = xp.isfinite(xp.sum(dw)), xp.bool_(False)
-    if _may_recede(turned):
+    if turned.may_recede:
         most, rounding = TRUSTED * xp.abs(point.alpha), eps * turned.cost
         settled = xp.abs(change) + rounding <= most
         bounded, unbounded = recession.examine(turned, weight, state.theta, step, settled)

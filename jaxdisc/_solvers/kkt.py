@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdisc._linalg.factor import inverse_root
+from jaxdisc._linalg.factor import inverse_root, times_square
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, matmul
 from jaxdisc._solvers.design import Dense
@@ -106,7 +106,7 @@ def direction(problem: Binary, factor: Factor, residual: Array, target: Array) -
     """Solve the conditions."""
     (basis, white, _), root, weight, _ = factor
     right = white.rmatvec(problem.sign * weight * target) + matmul(residual, basis)
-    u = matmul(root, matmul(right, root))
+    u = times_square(root, right)
     de = problem.sign * white.matvec(u)
     return Step(matmul(basis, u), weight * (target - de), de)
 

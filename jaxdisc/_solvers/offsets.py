@@ -5,10 +5,10 @@ from jax import Array
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, weighted_mean
 from jaxdisc._solvers.line_search import line_search
-from jaxdisc._solvers.problem import Binary
+from jaxdisc._solvers.problem import BALANCED, Binary
 
-# The classes balance to this many eps, or after so many line searches.
-_BALANCED, _SEARCHES = 4, 20
+# The best intercept takes at most so many line searches.
+_SEARCHES = 20
 
 
 def offset_by(problem: Binary, offset: Array) -> Binary:
@@ -24,7 +24,7 @@ def offset_by(problem: Binary, offset: Array) -> Binary:
         c, left = state
         point = fixed.at(fixed.excess(c))
         net, total = xp.vdot(point.alpha, fixed.sign), xp.sum(xp.abs(point.alpha))
-        way = xp.where(abs(net) > _BALANCED * epsilon(net) * total, xp.sign(net), 0)
+        way = xp.where(abs(net) > BALANCED * epsilon(net) * total, xp.sign(net), 0)
         found = line_search(fixed, point, way * fixed.sign, -way * net, 0 * c, total, way == 0)
         new = c + way * found.t
         return new, xp.where(new == c, 0, left - 1)

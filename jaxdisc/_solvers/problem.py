@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxdisc._linalg.factor import inverse_root
+from jaxdisc._linalg.factor import inverse_root, times_square
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import epsilon, kept_sum, matmul, positive_or_one, weighted_mean
 from jaxdisc._runtime.shards import take
@@ -18,8 +18,8 @@ from jaxdisc._solvers.curves import CrossEntropy, curve_of
 
 # The score of a class that has no row. Unlike −inf, it can be subtracted from itself.
 _ABSENT = -1e30
-# The classes balance if Σαy is under this many eps of Σα.
-_BALANCED = 4
+#: The classes balance if Σαy is under this many eps of Σα.
+BALANCED = 4
 
 
 class Point(NamedTuple):
@@ -68,6 +68,16 @@ class Binary(NamedTuple):
     def is_kinked(self) -> bool:
         """Whether the loss is a hinge, rounded or not."""
         return self.curve.loss.softness is not None
+
+    @property
+    def may_recede(self) -> bool:
+        """Whether, with no penalty, the loss may fall for ever along some direction."""
+        return not (self.is_kinked or self.curve.is_quadratic)
+
+    @property
+    def has_offset(self) -> bool:
+        """Whether a smooth loss has a kink for each row. The hinge's differ only by its base."""
+        return self.is_smooth and not isinstance(self.kink, float)
 
     @property
     def has_base(self) -> bool:
@@ -132,15 +142,13 @@ class Binary(NamedTuple):
         # Then the heavier class is scaled down.
         net, total = xp.vdot(alpha, self.sign), xp.sum(alpha)
         share = xp.divide(total - abs(net), positive_or_one(total + abs(net)))
-        return xp.where(self.sign * net > _BALANCED * epsilon(net) * total, share * alpha, alpha)
+        return xp.where(self.sign * net > BALANCED * epsilon(net) * total, share * alpha, alpha)
 
     def conjugate(self, alpha: Array) -> Array:
         """Return Σ costᵢ ψ(αᵢ / costᵢ) − Σ αᵢyᵢ offsetᵢ, the loss term of the dual."""
         u = xp.divide(alpha, positive_or_one(self.cost))
         total = xp.vdot(self.cost, self.curve.conjugate(xp.minimum(u, self.curve.loss.dual_limit)))
-        if isinstance(self.kink, float) or not self.is_smooth:
-            return total
-        return total + xp.vdot(alpha, self.kink - self.curve.kink)
+        return total + xp.vdot(alpha, self.kink - self.curve.kink) if self.has_offset else total
 
     def shown(self, b: Array, alpha: Array, dtype: Any) -> tuple[Array, Array]:
         """Return `b` and `dual` as users get them. Rounding to `dtype` leaves α in its domain."""
@@ -193,6 +201,14 @@ class Softmax(NamedTuple):
 
     @property
     def is_kinked(self) -> bool:
+        return False
+
+    @property
+    def may_recede(self) -> bool:
+        return True
+
+    @property
+    def has_offset(self) -> bool:
         return False
 
     @property
@@ -265,7 +281,7 @@ class Softmax(NamedTuple):
         q, same = point.hessian, xp.eye(len(self.truth), dtype=self.cost.dtype)
         pairs = matmul(self.cost * q, q.T) * (1 - same)
         root = inverse_root(same * xp.sum(pairs, axis=0) - pairs)
-        shift = self.centred(matmul(root, matmul(xp.sum(point.alpha, axis=1), root))[:, None])
+        shift = self.centred(times_square(root, xp.sum(point.alpha, axis=1))[:, None])
         return self.from_rivals(xp.maximum(self.times(point, shift) - point.alpha, 0))
 
     def conjugate(self, alpha: Array) -> Array:

@@ -128,7 +128,7 @@ def clearing_scale(problem: Problem, goal: Goal, theta: Array, alpha: Array) -> 
     Its support points lie so near the kink that C would multiply the rounding of the plane.
     """
     # Beside an offset, scaling would move some rows the wrong way.
-    if not problem.is_kinked or (problem.is_smooth and not isinstance(problem.kink, float)):
+    if not problem.is_kinked or problem.has_offset:
         return 1.0
     # At the optimum ‖w‖² = Σαm, so this compares the average m with 1.
     mass, square = xp.sum(alpha), xp.vdot(problem.penalty * theta, theta)
