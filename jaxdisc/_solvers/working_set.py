@@ -58,9 +58,10 @@ def isolation(margins: Callable[[Array], Array], theta: Array, draw: Array) -> A
     Rows that stay by their margins alone may all be of one cluster, and then the sets cycle.
     """
     m = margins(lots(len(theta), draw, theta.dtype) - 0.5)
-    order = xp.argsort(m)
-    ordered = xp.take(m, order)
-    return xp.put(xp.full_like(m, xp.inf), order[1:], ordered[1:] - ordered[:-1])
+    order = xp.argsort(m.reshape(shards(len(m)), -1), axis=1)
+    ordered = take(order, m).reshape(order.shape)
+    lower = xp.concatenate([ordered[:, :1] - xp.inf, ordered[:, :-1]], axis=1)
+    return put(order, m, (ordered - lower).ravel())
 
 
 def _priority(violation: Array, jitter: Array) -> Array:
