@@ -3,6 +3,8 @@
 Run it alone, or on every host of a TPU pod or GPU cluster, each with its own index:
 
     python many_hosts.py --coordinator ADDRESS_OF_HOST_0:1234 --processes 4 --index 0
+
+To try two processes on one machine, use 127.0.0.1 as the address, with JAX_PLATFORMS=cpu.
 """
 
 import argparse

@@ -122,8 +122,9 @@ def solve(
         sample_weight: `[*B, n]` weights. A weight of 0 removes the row.
         where: `[*B, n]` mask of the rows to use.
         fit_intercept: If false, the plane goes through the origin. `b` is never penalised.
-        init: An earlier result or a plane to start from. One that is worse than the zero plane, or
-            NaN, is ignored.
+        init: An earlier result or a plane to start from. It changes the answer only within its
+            tolerance, and saves more steps with a smooth loss than with the hinge. One that is
+            worse than the zero plane, or NaN, is ignored.
         rtol: `CONVERGED` means `gap ≤ rtol · objective` and `‖w − w*‖ ≤ √rtol · ‖w*‖`. The default
             is 1e-4 in float32 and 1e-8 in float64.
         max_steps: The most steps to take.

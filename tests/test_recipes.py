@@ -89,9 +89,13 @@ def test_the_kernel_machine_scores_new_points_as_libsvm_does():
     assert_near(jd.decision(r.svm.plane, r.features), svc.decision_function(r.new), 1e-2)
 
 
-def test_padding_changes_no_optimum():
-    r = recipe("Problems of varying d")
-    for (n, d), w, b in zip(r.sizes, *map(f64, r.planes), strict=True):
+def test_columns_of_zeros_and_masked_rows_change_no_optimum():
+    r, sizes = recipe("Recipes"), np.array([(200, 4), (120, 2), (50, 3)])
+    rows, columns = np.arange(200) < sizes[:, :1], np.arange(4) < sizes[:, 1:]
+    padded = np.where(columns[:, None], r.x, 0)
+    planes = jax.vmap(lambda x, kept: jd.solve(x, r.y, where=kept).plane)(padded, rows)
+    assert not planes.w[~columns].any()
+    for (n, d), w, b in zip(sizes, *map(f64, planes), strict=True):
         assert_near(np.append(w[:d], b), optimum(r.x[:n, :d], r.y[:n], C=1.0), 1e-2)
 
 
