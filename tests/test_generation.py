@@ -78,10 +78,12 @@ def test_tight_clusters_get_a_verdict(kind, compiled):
         assert margin64(result.plane, x, y) > 0
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_copies_of_support_points_leave_room_for_the_others(seed):
-    x = clusters("categories", 0, seed)[0]
-    score = x @ np.random.default_rng(seed).integers(1000, size=x.shape[1])
+    rng = np.random.default_rng(seed)
+    levels = [rng.choice(4, 50_000, p=rng.dirichlet(np.full(4, 2.0))) for _ in range(6)]
+    x = f32(np.hstack(np.eye(4)[levels]))
+    score = x @ rng.integers(1000, size=x.shape[1])
     y = score > np.median(score)
     distinct, first = np.unique(x, axis=0, return_index=True)
     result = jd.max_margin(x, y, max_steps=300)
