@@ -22,9 +22,13 @@ Then each model has its method:
     separability     `verdict`, in the coordinates of `units`, with its `witness`
     largest margin   the verdict, and then the hinge's method with the certificate of `bounds`
     derivatives      `derivatives` and `sensitivity`, by the implicit function theorem
+    standard errors  `information`
 
 A plane is θ = (w, c), where c is the score at the design's centre, and z is a centred row with a 1
 for c. e is what the loss takes: each row's margin less the loss's kink, or a softmax's scores. α
 holds the multipliers, and v = Σαyz. A problem is *level* if its optimal w is 0. The steps work in
 the dtype that they are given, and what float32 leaves, float64 finishes.
+
+A hinge's row is *free* if 0 < α < cost. A feature is *free* if it has no penalty, or in an active
+set if it may be nonzero. *Places* are indices within each shard, as in `_runtime.shards`.
 """

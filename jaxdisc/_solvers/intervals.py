@@ -1,8 +1,8 @@
 """Where a whole interval of b is optimal, and its midpoint.
 
-That takes the hinge, or a rounded one with an offset or whose rounded part ends before m = 0. P is
-flat in b for as long as no row is on the kink or that part, and the costs of the rows beyond it
-balance.
+This can happen with the hinge. With a rounded hinge it needs an offset, or a rounded part that ends
+before m = 0. P is flat in b for as long as no row is on the kink or that part, and the rows on the
+linear part have equal costs in the two classes.
 """
 
 from typing import Any, NamedTuple

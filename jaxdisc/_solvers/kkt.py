@@ -26,9 +26,10 @@ _FEW_VALUES = 2**13
 
 
 class Subproblem(NamedTuple):
-    """A hinge on some rows, and the Σαyz of all others, whose multipliers are `held`.
+    """A hinge on some rows, with the multipliers of all others fixed.
 
     Attributes:
+        held: The Σαyz of those other rows.
         offset: |centre|, or `Span.sizes`. A column of x is uncertain by x's eps times this.
         terms: Returns the sizes of the terms in a θ's scores on x, if the rows are in a span.
     """

@@ -58,7 +58,11 @@ class _Shared(NamedTuple):
 
 
 class _Sets(NamedTuple):
-    """The course of a verdict's working sets."""
+    """The course of a verdict's working sets.
+
+    Attributes:
+        fewest, idle: The fewest violators so far, and the sets since that number fell.
+    """
 
     progress: Progress
     rows: WorkingSet
@@ -145,6 +149,7 @@ def _on_working_sets(shared: _Shared, count: int, one: Batch) -> Progress:
         progress = Progress(theta, found, end.steps, xp.where(again, status, end.status))
 
         def following() -> WorkingSet:
+            """Keep the rows of least margin, but favour one of each cluster."""
             worth = isolation(
                 lambda w: sign * xp.products(w, coordinates.z), theta[:-1], end.steps
             ) / positive_or_one(take(places, m))

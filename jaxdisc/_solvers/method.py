@@ -28,7 +28,7 @@ class Task(NamedTuple):
 
     Attributes:
         goal: None in the driver's float32 stages, which are not certified themselves.
-        shared: What it needs besides the design: an `Eigenbasis`, `Views`, `Units` or row weights.
+        shared: What it needs besides the design, such as an `Eigenbasis`, `Views` or `Units`.
     """
 
     problem: Any

@@ -5,7 +5,8 @@ about the last multipliers α₀, which is smooth and has α = clip(α₀ − κ
 multipliers reach their bounds exactly, and converge at any κ. A greater κ needs fewer iterations
 and makes each harder.
 
-Where there is room for a Hessian, this only screens the rows that `support` then solves on.
+Where there is room for a Hessian, this screens the rows that `support` then solves on. If that
+Hessian is costly, this first tries to finish without one.
 """
 
 import dataclasses

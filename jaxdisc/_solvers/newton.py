@@ -100,7 +100,7 @@ Test = Callable[[State, Array, Any], Array]
 
 
 def best_start(problem: Problem, theta: Array | None) -> tuple[Array, Array, Array]:
-    """Return θ and e of a plane if it beats the best with w = 0, or of that, and whether it is."""
+    """Return θ and e of the better of a plane and the best with w = 0, and True for the latter."""
     null, e = null_plane(problem)
     if theta is None:
         return null, e, xp.bool_(True)

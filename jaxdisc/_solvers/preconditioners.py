@@ -2,6 +2,7 @@
 
 Each has `solve(r)`, and two fields that say how the intercept couples with w: `total`, which is
 `[1]` and holds Σ weightᵢ, and `mean`, the weighted mean of Z's rows. A softmax has K of each.
+`Diagonal` and `Woodbury` lack them, since they serve only within a `Centred`.
 """
 
 from collections.abc import Callable

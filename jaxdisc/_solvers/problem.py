@@ -76,7 +76,7 @@ class Binary(NamedTuple):
 
     @property
     def has_offset(self) -> bool:
-        """Whether a smooth loss has a kink for each row. The hinge's differ only by its base."""
+        """Whether rows have `offsets`. Only a smooth loss takes them, as a `kink` for each row."""
         return self.is_smooth and not isinstance(self.kink, float)
 
     @property

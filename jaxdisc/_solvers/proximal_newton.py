@@ -39,11 +39,11 @@ from jaxdisc._solvers.problem import (
 )
 from jaxdisc._solvers.quadratic import Quadratic
 
-# A working set has room for at least this many features that are not in use.
+# A working set asks for at least this many candidates, which are features that are not in use.
 _FEWEST_CANDIDATES = 64
-# It serves while at least this part of it is left for them.
+# A size of set serves while at least 1 / _SPARE of it is left for candidates.
 _SPARE = 8
-# A compiled program also holds a working set of this size, if the widest is much greater.
+# The float32 steps start on sets of up to this size, if the widest is at least twice as great.
 _SMALL_SET = 384
 # A cycle has at most so many steps, and ends once their slope is down to this share.
 _CYCLE_STEPS, _CYCLE_GAIN = 4, 0.01
@@ -117,10 +117,10 @@ class ProximalNewton(smooth.Newton):
         theta, wanted = state.theta[..., :-1], (xp.abs(state.residual) - problem.l1)[..., :-1]
         priority = xp.max(xp.where(theta != 0, xp.inf, wanted).reshape(-1, size.d), axis=0)
         used, wanted = (xp.sum(a, dtype=xp.int32) for a in (priority == xp.inf, priority > 0))
-        # Add two candidates a violator and used / 8 more, since the steps may tip near violators.
-        # The set at most doubles.
+        # Add two candidates for each violator and used / 8 more, since the steps may make new
+        # violators. Apart from the fewest candidates, the set at most doubles.
         count = used + xp.minimum(used, 2 * (wanted - used) + used // 8) + _FEWEST_CANDIDATES
-        # A small set that still has room for some of them costs far less than the next size.
+        # Take fewer candidates if that keeps to the small set. Compiled, the next costs far more.
         small = self.sizes[0]
         count = xp.where(used + small // _SPARE <= small, xp.minimum(count, small), count)
 

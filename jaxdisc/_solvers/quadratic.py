@@ -16,14 +16,14 @@ from jaxdisc._solvers.problem import Point, Problem
 
 # Without conjugate directions a step needs a closer Hessian, from this many times the usual rows.
 _MORE_ROWS = 2
-# Gram matrices have a side of at most the first, and those of all classes so many values.
+# The longest side of a Gram matrix, and the most values in those of all classes together.
 _WIDEST_GRAM, _GRAM_VALUES = 1024, 2**24
 # The diagonal grows by this power of eps, since an L1 penalty may leave the Hessian singular.
 _DAMPING = 0.8
 
 
 def widest_gram(size: Size) -> int:
-    """Return of how many features there is room for the Gram matrices."""
+    """Return the most features whose Gram matrices there is room for."""
     return min(_WIDEST_GRAM, math.isqrt(_GRAM_VALUES // size.classes))
 
 

@@ -4,7 +4,8 @@
     L1 penalty   `ProximalNewton`
     hinge        `Multipliers` narrows down the rows of tall x, and `SupportPoints` solves on them.
                  With no room for a Hessian, `Multipliers` goes all the way.
-    factors      the last method of the first two alone, within `Covariates` if some may be 0
+    factors      with a `penalty_factor`, only `Newton` or `ProximalNewton` in float64, and within
+                 `Covariates` if some factors may be 0
 
 Only shapes and options decide, so a compiled program holds no method that it can't reach.
 """

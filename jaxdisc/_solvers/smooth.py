@@ -69,13 +69,13 @@ class Newton:
         return inverse, self.stage.pace(state.steps)
 
     def candidate(self, task: Task, state: State) -> Candidate:
-        """Return what a state offers that may have come from float32 steps."""
+        """Return the candidate of a state from float32 steps. It needs no preconditioner."""
         point = task.problem.at(state.point.e)
         distance = functools.partial(_gradient_bound, task.problem, state.theta, point)
         return Candidate(state.theta, point, distance)
 
     def offer(self, task: Task, state: State, built: Any) -> Candidate:
-        """Return what a state offers after a cycle of its own."""
+        """Return the candidate after a cycle of this method, given what that `built`."""
 
         def distance(sums: Sums) -> Array:
             bound = _newton_bound(task.problem, state.theta, state.point, built, sums)

@@ -142,7 +142,8 @@ class SupportPoints:
         dual = xp.sum(alpha) - xp.vdot(vertex.theta[:-1], vertex.theta[:-1]) / 2
         gained = (count < search.fewest) | (dual > (1 + epsilon(e) ** 0.75) * search.highest)
         idle = xp.where(gained & vertex.optimal, 0, search.idle + 1)
-        # Free rows stay first, and then those of least |e|. One row stands for its cluster.
+        # Free rows stay first, the most isolated ahead, and then those of least |e| / isolation.
+        # So one row of a cluster outranks the others.
         alone = isolation(functools.partial(margins, rows), held, steps)
         worth = xp.where(vertex.e == 0, alone, -xp.abs(vertex.e) / alone)
         worth = xp.where(rows.cost > 0, worth, -xp.inf)
@@ -203,7 +204,10 @@ def _terms_in_x(task: Task, theta: Array) -> Array:
 
 
 def _balanceable(problem: Binary, places: Array, alpha: Array) -> Array:
-    """Return α, and balance it first if the rows at these places could not bring Σαy to 0."""
+    """Return α, or a copy with Σαy = 0 if the rows at these places could not bring that about.
+
+    With the other rows' α held, the working set would then have no feasible point.
+    """
     if not problem.fit_intercept:
         return alpha
     net, sign = xp.vdot(alpha, problem.sign), take(places, problem.sign)

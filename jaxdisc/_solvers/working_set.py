@@ -55,7 +55,13 @@ def isolation(margins: Callable[[Array], Array], theta: Array, draw: Array) -> A
     """Return how far each row's margin is from the next lower one, for a pseudorandom plane.
 
     One row of a tight cluster gets the distance to the next cluster, and the others get about 0.
-    Rows that stay by their margins alone may all be of one cluster, and then the sets cycle.
+    Each shard is judged alone, and its lowest row gets inf. If the rows that stay were chosen only
+    by their margins on the solved plane, they could all be of one cluster, and the sets cycle.
+
+    Args:
+        margins: Returns the rows' margins on a plane.
+        theta: Gives only the length and dtype of the plane.
+        draw: Seeds the plane.
     """
     m = margins(lots(len(theta), draw, theta.dtype) - 0.5)
     order = xp.argsort(m.reshape(shards(len(m)), -1), axis=1)
