@@ -1,5 +1,6 @@
 """`max_margin` and `separability` on data that is tall enough for a working set."""
 
+import functools
 import itertools
 
 import jax
@@ -196,6 +197,20 @@ def test_a_compiled_batch_with_masks_starts_and_derivatives():
     direction = result.plane.w[0] / np.linalg.norm(result.plane.w[0])
     expected = np.outer(signs(labels[0]) * result.witness[0], direction) / 2
     assert_close(gradient, expected, 0, 1e-4)
+
+
+@pytest.mark.parametrize(("devices", "n"), [(2, 20_001), (8, 20_001), (8, 20_004)])
+def test_the_devices_need_not_divide_the_rows(monkeypatch, devices, n):
+    x = normal(0, n, 10)
+    y = x @ normal(1, 10) > 0
+    solvers = jd.max_margin, functools.partial(jd.solve, loss="hinge", C=1e4)
+    expected = [solver(x, y).plane.w for solver in solvers]
+    monkeypatch.setitem(backend._numpy, "device_count", lambda: devices)
+    assert jd.separability(x, y).verdict == Verdict.SEPARABLE
+    for solver, w in zip(solvers, expected, strict=True):
+        result = solver(x, y)
+        assert result.status == Status.CONVERGED
+        assert_close(result.plane.w, w, 0, 1e-2 * np.linalg.norm(w))
 
 
 def test_one_shard_may_hold_all_the_rows_that_matter(monkeypatch):

@@ -17,9 +17,12 @@ def shards(n: int) -> int:
     return math.gcd(n, xp.device_count())
 
 
-def greatest(values: Array, size: int) -> Array:
-    """Return the places of each shard's `size` greatest values."""
-    count = shards(len(values))
+def greatest(values: Array, size: int, count: int | None = None) -> Array:
+    """Return the places of each shard's `size` greatest values.
+
+    Values that were taken from a longer axis need its `count` of shards.
+    """
+    count = count or shards(len(values))
     if count == 1:
         return xp.top_k(values, size)[None]
     # The compiler would gather the shards for `top_k`, but sorts each where it lies.

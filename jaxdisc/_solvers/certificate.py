@@ -175,15 +175,15 @@ def noise(sums: Sums) -> Array:
     return epsilon(spread) / terms**0.5 * spread * signs
 
 
-def is_level(goal: Goal, sums: Sums, offset: Array) -> Array:
-    """Return whether v is 0 to the rounding of x, whose columns lie `offset` from 0.
+def is_level(goal: Goal, sums: Sums, remoteness: Array) -> Array:
+    """Return whether v is 0 to the rounding of x, whose columns lie `remoteness` from 0.
 
     Far from the origin that rounding can exceed a real difference between the classes. So v must
     also be negligible beside its column's spread, unless that is itself only rounding.
     """
     v, spread = xp.abs(sums.total - excused(sums.total, sums))[..., :-1], sums.abs_total[..., :-1]
     eps = max(_LEVEL_ULPS * goal.x_eps, _long_sum(sums))
-    rounding = eps * (spread + sums.abs_total[..., -1:] * offset)
+    rounding = eps * (spread + sums.abs_total[..., -1:] * remoteness)
     return xp.all(
         (v <= rounding) & ((v <= _LEVEL_SHARE * spread) | (_LEVEL_ULPS * spread <= rounding))
     )

@@ -68,7 +68,7 @@ def vertex(rows: Subproblem, goal: Goal, point: Iterate, factor: Factor, sides: 
     found = Vertex(theta, alpha, e, holds, error + shift, size)
 
     null, e = null_plane(problem)
-    level = _is_null_optimal(problem, goal, alpha, e, sums, rows.offset)
+    level = _is_null_optimal(problem, goal, alpha, e, sums, rows.remoteness)
     found = xp.select(level, Vertex(null, alpha, e, level, 0 * size, 0 * size), found)
     found = found._replace(e=marked(problem, found.alpha, found.e))
 
@@ -137,12 +137,12 @@ def violations(problem: Binary, alpha: Array, e: Array) -> Array:
 
 
 def _is_null_optimal(
-    problem: Binary, goal: Goal, alpha: Array, e: Array, sums: Sums, offset: Array
+    problem: Binary, goal: Goal, alpha: Array, e: Array, sums: Sums, remoteness: Array
 ) -> Array:
     """Return whether α shows w* to be 0 to rounding, and closes the gap of the plane with e."""
     mass, v = xp.sum(alpha), sums.total - excused(sums.total, sums)
     complementary = xp.sum(fenchel_young(problem, alpha, e)) <= _ULPS * goal.eps * mass
-    return complementary & (xp.vdot(v, v) <= goal.rtol * mass) & is_level(goal, sums, offset)
+    return complementary & (xp.vdot(v, v) <= goal.rtol * mass) & is_level(goal, sums, remoteness)
 
 
 def _is_stationary(rows: Subproblem, theta: Array, sums: Sums) -> Array:

@@ -30,13 +30,13 @@ class Subproblem(NamedTuple):
 
     Attributes:
         held: The Σαyz of those other rows.
-        offset: |centre|, or `Span.sizes`. A column of x is uncertain by x's eps times this.
+        remoteness: |centre|, or `Span.sizes`. A column of x is uncertain by x's eps times this.
         terms: Returns the sizes of the terms in a θ's scores on x, if the rows are in a span.
     """
 
     problem: Binary
     held: Array
-    offset: Array
+    remoteness: Array
     terms: Callable[[Array], Array] | None = None
 
 

@@ -151,7 +151,7 @@ def _on_working_sets(shared: _Shared, count: int, one: Batch) -> Progress:
         def following() -> WorkingSet:
             """Keep the rows of least margin, but favour one of each cluster."""
             worth = isolation(
-                lambda w: sign * xp.products(w, coordinates.z), theta[:-1], end.steps
+                places, lambda w: sign * xp.products(w, coordinates.z), theta[:-1], end.steps
             ) / positive_or_one(take(places, m))
             return sets.rows.after(places, xp.where(sign == 0, -xp.inf, worth), 1 - m)
 

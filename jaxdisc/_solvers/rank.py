@@ -34,13 +34,13 @@ class Whitening(NamedTuple):
     weight: Array
 
 
-def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
+def whitening(problem: Problem, x_eps: float, remoteness: Array) -> Whitening:
     """Judge the rank of the kept rows by a QR and an SVD.
 
-    Each column is right to `x_eps` of its spread plus its `offset`.
+    Each column is right to `x_eps` of its spread plus its `remoteness`.
     """
     design, width, dtype = problem.design, len(problem.penalty), problem.cost.dtype
-    noise = xp.concatenate([x_eps * xp.abs(offset), xp.zeros(1, dtype)])
+    noise = xp.concatenate([x_eps * xp.abs(remoteness), xp.zeros(1, dtype)])
     # One far entry must still stand clear of its column's rounding once its row is shrunk.
     least = _ROUNDINGS * len(problem.cost) ** 0.5 * noise
     weight = robust_units(design, (problem.cost > 0).astype(dtype), noise, least=least)[1]
@@ -57,7 +57,7 @@ def whitening(problem: Problem, x_eps: float, offset: Array) -> Whitening:
         mean, factor = r[0, 1:] / xp.where(r[0, 0] == 0, 1, r[0, 0]), r[1:, 1:]
     else:
         mean, factor = xp.zeros(width - 1, dtype), xp.qr_r(r[:, 1:])
-    sizes = xp.sqrt(xp.sum(r * r, axis=0))[1:] + xp.abs(offset)
+    sizes = xp.sqrt(xp.sum(r * r, axis=0))[1:] + xp.abs(remoteness)
     eps = max(_ROUNDINGS * x_eps, len(weight) ** 0.5 * epsilon(r))
     basis, null, inverse = least_norm_root(factor, eps * sizes, eps)
 

@@ -118,17 +118,22 @@ class SupportPoints:
         problem, search, places = _in_span(task), state.search, None
         held = xp.zeros_like(state.theta)
         if search is not None and self.rows is not None:
-            places = search.rows.places(self.rows, len(held))
-            state = state._replace(alpha=_balanceable(problem, places, state.alpha))
+            places = search.rows.places(self.rows, len(state.theta) - 1)
+            state = state._replace(alpha=_within_reach(problem, places, state.alpha))
             others = put(places, state.alpha, xp.zeros(places.size, held.dtype))
             held = xp.when(xp.any(others > 0), lambda: pull(problem, others), held)
         rows = problem.rows(places)
         alpha = _or_even(rows, state.theta, take(places, state.alpha))
         budget, span = task.max_steps - state.steps, task.shared.span
-        offset = xp.abs(task.goal.centre) if span is None else span.sizes
+        remoteness = xp.abs(task.goal.centre) if span is None else span.sizes
         terms = None if span is None else functools.partial(_terms_in_x, task)
         vertex, steps = interior_point.minimise(
-            Subproblem(rows, held, offset, terms), task.goal, state.theta, alpha, state.warm, budget
+            Subproblem(rows, held, remoteness, terms),
+            task.goal,
+            state.theta,
+            alpha,
+            state.warm,
+            budget,
         )
         alpha, steps = put(places, state.alpha, vertex.alpha), state.steps + steps
         if search is None or places is None:
@@ -144,7 +149,7 @@ class SupportPoints:
         idle = xp.where(gained & vertex.optimal, 0, search.idle + 1)
         # Free rows stay first, the most isolated ahead, and then those of least |e| / isolation.
         # So one row of a cluster outranks the others.
-        alone = isolation(functools.partial(margins, rows), held, steps)
+        alone = isolation(places, functools.partial(margins, rows), vertex.theta, steps)
         worth = xp.where(vertex.e == 0, alone, -xp.abs(vertex.e) / alone)
         worth = xp.where(rows.cost > 0, worth, -xp.inf)
         search = _Search(
@@ -203,7 +208,7 @@ def _terms_in_x(task: Task, theta: Array) -> Array:
     )
 
 
-def _balanceable(problem: Binary, places: Array, alpha: Array) -> Array:
+def _within_reach(problem: Binary, places: Array, alpha: Array) -> Array:
     """Return α, or a copy with Σαy = 0 if the rows at these places could not bring that about.
 
     With the other rows' α held, the working set would then have no feasible point.
@@ -213,9 +218,8 @@ def _balanceable(problem: Binary, places: Array, alpha: Array) -> Array:
     net, sign = xp.vdot(alpha, problem.sign), take(places, problem.sign)
     own = take(places, alpha)
     room = xp.sum(xp.where(sign * net > 0, own, take(places, problem.cost) - own))
-    return xp.when(
-        room < abs(net), lambda: problem.feasible(hinge_point(problem, alpha, alpha)), alpha
-    )
+    point = functools.partial(hinge_point, problem, alpha, xp.zeros_like(alpha))
+    return xp.when(room < abs(net), lambda: problem.feasible(point()), alpha)
 
 
 def _or_even(rows: Binary, theta: Array, alpha: Array) -> Array:

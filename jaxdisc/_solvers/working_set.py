@@ -37,21 +37,21 @@ class WorkingSet(NamedTuple):
         return cls(xp.where((best[0] | best[1]) & (sign != 0), xp.inf, priority), jitter)
 
     def places(self, rows: int, d: int) -> Array:
-        """Return the places of about so many rows."""
+        """Return the places of about so many rows of d features."""
         count = shards(len(self.jitter))
         each = max(-(-rows // count), _FEWEST_PER_COLUMN * (d + 1))
         return greatest(self.priority, min(each, len(self.jitter) // count))
 
     def after(self, places: Array, worth: Array, violation: Array) -> "WorkingSet":
         """Return the next set. The half of these places that is of most `worth` stays."""
-        half = greatest(worth, -(-places.shape[1] // 2))
+        half = greatest(worth, -(-places.shape[1] // 2), len(places))
         stays = put(half, xp.zeros(worth.size, bool), xp.ones(half.size, bool))
         own = xp.minimum(take(places, violation), 0).astype(xp.float32)
         own = xp.where(stays & (worth > -xp.inf), xp.inf, own)
         return self._replace(priority=put(places, _priority(violation, self.jitter), own))
 
 
-def isolation(margins: Callable[[Array], Array], theta: Array, draw: Array) -> Array:
+def isolation(places: Array, margins: Callable[[Array], Array], theta: Array, draw: Array) -> Array:
     """Return how far each row's margin is from the next lower one, for a pseudorandom plane.
 
     One row of a tight cluster gets the distance to the next cluster, and the others get about 0.
@@ -59,12 +59,12 @@ def isolation(margins: Callable[[Array], Array], theta: Array, draw: Array) -> A
     by their margins on the solved plane, they could all be of one cluster, and the sets cycle.
 
     Args:
-        margins: Returns the rows' margins on a plane.
-        theta: Gives only the length and dtype of the plane.
+        places: Those of the rows.
+        margins: Returns their margins on a plane like `theta`.
         draw: Seeds the plane.
     """
     m = margins(lots(len(theta), draw, theta.dtype) - 0.5)
-    order = xp.argsort(m.reshape(shards(len(m)), -1), axis=1)
+    order = xp.argsort(m.reshape(places.shape), axis=1)
     ordered = take(order, m).reshape(order.shape)
     lower = xp.concatenate([ordered[:, :1] - xp.inf, ordered[:, :-1]], axis=1)
     return put(order, m, (ordered - lower).ravel())
