@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxdisc as jd
 from jaxdisc._runtime import convert, costs
+from jaxdisc._solvers import stages
 
 from helpers import assert_close, coins, f32, f64, normal, pick, working
 from oracles.l1 import check_l1
@@ -114,6 +115,17 @@ def test_each_form_of_the_hessian(form, monkeypatch):
         monkeypatch.setattr(costs, "LARGEST_SQUARE", 0)
     given = scipy.sparse.csr_array(x) if "sparse" in form else x
     assert_optimal(jd.solve_softmax(given, y), x, y)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_many_classes_start_with_one_hessian(traced):
+    x, y = blobs(1200, 200, 8)
+    assert stages.quick_stages(costs.Size.of(x)._replace(classes=8), 2, False)[0].shared
+    where = np.stack([coins(0, 1200, p=0.1 + 0.1 * y), y != 3])
+    run = functools.partial(jd.solve_softmax, n_classes=8)
+    result = (jax.jit(run) if traced else run)(x, y, where=where)
+    for i, mask in enumerate(where):
+        assert_optimal(pick(result, i), x, y, mask)
 
 
 def test_a_thousand_classes():

@@ -19,8 +19,8 @@ from jaxdisc._solvers.newton import Pace
 from jaxdisc._solvers.preconditioners import Classwise, Draw, Eigenbasis, Sample
 from jaxdisc._solvers.problem import Point, Problem
 
-# From this many problems on, they start with a Hessian in common, unless their own would cost no
-# more than so many steps.
+# From this many problems or classes on, they start with a Hessian in common, unless their own would
+# cost no more than so many steps.
 _SHARING, _LEAST_PATIENCE = 8, 2
 # It is fitted to a problem again after so many steps.
 _SHARED_PERIOD = 5
@@ -111,18 +111,28 @@ def quick_stages(size: Size, problems: int, quadratic: bool) -> tuple[Stage, ...
     """
     if shares_a_hessian(size, problems, quadratic):
         most = max(costs.patience(size), _SHARED_PERIOD) * (_FLOAT64_COST if quadratic else 1)
-        shared = Stage(
-            lambda problem, point, _, basis: basis.fitted(problem.design, point.hessian),
-            lambda _: Pace(_SHARED_PERIOD, 0, False, 3 * _SHARED_PERIOD),
-            plan.shared_lanes(size),
-            shared=True,
-            limit=lambda max_steps: xp.minimum(most, max_steps // 2),
-        )
+        shared = _shared_stage(most, plan.shared_lanes(size))
         return (shared,) if quadratic else (shared, own_stage(size))
     if size.factored and (most := _FLOAT64_COST * costs.matrix_free_steps(size)):
         rough = own_stage(size._replace(factored=False))
         return (rough._replace(limit=lambda max_steps: xp.minimum(most, max_steps // 2)),)
-    return (own_stage(size),)
+    own, cost = own_stage(size), min(costs.hessian_cost(size), _LONGEST_PERIOD)
+    dense = size.has_square and size.nonzeros is None
+    if dense and size.classes >= _SHARING and cost > _LEAST_PATIENCE and costs.own_hessians(size):
+        # At w = 0 the classes' Hessians differ only by a factor, so the first serves them all.
+        return _shared_stage(round(cost), own.lanes), own
+    return (own,)
+
+
+def _shared_stage(most: int, lanes: int) -> Stage:
+    """Return the stage of at most so many steps with the eigenbasis."""
+    return Stage(
+        lambda problem, point, _, basis: basis.fitted(problem.design, problem.weights(point)),
+        lambda _: Pace(_SHARED_PERIOD, 0, False, 3 * _SHARED_PERIOD),
+        lanes,
+        shared=True,
+        limit=lambda max_steps: xp.minimum(most, max_steps // 2),
+    )
 
 
 def final_stage(size: Size, penalised: bool, kinked: bool = False) -> Stage:
