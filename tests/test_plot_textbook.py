@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from sklearn.svm import SVC
 from test_plot import artist, axes, legend, points, shown
 
@@ -25,7 +26,7 @@ def test_geometry(scale):
     texts = {text.get_text(): f64(text.xy) for text in ax.texts}
     assert legend(ax) == ["f = 0", "f < 0", "f > 0", "projection"] and ax.get_aspect() == 1
     assert_close(points(ax, "projection"), [[1.2, 1.6], [0.56, 2.08]])
-    assert_close((texts["x₀"], texts["0"], texts["+3"]), ([1.2, 1.6], [0, 0], [2.1, 2.8]))
+    assert_close((texts["x₀"], texts["0"], texts["+3"]), ([1.2, 1.6], [0, 0], [3, 4]))
     way = texts["w"] - texts["x₀"]
     assert_close(way / np.linalg.norm(way), [0.6, 0.8])
     assert artist(ax, "f > 0").get_path().contains_points([[3, 4], [0, 0]]).tolist() == [
@@ -33,6 +34,20 @@ def test_geometry(scale):
         False,
     ]
     assert all(ax.viewLim.contains(*place) for place in texts.values()) and "−2.6" in texts
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_distances_of_close_points_are_written_apart(seed):
+    x = [5, 1.6] + 0.4 * normal(seed, 6, 2)
+    ax = plot.geometry(([1, 1], -6.6), x, ax=Figure(layout="constrained").subplots())
+    ax.figure.draw_without_rendering()
+    written = [text for text in ax.texts if text.get_text()[:1] in ("+", "−")]
+    for text in written:
+        distance = float(text.get_text().replace("−", "-"))
+        assert_close(distance, (sum(text.xy) - 6.6) / np.sqrt(2), 1e-2)
+    boxes = [Text.get_window_extent(text) for text in written]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 6
+    assert not any(box.count_contains(ax.transData.transform(x)) for box in boxes)
 
 
 @pytest.mark.parametrize("given", [None, [0, 0], normal(0, 13, 2)], ids=["none", "one", "many"])
@@ -126,3 +141,12 @@ def test_a_legend_covers_no_point_or_bar(seed, size):
             assert not box.count_contains(x)
         else:
             assert not any(bars.get_path().intersects_bbox(box) for bars in ax.patches)
+
+
+def test_lone_axes_with_no_layout_make_room_for_their_legend():
+    x, y, ax = np.tanh(normal(0, 400, 2)), coins(1, 400), Figure().subplots()
+    for C in 0.01, 1, 100:
+        plot.plane(jd.solve(x, y, C=C), x, y, label=f"C = {C}", ax=ax)
+    ax.figure.draw_without_rendering()
+    box = ax.get_legend().get_window_extent()
+    assert ax.bbox.x1 <= box.x0 and box.x1 <= ax.figure.bbox.x1

@@ -1,11 +1,13 @@
 """`geometry`: the textbook's picture of a plane."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.text import Annotation
 
 from jaxdisc._inputs.arguments import as_plane, as_points, refuse_sparse
 from jaxdisc.plot._legend import add_legend
@@ -18,6 +20,8 @@ from jaxdisc.plot._style import COLOURS, as_axes, as_feature_names, ink
 _MOST_WRITTEN = 12
 # The arrow's length, and the room around all that is drawn, as shares of half the view.
 _ARROW, _ROOM = 0.45, 0.35
+# A text stands so many points from its place. Beyond the first gap, a line leads to it.
+_GAPS = 5, 18, 32, 48
 
 
 def geometry(
@@ -66,12 +70,12 @@ def geometry(
     _write(ax, "x₀" if b else "x₀ = 0", nearest, along - 1.5 * w)
     if b:
         _write(ax, "0", np.zeros(2), along)
-    if len(x):
-        _draw_projections(ax, x, feet, distance, along)
 
     low, high = centre - half, centre + half
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
     ax.set(xlabel=names[0], ylabel=names[1])
+    if len(x):
+        _draw_projections(ax, x, feet, distance, w)
     add_legend(ax)
     return ax
 
@@ -96,7 +100,7 @@ def _checked(plane: Any, points: Any) -> tuple[tuple[np.ndarray, float], np.ndar
 
 
 def _draw_projections(
-    ax: Axes, x: np.ndarray, feet: np.ndarray, distance: np.ndarray, along: np.ndarray
+    ax: Axes, x: np.ndarray, feet: np.ndarray, distance: np.ndarray, w: np.ndarray
 ) -> None:
     colours = [COLOURS[int(d > 0)] if d else ink() for d in distance]
     joins = LineCollection(list(np.stack([x, feet], axis=1)), colors=colours, linestyle="--")
@@ -104,12 +108,30 @@ def _draw_projections(
     ax.scatter(x[:, 0], x[:, 1], s=30, c=colours, zorder=3)
     look: Any = {"s": 30, "facecolors": ax.get_facecolor(), "edgecolors": ink(), "zorder": 3}
     ax.scatter(feet[:, 0], feet[:, 1], label="projection", **look)
-    if len(x) <= _MOST_WRITTEN:
-        for middle, d, colour in zip((x + feet) / 2, distance, colours, strict=True):
-            _write(ax, f"{d:+.3g}".replace("-", "−") if d else "0", middle, along, color=colour)
+    if len(x) > _MOST_WRITTEN:
+        return
+    ax.apply_aspect()
+    marks = ax.transData.transform(np.r_[x, feet])
+    taken = [text.get_window_extent() for text in ax.texts]
+    for i in np.argsort(-np.abs(distance)):
+        text = f"{distance[i]:+.3g}".replace("-", "−") if distance[i] else "0"
+        out, along = np.copysign(1, distance[i]) * w, np.array([w[1], -w[0]])
+        # The text goes to the nearest free place on its point's side of the plane.
+        for gap, turn in itertools.product(_GAPS, (0, 1, -1, 9, -9)):
+            trial = _write(ax, text, x[i], out + turn * along, gap)
+            extent = trial.get_window_extent().padded(2)
+            trial.remove()
+            inside = ax.bbox.count_contains(extent.corners()) == 4
+            if inside and not (extent.count_contains(marks) or extent.count_overlaps(taken)):
+                break
+        lead = {"arrowstyle": "-", "color": "grey", "linewidth": 0.5} if gap > _GAPS[0] else None
+        _write(ax, text, x[i], out + turn * along, gap, color=colours[i], arrowprops=lead)
+        taken.append(extent)
 
 
-def _write(ax: Axes, text: str, place: np.ndarray, way: np.ndarray, **style: Any) -> None:
+def _write(
+    ax: Axes, text: str, place: np.ndarray, way: np.ndarray, gap: int = _GAPS[0], **style: Any
+) -> Annotation:
     """Write beside a place, in this direction from it."""
     way = way / np.abs(way).max()
     sides = np.round(way).astype(int) + 1
@@ -117,4 +139,4 @@ def _write(ax: Axes, text: str, place: np.ndarray, way: np.ndarray, **style: Any
         "ha": ("right", "center", "left")[sides[0]],
         "va": ("top", "center", "bottom")[sides[1]],
     }
-    ax.annotate(text, tuple(place), tuple(5 * way), textcoords="offset points", **style)
+    return ax.annotate(text, tuple(place), tuple(gap * way), textcoords="offset points", **style)

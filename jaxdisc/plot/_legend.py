@@ -25,10 +25,12 @@ _PLACES = {
 _CLEAR = 16
 # A bar or a line counts as so many points along each side.
 _SAMPLES = 60
+# Axes that make room for their legend keep at least this share of the figure's width.
+_NARROWEST = 0.4
 
 
 def add_legend(ax: Axes) -> None:
-    """Put the legend in a free place, or else beside the axes if the figure's layout makes room."""
+    """Put the legend in a free place, or else beside the axes if room can be made there."""
     entries = len(ax.get_legend_handles_labels()[1])
     legend = ax.legend(fontsize="small", ncols=entries // (2 * MOST_NAMED) + 1)
     for handle in legend.legend_handles:
@@ -37,8 +39,8 @@ def add_legend(ax: Axes) -> None:
     legend.set_loc("center")
     ax.autoscale_view()
     ax.apply_aspect()
-    size = (np.add(legend.get_window_extent().size, _CLEAR * ax.figure.dpi / 100)) / ax.bbox.size
-    marks, lines = _marks(ax), _lines(ax)
+    pixels = np.add(legend.get_window_extent().size, _CLEAR * ax.figure.dpi / 100)
+    size, marks, lines = pixels / ax.bbox.size, _marks(ax), _lines(ax)
 
     def covered(place: str) -> tuple[int, int]:
         low = np.multiply(_PLACES[place], 1 - size)
@@ -46,11 +48,25 @@ def add_legend(ax: Axes) -> None:
         return int(next(inside).sum()), int(next(inside).any())
 
     best: Any = min(_PLACES, key=covered)
-    crowded = covered(best)[0] > 0 and ax.figure.figure.get_layout_engine() is not None
-    if crowded or entries > MOST_NAMED:
+    many = entries > MOST_NAMED
+    beside = (many or covered(best)[0] > 0) and _make_room(ax, pixels[0])
+    if beside or many:
         legend.set_bbox_to_anchor((1, 1))
         best = "upper left"
     legend.set_loc(best)
+
+
+def _make_room(ax: Axes, width: float) -> bool:
+    """Try to free so many pixels right of the axes, and return whether they will be free."""
+    figure = ax.figure.figure
+    if figure.get_layout_engine() is not None:
+        return True
+    right = min(1 - width / figure.bbox.width, figure.subplotpars.right)
+    alone = len(figure.axes) == 1 and ax.get_subplotspec() is not None
+    if not alone or right - figure.subplotpars.left < _NARROWEST:
+        return False
+    figure.subplots_adjust(right=right)
+    return True
 
 
 def _marks(ax: Axes) -> np.ndarray:
