@@ -60,7 +60,7 @@ def as_numbers(name: str, value: ArrayLike) -> Any:
         value = _from_container(name, value)
     if getattr(value.dtype, "kind", "?") not in "biuf" and not _is_narrow(value.dtype):
         timed = getattr(value.dtype, "kind", "?") in "mM"
-        advice = '; .astype("int64") turns times into numbers, which need no scaling' * timed
+        advice = '; (t - start) / np.timedelta64(1, "D") turns times into numbers of days' * timed
         raise TypeError(f"{name} must hold real numbers, but its dtype is {value.dtype}{advice}")
     return value
 
