@@ -144,7 +144,8 @@ def test_a_legend_covers_no_point_or_bar(seed, size):
 
 
 def test_lone_axes_with_no_layout_make_room_for_their_legend():
-    x, y, ax = np.tanh(normal(0, 400, 2)), coins(1, 400), Figure().subplots()
+    x, ax = np.tanh(normal(0, 400, 2)), Figure().subplots()
+    y = x[:, 0] > x[:, 1]
     for C in 0.01, 1, 100:
         plot.plane(jd.solve(x, y, C=C), x, y, label=f"C = {C}", ax=ax)
     ax.figure.draw_without_rendering()
