@@ -3,9 +3,10 @@
 All minimise ½‖w‖² + C Σ loss or ‖w‖₁ + C Σ loss, with Snap ML's `regularizer` as 1 / C, and the
 penalties of cyanure, skglm and adelie as 1 / nC.
 
-Snap ML and the dual solvers of LIBLINEAR penalise the intercept as the weight of a constant column,
-so they also run with that column at 10, which cuts the penalty a hundredfold. Snap ML's primal
-logistic solver is left out, because it returns 0 for the intercept that it fitted.
+Snap ML and the dual solvers of LIBLINEAR penalise the intercept as the weight of a constant column.
+Snap ML's primal logistic solver is left out, because it returns 0 for the intercept that it fitted.
+So are those that win no row: newton-cholesky, LIBLINEAR's -s 6 and -s 7, and its -s 3 with a larger
+constant column.
 """
 
 from itertools import chain
@@ -23,11 +24,9 @@ class Peer(NamedTuple):
     library: str
     solver: str
     loosest: float
-    column: int = 1
 
     def __str__(self):
-        name = f"{self.library} {self.solver}".strip()
-        return name if self.column == 1 else f"{name}, intercept column {self.column}"
+        return f"{self.library} {self.solver}".strip()
 
     @property
     def dtypes(self):
@@ -56,32 +55,16 @@ HIGHS, NNLS = Peer("SciPy", "HiGHS", 0), Peer("SciPy", "NNLS", 0)
 BY_LOSS = {
     "logistic": [
         CYANURE,
-        Peer("LogisticRegression", "newton-cholesky", 1e-2),
         Peer("LIBLINEAR", "-s 0 -R", 1e-1),
         Peer("LogisticRegression", "newton-cg", 1e-2),
         LBFGS,
-        Peer("LIBLINEAR", "-s 7", 1.0, 10),
     ],
     "squared_hinge": [CYANURE, Peer("LIBLINEAR", "-s 2 -R", 1e-1), Peer("LIBLINEAR", "-s 1", 1.0)],
-    "hinge": [
-        Peer("Snap ML", "dual", 1e-1),
-        Peer("LIBLINEAR", "-s 3", 1.0),
-        Peer("LIBLINEAR", "-s 3", 1.0, 10),
-    ],
+    "hinge": [Peer("Snap ML", "dual", 1e-1), Peer("LIBLINEAR", "-s 3", 1.0)],
     "softmax": [CYANURE, Peer("LogisticRegression", "newton-cg", 1e-2), LBFGS],
-    "l1_logistic": [ADELIE, CYANURE, SKGLM, Peer("LIBLINEAR", "-s 6 -R", 1e-1)],
+    "l1_logistic": [ADELIE, CYANURE, SKGLM],
 }
 NAMED = {str(peer): peer for peer in chain(*BY_LOSS.values(), [HIGHS, NNLS])}
-
-
-def for_sparse_data(loss):
-    """Return the peers that suit sparse x with very many features."""
-    return [peer for peer in BY_LOSS[loss] if peer.solver != "newton-cholesky"]
-
-
-def for_wide_data(loss):
-    """Return the peers in the order for d ≫ n, with a d×d Hessian last."""
-    return sorted(BY_LOSS[loss], key=lambda peer: peer.solver == "newton-cholesky")
 
 
 def passes(tol):
@@ -95,7 +78,7 @@ def _limits(tol):
 
 def estimator_plane(peer, loss, x, sign, C, tol, threads):
     """Fit one of scikit-learn's or Snap ML's estimators. A `tol` of None means its defaults."""
-    options = {"intercept_scaling": float(peer.column), "random_state": 0, **_limits(tol)}
+    options = {"intercept_scaling": 1.0, "random_state": 0, **_limits(tol)}
     if peer.library == "Snap ML":
         from snapml import SupportVectorMachine
 
@@ -106,9 +89,7 @@ def estimator_plane(peer, loss, x, sign, C, tol, threads):
 
         model = LogisticRegression(C=C, solver=peer.solver, **options)
     model.fit(x, sign)
-    # Snap ML reports the constant column's weight, and scikit-learn the intercept itself.
-    scale = peer.column if peer.library == "Snap ML" else 1
-    return np.column_stack([np.atleast_2d(model.coef_), scale * np.ravel(model.intercept_)]).ravel()
+    return np.column_stack([np.atleast_2d(model.coef_), np.ravel(model.intercept_)]).ravel()
 
 
 def cyanure_plane(loss, x, sign, C, tol, threads):
@@ -159,13 +140,13 @@ def adelie_planes(x, sign, Cs, tol, threads):
     return np.pad(planes, [(0, len(Cs) - len(planes)), (0, 0)])
 
 
-def liblinear_problem(peer, x, sign, twin=None):
+def liblinear_problem(x, sign, twin=None):
     """Convert a problem for LIBLINEAR. It shares the points of a `twin` with the same rows."""
     from liblinear.liblinear import problem
     from scipy.sparse import csr_matrix
 
     if twin is None:
-        return problem(sign, csr_matrix(x), peer.column)
+        return problem(sign, csr_matrix(x), 1)
     result = twin.copy()
     result.y = np.ctypeslib.as_ctypes(sign.copy())
     return result
@@ -174,12 +155,9 @@ def liblinear_problem(peer, x, sign, twin=None):
 def liblinear_plane(peer, problem, C, tol, threads):
     from liblinear.liblinearutil import train
 
-    options = f"{peer.solver} -B {peer.column} -c {C} -q" + (f" -e {tol}" if tol else "")
-    # The dual logistic solver has no threads.
-    model = train(problem, options + ("" if peer.solver == "-s 7" else f" -m {threads}"))
-    plane = np.ctypeslib.as_array(model.w, (problem.n,)) * model.get_labels()[0]
-    plane[-1] *= peer.column
-    return plane
+    options = f"{peer.solver} -B 1 -c {C} -m {threads} -q" + (f" -e {tol}" if tol else "")
+    model = train(problem, options)
+    return np.ctypeslib.as_array(model.w, (problem.n,)) * model.get_labels()[0]
 
 
 def is_separable(peer, x, sign):

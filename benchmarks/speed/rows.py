@@ -51,7 +51,7 @@ def _scored(problems, optimum, seconds, result):
     return Call(seconds, error, ours.tally(result.status))
 
 
-def _compare(job, loss, x, y, winner, *, field=None, sample=None, trials=None, **options):
+def _compare(job, loss, x, y, winner, *, sample=None, trials=None, **options):
     """Race `solve` against the peers.
 
     They choose their settings on the first `sample` problems, or take them from `trials`.
@@ -67,7 +67,7 @@ def _compare(job, loss, x, y, winner, *, field=None, sample=None, trials=None, *
     optimum, gap = ours.optimum(problems, arguments)
     direct = first and _scored(problems, optimum, *first)
     warm = _scored(problems, optimum, seconds, result)
-    field = [winner] if winner else field or peers.BY_LOSS[loss]
+    field = [winner] if winner else peers.BY_LOSS[loss]
     with Worker(problems) as worker:
         contest = Contest(worker, problems, optimum, ACCURACY)
         if isinstance(winner, Setting):
@@ -124,27 +124,26 @@ def unscaled(loss, folder, shrink, winner):
 
 def wide(loss, folder, shrink, winner):
     x, classes = data.relu_features(folder, 200, max(16_000 // shrink, 400))
-    field = peers.for_wide_data(loss)
-    return _compare("wide ReLU features", loss, x, classes == data.SHIRT, winner, field=field)
+    return _compare("wide ReLU features", loss, x, classes == data.SHIRT, winner)
 
 
 def square(folder, shrink, winner):
     x, classes = data.relu_features(folder, 10_000 // shrink, 4096 // shrink)
-    y, field = classes == data.SHIRT, peers.for_wide_data("logistic")
-    return _compare("ReLU features at C = 0.01", "logistic", x, y, winner, field=field, C=0.01)
+    y = classes == data.SHIRT
+    return _compare("ReLU features at C = 0.01", "logistic", x, y, winner, C=0.01)
 
 
 def text(loss, C, folder, shrink, winner):
     x, classes = data.wordnet(shrink)
-    y, field = classes == data.ARTIFACT, peers.for_sparse_data(loss)
-    return _compare(f"WordNet at C = {C:g}", loss, x, y, winner, field=field, C=C)
+    y = classes == data.ARTIFACT
+    return _compare(f"WordNet at C = {C:g}", loss, x, y, winner, C=C)
 
 
 def text_classes(folder, shrink, winner):
     x, classes = data.wordnet(shrink)
-    y, field = classes == np.arange(classes.max() + 1)[:, None], peers.for_sparse_data("logistic")
+    y = classes == np.arange(classes.max() + 1)[:, None]
     job = f"WordNet, {len(y)} classes against the rest"
-    return _compare(job, "logistic", x, y, winner, field=field, sample=2 * cpu_count())
+    return _compare(job, "logistic", x, y, winner, sample=2 * cpu_count())
 
 
 def softmax(n, folder, shrink, winner):

@@ -109,20 +109,20 @@ def _problem(folder, dtype, i):
 
 
 @functools.lru_cache(1)
-def _converted(folder, peer, count):
+def _converted(folder, count):
     shared = _load(folder, "float64").ndim == 2 and _load(folder, "sign").all()
     result = []
     for i in range(count):
         x, sign, C = _problem(folder, "float64", i)
         twin = result[0][0] if shared and result else None
-        result.append((peers.liblinear_problem(peer, x, sign, twin), C))
+        result.append((peers.liblinear_problem(x, sign, twin), C))
     return result
 
 
 def _answers(folder, loss, setting, count, indices, threads):
     peer, dtype, _, tol = setting
     if peer.library == "LIBLINEAR":
-        converted = _converted(folder, peer, count)
+        converted = _converted(folder, count)
         return [peers.liblinear_plane(peer, *converted[i], tol, threads) for i in indices]
     problems = (_problem(folder, dtype, i) for i in indices)
     if peer.library == "SciPy":
@@ -159,7 +159,7 @@ def _prepared(folder, loss, setting, count):
     chunks = np.array_split(np.arange(count), min(count, 16 * jobs))
     _warm(folder, peer, dtype)
     if peer.library == "LIBLINEAR":
-        _converted(folder, peer, count)
+        _converted(folder, count)
 
     def run():
         if peer in peers.PATHS:
