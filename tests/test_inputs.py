@@ -144,5 +144,5 @@ def test_other_mistakes_are_named(call, error, message):
 
 
 def test_dates_are_refused_with_the_way_to_pass_them():
-    with pytest.raises(TypeError, match="turns times into numbers of days"):
+    with pytest.raises(TypeError, match=r'timedelta64\(1, "D"\) turns times into numbers of days'):
         jd.solve(np.zeros((2, 1), "datetime64[s]"), [0, 1])

@@ -78,7 +78,7 @@ def _limits(tol):
 
 def estimator_plane(peer, loss, x, sign, C, tol, threads):
     """Fit one of scikit-learn's or Snap ML's estimators. A `tol` of None means its defaults."""
-    options = {"intercept_scaling": 1.0, "random_state": 0, **_limits(tol)}
+    options = {"random_state": 0, **_limits(tol)}
     if peer.library == "Snap ML":
         from snapml import SupportVectorMachine
 

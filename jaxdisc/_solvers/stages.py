@@ -98,6 +98,17 @@ def shares_a_hessian(size: Size, problems: int, quadratic: bool) -> bool:
     return dense and (problems > 1 if quadratic else pays)
 
 
+def _classes_share_a_hessian(size: Size) -> bool:
+    """Return whether a softmax should too. At w = 0 its classes' differ only by a factor."""
+    pays = size.classes >= _SHARING and _period(size) > _LEAST_PATIENCE and costs.own_hessians(size)
+    return pays and size.has_square and size.nonzeros is None
+
+
+def _period(size: Size) -> float:
+    """Return for how many steps to keep a Hessian: as many as it costs, while conjugacy lasts."""
+    return min(costs.hessian_cost(size), _LONGEST_PERIOD)
+
+
 def takes_row_space(size: Size, problems: int) -> bool:
     """Return whether float32 steps should run in the span of wide rows."""
     pays = not costs.matrix_free_steps(size) or problems >= _SHARING
@@ -116,11 +127,9 @@ def quick_stages(size: Size, problems: int, quadratic: bool) -> tuple[Stage, ...
     if size.factored and (most := _FLOAT64_COST * costs.matrix_free_steps(size)):
         rough = own_stage(size._replace(factored=False))
         return (rough._replace(limit=lambda max_steps: xp.minimum(most, max_steps // 2)),)
-    own, cost = own_stage(size), min(costs.hessian_cost(size), _LONGEST_PERIOD)
-    dense = size.has_square and size.nonzeros is None
-    if dense and size.classes >= _SHARING and cost > _LEAST_PATIENCE and costs.own_hessians(size):
-        # At w = 0 the classes' Hessians differ only by a factor, so the first serves them all.
-        return _shared_stage(round(cost), own.lanes), own
+    own = own_stage(size)
+    if _classes_share_a_hessian(size):
+        return _shared_stage(round(_period(size)), own.lanes), own
     return (own,)
 
 
@@ -159,7 +168,7 @@ def final_stage(size: Size, penalised: bool, kinked: bool = False) -> Stage:
 
 def own_stage(size: Size, penalised: bool = True) -> Stage:
     """Return the stage in which each problem builds its own Hessians."""
-    rows, cost = costs.hessian_rows(size), min(costs.hessian_cost(size), _LONGEST_PERIOD)
+    rows, cost = costs.hessian_rows(size), _period(size)
     exact = size.factored and rows == size.n and size.classes == 1
 
     def pace(steps: Array) -> Pace:

@@ -218,8 +218,11 @@ def _within_reach(problem: Binary, places: Array, alpha: Array) -> Array:
     net, sign = xp.vdot(alpha, problem.sign), take(places, problem.sign)
     own = take(places, alpha)
     room = xp.sum(xp.where(sign * net > 0, own, take(places, problem.cost) - own))
-    point = functools.partial(hinge_point, problem, alpha, xp.zeros_like(alpha))
-    return xp.when(room < abs(net), lambda: problem.feasible(point()), alpha)
+
+    def balanced() -> Array:
+        return problem.feasible(hinge_point(problem, alpha, xp.zeros_like(alpha)))
+
+    return xp.when(room < abs(net), balanced, alpha)
 
 
 def _or_even(rows: Binary, theta: Array, alpha: Array) -> Array:

@@ -75,7 +75,7 @@ def geometry(
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
     ax.set(xlabel=names[0], ylabel=names[1])
     if len(x):
-        _draw_projections(ax, x, feet, distance, w)
+        _draw_projections(ax, x, feet, distance, w, along)
     add_legend(ax)
     return ax
 
@@ -100,7 +100,12 @@ def _checked(plane: Any, points: Any) -> tuple[tuple[np.ndarray, float], np.ndar
 
 
 def _draw_projections(
-    ax: Axes, x: np.ndarray, feet: np.ndarray, distance: np.ndarray, w: np.ndarray
+    ax: Axes,
+    x: np.ndarray,
+    feet: np.ndarray,
+    distance: np.ndarray,
+    w: np.ndarray,
+    along: np.ndarray,
 ) -> None:
     colours = [COLOURS[int(d > 0)] if d else ink() for d in distance]
     joins = LineCollection(list(np.stack([x, feet], axis=1)), colors=colours, linestyle="--")
@@ -115,7 +120,7 @@ def _draw_projections(
     taken = [text.get_window_extent() for text in ax.texts]
     for i in np.argsort(-np.abs(distance)):
         text = f"{distance[i]:+.3g}".replace("-", "−") if distance[i] else "0"
-        out, along = np.copysign(1, distance[i]) * w, np.array([w[1], -w[0]])
+        out = np.copysign(1, distance[i]) * w
         # The text goes to the nearest free place on its point's side of the plane.
         for gap, turn in itertools.product(_GAPS, (0, 1, -1, 9, -9)):
             trial = _write(ax, text, x[i], out + turn * along, gap)
