@@ -4,7 +4,7 @@ A first call is direct, on NumPy arrays, in a fresh process after its imports. A
 `jax.jit`. An error is the worst problem's float64 objective over the optimum, less 1. jaxdisc runs
 with default arguments. Each peer gets every core and the loosest tolerance that brings it within
 1e-4. A ratio is the time of the fastest such peer, or with none of the fastest default run, over
-ours. Searching all the peers takes most of half an hour, which
+ours. Searching all the peers takes over half an hour, which
 `--peers benchmarks/speed/peers.json` avoids. docs/benchmarks.md says what to install.
 """
 
