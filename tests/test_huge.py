@@ -121,6 +121,32 @@ def test_no_copy_is_made(form, solver, all_is_huge, tmp_path):
     assert peak_memory(solver, stored(x, form, tmp_path), y, where=kept) < usual + 0.3 * x.nbytes
 
 
+def with_dependent_columns(x):
+    """Return x with a one-hot block and a copy of a column, all of which float16 holds."""
+    return np.column_stack([x, np.eye(3)[np.arange(len(x)) % 3], x[:, 0]])
+
+
+@pytest.mark.parametrize("form", ["float16", "int8", "file f8"])
+def test_dependent_columns_give_the_least_norm_direction(form, all_is_huge, tmp_path):
+    x = with_dependent_columns(X)
+    classes = [f64(x[KEPT & (side == Y)]) for side in (True, False)]
+    scatter = sum(len(rows) * np.cov(rows.T, bias=True) for rows in classes)
+    right = np.linalg.pinv(scatter, 1e-10) @ (classes[0].mean(0) - classes[1].mean(0))
+    w = f64(jd.fisher(stored(x, form, tmp_path), Y, where=KEPT, shrinkage=0).w)
+    assert np.linalg.norm(w / np.linalg.norm(w) - right / np.linalg.norm(right)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "solver", [functools.partial(f, shrinkage=0) for f in (jd.fisher, jd.lda)] + [jd.eraser]
+)
+def test_no_copy_of_dependent_columns_is_made(solver, all_is_huge):
+    x = np.round(20 * normal(6, 200_000, 200)).astype(np.float16)
+    y = (x[:, 0] + 20 * normal(7, len(x)) > 0).astype(int)
+    usual = peak_memory(solver, x, y)
+    x = with_dependent_columns(x).astype(np.float16)
+    assert peak_memory(solver, x, y) < usual + 0.3 * 4 * x.size
+
+
 @pytest.mark.parametrize("loss", ["logistic", "hinge"])
 def test_a_direct_solve_counts_its_steps(loss, capsys):
     result = jd.solve(X[:300], Y[:300], loss=loss, progress=True)

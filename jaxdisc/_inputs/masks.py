@@ -19,6 +19,8 @@ _HARMLESS = 2.0**10
 
 def without_harm(x: Any, used: Array) -> Any:
     """Return x with 0 in the rows that are not used, or as it is if a weight of 0 removes them."""
+    # A program would reserve the copy even under a condition, and clearing the rows in each
+    # product makes its steps up to 1.7 times as slow.
     if xp.has_derivatives or isinstance(x, Sparse) or x.size <= COPIED:
         return kept_rows(x, used)
     if used.all():

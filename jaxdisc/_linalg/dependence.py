@@ -14,6 +14,7 @@ from jaxdisc._linalg.factor import r_factor
 from jaxdisc._linalg.least_norm import least_norm_root
 from jaxdisc._runtime.backend import xp
 from jaxdisc._runtime.numerics import matmul, norm, positive_or_one
+from jaxdisc._runtime.sparse import kept_rows
 
 
 class Range(NamedTuple):
@@ -31,7 +32,7 @@ class Range(NamedTuple):
 
 
 def column_range(covariance: Covariance) -> Range:
-    """Judge the rank of tall rows by a QR and an SVD."""
+    """Judge the rank of tall rows by a QR and an SVD. Huge x is read a block at a time."""
     x, kept = _features(covariance)
     reach = _sizes(x)[0]
     weight = xp.where(kept, 1 / xp.square(xp.maximum(reach, 1)), 0)
@@ -50,6 +51,7 @@ def column_range(covariance: Covariance) -> Range:
 def independent_rows(covariance: Covariance) -> tuple[Array, Array]:
     """Return `[n, d]` rows that span wide ones, and flags of those that do. The last are 0."""
     x, kept = _features(covariance)
+    x = xp.asarray(x)
     reach, unit = _sizes(x.T)
     z = _centred(covariance, x, xp.where(kept, 1 / xp.square(unit), 0))[0] / unit[:, None]
     scale = 1 / positive_or_one(reach)[:, None]
@@ -62,8 +64,8 @@ def independent_rows(covariance: Covariance) -> tuple[Array, Array]:
 
 def _features(covariance: Covariance) -> tuple[Array, Array]:
     """Return the features, with 0 in the removed rows, and the rows that are kept."""
-    kept = covariance.share > 0
-    return xp.where(kept[:, None], covariance.x, 0) * covariance.gain[None], kept
+    kept, gain = covariance.share > 0, covariance.gain[None]
+    return xp.rowwise(lambda x: x * gain, kept_rows(covariance.x, kept)), kept
 
 
 def _sizes(a: Array) -> tuple[Array, Array]:
@@ -71,23 +73,34 @@ def _sizes(a: Array) -> tuple[Array, Array]:
 
     A unit is the geometric mean of the entries other than 0, which resists a sentinel.
     """
-    logs = xp.sum(xp.log(positive_or_one(xp.abs(a))), axis=0)
-    unit = xp.exp(logs / positive_or_one(xp.sum((a != 0).astype(a.dtype), axis=0)))
-    return xp.max(xp.abs(a) / unit[None], axis=1), unit
+    ones = xp.ones(len(a), a.dtype)
+    logs = matmul(ones, xp.rowwise(lambda a: xp.log(positive_or_one(xp.abs(a))), a))
+    count = matmul(ones, xp.rowwise(lambda a: (a != 0).astype(a.dtype), a))
+    unit = xp.exp(logs / positive_or_one(count))
+    reach = xp.rowwise(lambda a: xp.max(xp.abs(a) / unit[None], axis=1)[:, None], a)
+    return xp.asarray(reach)[:, 0], unit
 
 
 def _centred(covariance: Covariance, x: Array, weight: Array) -> tuple[Array, Array]:
     """Return the rows less the weighted mean of their group, and those means."""
     members = (covariance.groups & (weight > 0)[None]).astype(x.dtype)
     shares = members * weight[None] / positive_or_one(matmul(members, weight))[:, None]
-    means = matmul(shares, x)
-    z = x - matmul(members.T, means)
-    rest = matmul(shares, z)  # The rounding of those sums follows the offsets.
-    return xp.where(covariance.variances[None] > 0, z - matmul(members.T, rest), 0), means + rest
+
+    def less_means(x: Array) -> tuple[Array, Array]:
+        means = matmul(shares, x)
+        return xp.rowwise(lambda x, own: x - matmul(own, means), x, members.T), means
+
+    z, means = less_means(x)
+    z, rest = less_means(z)  # The rounding of the first sums follows the offsets.
+    return xp.rowwise(lambda z: xp.where(covariance.variances[None] > 0, z, 0), z), means + rest
 
 
 def _factor(covariance: Covariance, x: Array, z: Array, weight: Array) -> tuple[Array, Array]:
     """Return a square factor of `zᵀ diag(weight) z`, and the rounding in each of its columns."""
-    r = r_factor(z, weight, xp.zeros(z.shape[1], z.dtype))
-    sizes = norm((xp.sqrt(weight)[:, None] * x).T)
+
+    def add(sizes: Array, x: Array, weight: Array) -> tuple[Array, None]:
+        return xp.hypot(sizes, norm((xp.sqrt(weight)[:, None] * x).T)), None
+
+    zero = xp.zeros(z.shape[1], z.dtype)
+    r, sizes = r_factor(z, weight, zero), norm(xp.sweep_rows(add, zero, x, weight)[0].T)
     return r, covariance.x_eps * sizes + covariance.slack * norm(r.T)
