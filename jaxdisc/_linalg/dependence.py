@@ -73,12 +73,14 @@ def _sizes(a: Array) -> tuple[Array, Array]:
 
     A unit is the geometric mean of the entries other than 0, which resists a sentinel.
     """
-    ones = xp.ones(len(a), a.dtype)
-    logs = matmul(ones, xp.rowwise(lambda a: xp.log(positive_or_one(xp.abs(a))), a))
-    count = matmul(ones, xp.rowwise(lambda a: (a != 0).astype(a.dtype), a))
+
+    def term(a: Array, weight: Array) -> Array:
+        logs = xp.log(positive_or_one(xp.abs(a)))
+        return xp.stack([matmul(weight, logs), matmul(weight, (a != 0).astype(a.dtype))])
+
+    logs, count = xp.sum_rows(term, a, xp.ones(len(a), a.dtype))
     unit = xp.exp(logs / positive_or_one(count))
-    reach = xp.rowwise(lambda a: xp.max(xp.abs(a) / unit[None], axis=1)[:, None], a)
-    return xp.asarray(reach)[:, 0], unit
+    return xp.map_rows(lambda a: xp.max(xp.abs(a) / unit[None], axis=1), a, operands=unit), unit
 
 
 def _centred(covariance: Covariance, x: Array, weight: Array) -> tuple[Array, Array]:
