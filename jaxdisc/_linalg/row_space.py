@@ -54,6 +54,7 @@ def row_space(covariance: Covariance) -> tuple[Array, RowSpace]:
     sound = xp.sum(matmul(noise, xp.square(span.turn))) < 1
     sound = sound & xp.all(xp.diagonal(padded) > xp.finfo(z.dtype).tiny ** 0.5)
 
+    # This basis is as large as x. As the rows times a square, it would be far from orthonormal.
     def by_qr() -> tuple[Array, RowSpace]:
         rows, real = independent_rows(covariance)
         basis = row_basis(lambda which: rows[:, which], norm(rows.T), xp.ones_like(share))[1](None)
